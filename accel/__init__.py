@@ -1,0 +1,66 @@
+"""One all-reduce for PyTorch: fast, the same bits everywhere, and errors that name the rank."""
+
+import importlib as _importlib
+
+__version__ = "0.1.0"
+
+# Importing typing alone would double the time that `import accel` takes.
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from .collectives import all_reduce as all_reduce
+    from .collectives import all_reduce_ as all_reduce_
+    from .collectives import explain as explain
+    from .errors import AccelError as AccelError
+    from .errors import CollectiveMismatchError as CollectiveMismatchError
+    from .errors import CollectiveTimeoutError as CollectiveTimeoutError
+    from .errors import PeerLostError as PeerLostError
+    from .errors import PlatformError as PlatformError
+    from .groups import destroy_group as destroy_group
+    from .groups import stateless_group as stateless_group
+    from .network import find_available_port as find_available_port
+    from .numerics import pairwise_sum as pairwise_sum
+    from .ops import ReduceOp as ReduceOp
+    from .platform import Platform as Platform
+    from .processes import spawn as spawn
+    from .reducer import Reducer as Reducer
+    from .registry import current_platform as current_platform
+    from .registry import get_platform as get_platform
+    from .registry import register_platform as register_platform
+    from .runtime import init as init
+    from .runtime import shutdown as shutdown
+del TYPE_CHECKING
+
+# Names load on first use, so that `import accel` does not import torch.
+_EXPORTS = {
+    "collectives": ["all_reduce", "all_reduce_", "explain"],
+    "errors": [
+        "AccelError",
+        "CollectiveMismatchError",
+        "CollectiveTimeoutError",
+        "PeerLostError",
+        "PlatformError",
+    ],
+    "groups": ["destroy_group", "stateless_group"],
+    "network": ["find_available_port"],
+    "numerics": ["pairwise_sum"],
+    "ops": ["ReduceOp"],
+    "platform": ["Platform"],
+    "processes": ["spawn"],
+    "reducer": ["Reducer"],
+    "registry": ["current_platform", "get_platform", "register_platform"],
+    "runtime": ["init", "shutdown"],
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted(_MODULE_OF)
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'accel' has no attribute {name!r}")
+    value = getattr(_importlib.import_module(f".{_MODULE_OF[name]}", __name__), name)
+    globals()[name] = value
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,104 @@
+"""Checks of a collective's arguments. They run before anything is sent or written."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import torch
+import torch.distributed as dist
+
+from . import dtypes, torch_internals
+from .ops import ReduceOp
+
+OpLike: TypeAlias = ReduceOp | str | dist.ReduceOp | dist.ReduceOp.RedOpType
+
+_BY_NAME = {op.value: op for op in ReduceOp} | {"avg": ReduceOp.MEAN}
+_TORCH_OPS = (
+    (dist.ReduceOp.SUM, ReduceOp.SUM),
+    (dist.ReduceOp.AVG, ReduceOp.MEAN),
+    (dist.ReduceOp.MAX, ReduceOp.MAX),
+    (dist.ReduceOp.MIN, ReduceOp.MIN),
+)
+
+
+def parse_op(op: object) -> ReduceOp:
+    if isinstance(op, ReduceOp):
+        return op
+    if isinstance(op, str):
+        found = _BY_NAME.get(op.lower())
+    elif isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType):
+        found = next((ours for theirs, ours in _TORCH_OPS if op == theirs), None)
+    else:
+        raise TypeError(f"op must be a ReduceOp or a string, not {op!r}")
+    if found is None:
+        raise ValueError(f"unsupported op {op!r}: use SUM, MEAN (or AVG), MAX or MIN")
+    return found
+
+
+def check_deterministic(deterministic: object) -> bool:
+    if deterministic is None:
+        return torch.are_deterministic_algorithms_enabled()
+    if not isinstance(deterministic, bool):
+        raise TypeError(f"deterministic must be True, False or None, not {deterministic!r}")
+    return deterministic
+
+
+def check_tensor(tensor: torch.Tensor, op: ReduceOp) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        layout = "nested" if tensor.is_nested else tensor.layout
+        raise TypeError(f"cannot reduce a {layout} tensor: make it dense first")
+    if torch_internals.is_wrapper(tensor):
+        raise TypeError(
+            f"cannot reduce a {type(tensor).__name__} that only wraps its values:"
+            " pass the plain tensor, such as a DTensor's to_local()"
+        )
+    if tensor.dtype not in dtypes.NAMES:
+        raise TypeError(f"cannot reduce dtype {tensor.dtype}")
+    if tensor.is_complex():
+        check_complex_op(op)
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError("cannot reduce a tensor whose storage has been freed")
+
+
+def check_complex_op(op: ReduceOp) -> None:
+    if op in (ReduceOp.MAX, ReduceOp.MIN):
+        raise TypeError(f"complex values have no order: {op.name} needs real ones")
+
+
+def is_integer_mean(dtype: torch.dtype, op: ReduceOp) -> bool:
+    return op is ReduceOp.MEAN and not dtype.is_floating_point and not dtype.is_complex
+
+
+def check_fits_in_place(dtype: torch.dtype, op: ReduceOp) -> None:
+    if is_integer_mean(dtype, op):
+        raise TypeError(
+            f"the MEAN of {dtype} is float64 and does not fit in place: use accel.all_reduce"
+        )
+
+
+def check_no_overlap(shape: Sequence[int], strides: Sequence[int], what: Any) -> None:
+    """Refuses a view in which two indices are one element."""
+    if _overlaps(shape, strides):
+        raise ValueError(
+            f"cannot reduce in place: elements of this {type(what).__name__} share memory"
+            f" (shape {tuple(shape)}, strides {tuple(strides)}), as after expand()."
+            " Use accel.all_reduce, or copy it first"
+        )
+
+
+def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    if 0 in shape:
+        return False
+    axes = sorted((abs(step), n) for n, step in zip(shape, strides, strict=True) if n > 1)
+    if axes and axes[0][0] == 0:
+        return True
+    reach = 0
+    for step, n in axes:
+        if step <= reach:
+            # Axes interleave, which only as_strided and unfold can do. Count the offsets.
+            offsets = torch.meshgrid(
+                [torch.arange(n, device="cpu") * step for step, n in axes], indexing="ij"
+            )
+            every = torch.stack(offsets).sum(0)
+            return bool(every.unique().numel() < every.numel())
+        reach += step * (n - 1)
+    return False

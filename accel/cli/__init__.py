@@ -1,0 +1,28 @@
+"""The `accel` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from ..errors import AccelError
+from . import bench_options
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="accel", description="accel's command-line tools.")
+    parser.add_argument("--version", action="version", version=f"accel {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    summary = "check all_reduce on this machine, and time it beside torch's own"
+    bench_options.add_to(commands.add_parser("bench", help=summary, description=summary))
+    options = parser.parse_args(argv)
+    try:
+        from . import bench  # imports torch, which --help has no need of
+
+        bench.run(options)
+    except AccelError as error:
+        print(f"accel: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

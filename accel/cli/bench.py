@@ -1,0 +1,98 @@
+"""`accel bench`: checks all_reduce, and times it beside torch's own."""
+
+import argparse
+import functools
+import json
+import sys
+import time
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from ..collectives import all_reduce_, explain
+from ..errors import AccelError
+from ..launcher import launch_info
+from ..ops import ReduceOp
+from ..processes import spawn
+from ..runtime import Context, init
+from . import timing
+from .bench_options import format_size
+
+_QUIET_SECONDS = 2.0
+
+
+def run(options: argparse.Namespace) -> None:
+    itemsize = getattr(torch, options.dtype).itemsize
+    for nbytes in options.sizes:
+        if nbytes % itemsize:
+            raise AccelError(f"{nbytes} bytes is not a whole number of {options.dtype} values")
+    launch = launch_info()
+    if launch.master_addr is None:
+        report = spawn(_measure, options.ranks or 2, options)[0]
+    elif options.ranks in (None, launch.world_size):
+        report = _measure(init(), options)
+    else:
+        raise AccelError(f"--ranks {options.ranks}, but the launcher started {launch.world_size}")
+    if launch.rank == 0:
+        print(json.dumps(report, indent=2) if options.json else _table(report))
+
+
+def _measure(ctx: Context, options: argparse.Namespace) -> dict[str, Any]:
+    start = time.monotonic()
+    results = []
+    for index, nbytes in enumerate(options.sizes, 1):
+        if ctx.rank == 0 and (sys.stderr.isatty() or time.monotonic() - start > _QUIET_SECONDS):
+            print(f"[{index}/{len(options.sizes)}] {format_size(nbytes)}", file=sys.stderr)
+        results.append(_measure_size(ctx, options, nbytes))
+    return {
+        "ranks": ctx.world_size,
+        "dtype": options.dtype,
+        "op": options.op,
+        "torch_backend": ctx.platform.dist_backend,
+        "host": timing.describe_host(),
+        "results": results,
+    }
+
+
+def _measure_size(ctx: Context, options: argparse.Namespace, nbytes: int) -> dict[str, Any]:
+    dtype, op = getattr(torch, options.dtype), ReduceOp(options.op)
+    numel = nbytes // dtype.itemsize
+    values = timing.rank_data(ctx.rank, numel, dtype)
+    tensor = values.to(ctx.device, copy=True)
+    right = torch.equal(
+        all_reduce_(tensor, op).cpu(), timing.expected(ctx.world_size, numel, dtype, op)
+    )
+    timing.check(right, f"all_reduce of {format_size(nbytes)}")
+
+    calls = {
+        "accel": functools.partial(all_reduce_, tensor, op),
+        "torch": functools.partial(dist.all_reduce, tensor, getattr(dist.ReduceOp, op.name)),
+    }
+    seconds = timing.compare(calls, functools.partial(tensor.copy_, values), options.rounds)
+    return {
+        "bytes": nbytes,
+        "reducer": explain(tensor, op=op).reducer,
+        "accel_us": seconds["accel"] * 1e6,
+        "accel_gb_per_s": nbytes / seconds["accel"] / 1e9,
+        "torch_us": seconds["torch"] * 1e6,
+        "torch_gb_per_s": nbytes / seconds["torch"] / 1e9,
+        "speedup": seconds["torch"] / seconds["accel"],
+    }
+
+
+def _table(report: dict[str, Any]) -> str:
+    host, theirs = report["host"], report["torch_backend"]
+    lines = [
+        f"all_reduce {report['op'].upper()} of {report['dtype']}, {report['ranks']} ranks,"
+        f" {host['cores']} cores of {host['processor']}, torch {host['torch']}",
+        f"{'size':>9} {'reducer':>8} {'accel us':>11} {'GB/s':>7}"
+        f" {theirs + ' us':>11} {'GB/s':>7} {'speedup':>8}",
+    ]
+    lines += [
+        f"{format_size(row['bytes']):>9} {row['reducer']:>8}"
+        f" {row['accel_us']:>11,.1f} {row['accel_gb_per_s']:>7.3f}"
+        f" {row['torch_us']:>11,.1f} {row['torch_gb_per_s']:>7.3f} {row['speedup']:>7.1f}x"
+        for row in report["results"]
+    ]
+    return "\n".join([*lines, "Every result was checked, bit for bit, on every rank."])

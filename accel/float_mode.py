@@ -1,0 +1,27 @@
+"""Shields arithmetic from the caller's rounding mode and from flushing of subnormals."""
+
+import ctypes
+import sys
+
+_Environment = ctypes.c_uint64 * 16  # larger than fenv_t anywhere
+
+# Python itself links the maths library. PyDLL keeps the GIL across these tiny calls.
+_libm = ctypes.PyDLL(None)
+_save, _load = _libm.fegetenv, _libm.fesetenv
+_DEFAULT = (
+    ctypes.c_void_p(-1)  # FE_DFL_ENV in glibc and musl
+    if sys.platform == "linux"
+    else ctypes.byref(ctypes.c_char.in_dll(_libm, "_FE_DFL_ENV"))
+)
+
+
+class DefaultFloatMode:
+    """Within the block, this thread rounds to nearest even and keeps subnormals."""
+
+    def __enter__(self) -> None:
+        self._saved = _Environment()
+        _save(self._saved)
+        _load(_DEFAULT)
+
+    def __exit__(self, *exception: object) -> None:
+        _load(self._saved)

@@ -1,0 +1,140 @@
+"""Running a function on several ranks of this host."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+import torch
+
+from . import network, rendezvous, runtime
+from .errors import AccelError, CollectiveTimeoutError, PeerLostError
+from .launcher import launch_environment
+from .members import check_whole_number
+
+T = TypeVar("T")
+
+# After one rank fails, how long the others have to report. One of them may be the cause.
+_GRACE_SECONDS = 1.0
+_EXIT_SECONDS = 10.0
+
+
+@dataclass
+class _Failure:
+    summary: str
+    pickled_error: bytes = b""
+    #: Whether the rank only reports another's failure.
+    secondary: bool = False
+
+
+def spawn(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
+    """Runs `fn(ctx, *args)` in `world_size` new, initialised processes.
+
+    Returns their results by rank. `fn`, `args` and the results must be picklable. If a rank fails,
+    the others are ended and an AccelError carries its traceback.
+    """
+    check_whole_number("world_size", world_size, 1)
+    if not callable(fn):
+        raise TypeError(f"spawn takes a function first, not {fn!r}")
+    try:
+        job = pickle.dumps((fn, args))
+    except Exception as error:
+        raise TypeError(
+            f"spawn needs a module-level function and picklable arguments: {error}"
+        ) from error
+
+    # Served from here, on a port that the system picks, so that no other job can take it.
+    server = rendezvous.serve(network.LOOPBACK, 0)
+    starter = multiprocessing.get_context("spawn")
+    processes: list[BaseProcess] = []
+    pipes: list[Connection] = []
+    try:
+        for rank in range(world_size):
+            ours, theirs = starter.Pipe(duplex=False)
+            pipes.append(ours)
+            environment = launch_environment(rank, world_size, network.LOOPBACK, server.port)
+            process = starter.Process(target=_run_rank, args=(job, environment, theirs))
+            with theirs:
+                process.start()
+            processes.append(process)
+        results = _collect(processes, pipes)
+        for started in processes:
+            started.join(_EXIT_SECONDS)
+        return results
+    finally:
+        for started in processes:
+            started.kill()
+            started.join()
+        for pipe in pipes:
+            pipe.close()
+        del server
+
+
+def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> list[Any]:
+    outcomes: dict[int, Any] = {}
+    failures: dict[int, _Failure] = {}
+    deadline = float("inf")
+    while len(outcomes) < len(pipes) and time.monotonic() < deadline:
+        waiting = [rank for rank in range(len(pipes)) if rank not in outcomes]
+        wait([pipes[rank] for rank in waiting], timeout=0.1)
+        for rank in waiting:
+            # A dead rank's own children may be holding its pipe open.
+            if not processes[rank].is_alive() or pipes[rank].poll():
+                outcomes[rank] = _receive(processes[rank], pipes[rank])
+                if isinstance(outcomes[rank], _Failure):
+                    failures[rank] = outcomes[rank]
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+    if not failures:
+        return [outcomes[rank] for rank in range(len(pipes))]
+
+    culprit = min(failures, key=lambda rank: failures[rank].secondary)
+    cause = None
+    with contextlib.suppress(Exception):  # many exceptions do not survive pickling
+        cause = pickle.loads(failures[culprit].pickled_error)
+    raise AccelError(f"rank {culprit} {failures[culprit].summary}", [culprit]) from cause
+
+
+def _receive(process: BaseProcess, pipe: Connection) -> Any:
+    with contextlib.suppress(EOFError, OSError):
+        if pipe.poll():
+            return pickle.loads(pipe.recv_bytes())
+    process.join(_GRACE_SECONDS)
+    code = process.exitcode
+    if code is not None and code < 0:
+        return _Failure(f"was killed by signal {-code} ({signal.strsignal(-code)})")
+    return _Failure(f"exited with code {code} before it returned a result")
+
+
+def _run_rank(job: bytes, environment: Mapping[str, str], pipe: Connection) -> None:
+    os.environ.update(environment)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(environment["WORLD_SIZE"])))
+    try:
+        fn, args = pickle.loads(job)
+        # Plain pickle: multiprocessing's would lend a tensor's memory, which ends with this rank.
+        outcome = pickle.dumps(fn(runtime.init(), *args))
+    except BaseException as error:
+        failure = _Failure(f"failed:\n\n{traceback.format_exc()}")
+        failure.secondary = isinstance(error, PeerLostError | CollectiveTimeoutError)
+        with contextlib.suppress(Exception):
+            failure.pickled_error = pickle.dumps(error)
+        outcome = pickle.dumps(failure)
+    pipe.send_bytes(outcome)
+    runtime.shutdown()
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,159 @@
+"""Each group's reducers: finding them, choosing among them, and closing them."""
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from . import registry, torch_internals
+from .errors import AccelError, PlatformError
+from .launcher import launch_info
+from .reducer import Call, Reducer, Shortcut
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The reducer that runs a call, and why each better one declined."""
+
+    reducer: str
+    declined: dict[str, str]
+
+    def __str__(self) -> str:
+        reasons = [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
+        return "\n".join([f"all_reduce runs on {self.reducer}", *reasons])
+
+
+class _Local(Reducer):
+    """For a single process with no group."""
+
+    name = "local"
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if out is not source:
+            out.copy_(source)
+
+
+def _no_shortcut(data: object, op: object, in_place: bool) -> None:
+    return None
+
+
+class Route:
+    """What accel keeps for one group. It lives no longer than the group."""
+
+    def __init__(self, group: ProcessGroup | None) -> None:
+        self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
+        #: Held for the whole of a collective, so threads take turns.
+        self.lock = threading.RLock()
+        self.shortcut: Shortcut = _no_shortcut
+        self._group = None if group is None else weakref.ref(group)
+        self._reducers: dict[str, Sequence[Reducer]] = {}
+        self._closed: str | None = None
+
+    @property
+    def group(self) -> ProcessGroup | None:
+        return None if self._group is None else self._group()
+
+    def reducers(self, device_type: str) -> Sequence[Reducer]:
+        """The first call for a device type is collective."""
+        if self._closed:
+            raise AccelError(self._closed)
+        if device_type not in self._reducers:
+            self._reducers[device_type] = self._set_up(device_type)
+        return self._reducers[device_type]
+
+    def _set_up(self, device_type: str) -> Sequence[Reducer]:
+        group = self.group
+        if group is None:
+            return [_Local()]
+        platform = registry.find_platform(
+            lambda platform: platform.device_type == device_type, f"{device_type} tensors"
+        )
+        reducers = platform.reducers(group)
+        if reducers and reducers[0].shortcut:
+            self.shortcut = reducers[0].shortcut
+        return reducers
+
+    def choose(self, call: Call, device_type: str) -> tuple[Reducer, dict[str, str]]:
+        declined: dict[str, str] = {}
+        for reducer in self.reducers(device_type):
+            reason = reducer.declines(call)
+            if reason is None:
+                return reducer, declined
+            declined[reducer.name] = reason
+        reasons = [f"{name}: {reason}" for name, reason in declined.items()]
+        raise PlatformError("; ".join([f"no reducer can run {call.signature}", *reasons]))
+
+    def release(self) -> None:
+        """Frees the reducers. A later call sets new ones up."""
+        self.shortcut = _no_shortcut
+        while self._reducers:
+            for reducer in self._reducers.popitem()[1]:
+                reducer.close()
+
+    def close(self, reason: str = "this group was destroyed") -> None:
+        self._closed = reason
+        self.release()
+
+
+#: By id of the group. A weak dictionary would cost a tenth of a small all_reduce.
+routes: dict[int, Route] = {}
+_routes_lock = threading.RLock()
+_ALONE = Route(None)
+
+
+def route_for(group: ProcessGroup | None) -> Route:
+    if group is None:
+        group = dist.GroupMember.WORLD
+    if group is None:
+        announced = launch_info().world_size
+        if announced > 1:
+            raise AccelError(
+                f"the launcher started {announced} ranks but there is no process group:"
+                " call accel.init() first"
+            )
+        return _ALONE
+    return routes.get(id(group)) or _add_route(group)
+
+
+def _add_route(group: ProcessGroup) -> Route:
+    if not isinstance(group, ProcessGroup):
+        if group is dist.GroupMember.NON_GROUP_MEMBER:
+            raise ValueError("this process is not a member of the group")
+        hint = "; pass its get_group()" if hasattr(group, "get_group") else ""
+        raise TypeError(f"group must be a ProcessGroup, not {type(group).__name__}{hint}")
+    with _routes_lock:
+        if id(group) not in routes:
+            route = routes[id(group)] = Route(group)
+            torch_internals.call_on_destroy(group, route.close)
+            weakref.finalize(group, _drop_route, id(group)).atexit = False
+        return routes[id(group)]
+
+
+def _drop_route(key: int) -> None:
+    routes.pop(key).close()
+
+
+def release_world() -> None:
+    """Frees the reducers of torch's world and its subgroups."""
+    for route in list(routes.values()):
+        group = route.group
+        if group is not None and torch_internals.is_in_world(group):
+            route.release()
+
+
+def _disown_after_fork() -> None:
+    """A forked child, such as a DataLoader's worker, must not pass for its parent's rank."""
+    global _routes_lock
+    _routes_lock = threading.RLock()
+    _ALONE.lock = threading.RLock()
+    for route in list(routes.values()):
+        route.lock = threading.RLock()
+        route.close("this process was forked from a rank, and cannot use that rank's group")
+
+
+os.register_at_fork(after_in_child=_disown_after_fork)

@@ -1,0 +1,56 @@
+"""What ranks compare to learn that they are making the same call."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from . import dtypes
+from .errors import CollectiveMismatchError
+from .members import Members
+from .ops import ReduceOp
+
+NUMBERS = "Python numbers"
+_REFUSED = "refused"
+
+_OPS = tuple(ReduceOp)
+_KINDS = (_REFUSED, NUMBERS, dtypes.SATURATING_E4M3, *dtypes.PLAIN_NAMES.values())
+
+
+class Signature(NamedTuple):
+    op: ReduceOp
+    #: A dtype's name, or NUMBERS.
+    kind: str
+    numel: int
+    #: For part of a list or tuple, a 32-bit digest of the whole.
+    layout: int = 0
+
+    def pack(self) -> tuple[int, int]:
+        """Two integers below 2**63."""
+        return _OPS.index(self.op) | _KINDS.index(self.kind) << 8 | self.layout << 16, self.numel
+
+    @classmethod
+    def unpack(cls, what: int, numel: int) -> "Signature":
+        return cls(_OPS[what & 0xFF], _KINDS[what >> 8 & 0xFF], numel, what >> 16)
+
+    def __str__(self) -> str:
+        if self.kind == _REFUSED:
+            return "all_reduce with a bad argument; see the error raised there"
+        elements = f"{self.numel} element{'' if self.numel == 1 else 's'}"
+        within = f", in a list or tuple with layout {self.layout:08x}" if self.layout else ""
+        return f"all_reduce {self.op.name} of {self.kind}, {elements}{within}"
+
+
+#: Sent by a rank whose own arguments are bad, so that its peers do not wait for it.
+REFUSAL = Signature(ReduceOp.SUM, _REFUSED, 0)
+
+
+def mismatch_error(members: Members, packed: Sequence[Sequence[int]]) -> CollectiveMismatchError:
+    """Lists who called what, from each rank's packed signature. Blames all but the largest camp."""
+    camps: dict[Signature, list[int]] = {}
+    for rank, words in enumerate(packed):
+        camps.setdefault(Signature.unpack(*words), []).append(rank)
+    largest = max((ranks for call, ranks in camps.items() if call != REFUSAL), key=len)
+    lines = [f"  {members.name(ranks)}: {call}" for call, ranks in camps.items()]
+    return CollectiveMismatchError(
+        "\n".join(["ranks made different calls, and no tensor was changed:", *lines]),
+        (rank for rank in range(members.size) if rank not in largest),
+    )

@@ -1,0 +1,1 @@
+"""One package per vendor, imported as `accel.backends`."""

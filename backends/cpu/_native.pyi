@@ -1,0 +1,58 @@
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from .native import TorchTable
+
+class Kernel: ...
+
+def instruction_sets() -> list[str]:
+    """What this processor can run, fastest first."""
+
+def kernel(instruction_set: str, dtype: str, op: str, /) -> Kernel: ...
+def reduce(kernel: Kernel, sources: list[int], out: int, nbytes: int, /) -> None:
+    """Reduces the arrays at these addresses in the canonical order, without the GIL."""
+
+def segment_bytes(size: int, chunk_bytes: int, /) -> int: ...
+
+class Watcher(Protocol):
+    def tick(self, channel: Channel, seconds_waited: float, /) -> None:
+        """Called every 20 ms of a wait. It ends the call by `condemn`, or by raising."""
+    def raise_mismatch(self, channel: Channel, /) -> None: ...
+    def raise_fault(self, channel: Channel, /) -> None: ...
+
+class Channel:
+    """One rank's end of a shared segment.
+
+    The segment must stay mapped while `watcher` lives. The channel drops that when it is closed
+    and no call is running. If `tick` raises, the team is condemned with the fault `interrupted`.
+    """
+
+    def __init__(
+        self,
+        address: int,
+        rank: int,
+        size: int,
+        chunk_bytes: int,
+        crowded: bool,
+        instruction_set: str,
+        table: TorchTable,
+        watcher: Watcher,
+        interrupted: int,
+        /,
+    ) -> None: ...
+    def shortcut(self, data: object, op: object, in_place: bool, /) -> torch.Tensor | None: ...
+    def all_reduce(
+        self, signature: Sequence[int], kernel: Kernel, source: int, out: int, nbytes: int, /
+    ) -> None: ...
+    def signature(self, rank: int, /) -> tuple[int, int]:
+        """What `rank` called, just after a mismatch."""
+    def absent(self) -> list[int]:
+        """The ranks that have not reached this rank's latest barrier."""
+    def condemn(self, fault: int, culprits: list[int], /) -> None:
+        """Fails the group on every rank. The first report stands."""
+    def verdict(self) -> tuple[int, list[int]]: ...
+    def steps(self) -> int:
+        """How many barriers this rank has entered."""
+    def close(self) -> None: ...

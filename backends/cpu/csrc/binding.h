@@ -1,0 +1,44 @@
+// Small helpers over Python's stable ABI.
+#pragma once
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <utility>
+
+#include "kernels.h"
+
+namespace accel {
+
+// Owns one reference. Null means that the call that made it has set an exception.
+class Ref {
+ public:
+  explicit Ref(PyObject* object = nullptr) : object_(object) {}
+  Ref(Ref&& other) : object_(other.release()) {}
+  Ref& operator=(Ref&& other) {
+    std::swap(object_, other.object_);
+    return *this;
+  }
+  ~Ref() { Py_XDECREF(object_); }
+  static Ref share(PyObject* object) { return Ref(Py_NewRef(object)); }
+
+  PyObject* get() const { return object_; }
+  PyObject* release() { return std::exchange(object_, nullptr); }
+  explicit operator bool() const { return object_ != nullptr; }
+
+ private:
+  PyObject* object_;
+};
+
+inline Ref call(PyObject* function, PyObject* argument) {
+  return Ref(PyObject_CallFunctionObjArgs(function, argument, nullptr));
+}
+
+// Converters for PyArg_ParseTuple's "O&".
+int to_address(PyObject* number, void* address);
+int to_kernel(PyObject* capsule, void* reduce_fn);
+int to_instruction_set(PyObject* name, void* instruction_set);
+
+PyObject* make_channel_type();
+
+}  // namespace accel

@@ -1,0 +1,211 @@
+// _native.Channel: one rank's end of a team, as a Python object.
+#include "all_reduce.h"
+#include "binding.h"
+#include "tensor_reader.h"
+
+namespace accel {
+namespace {
+
+// Members change only under the GIL, or under `busy`.
+struct Channel final : Monitor {
+  Channel(PyObject* self, void* segment, int rank, int size, size_t chunk_bytes, bool crowded,
+          const InstructionSet& set, PyObject* watcher, Fault interrupted)
+      : self(self),
+        team(segment, rank, size, chunk_bytes, crowded),
+        all_reduce(team, set.trade),
+        watcher(Ref::share(watcher)),
+        interrupted(interrupted) {}
+
+  // Python runs pending signal handlers on the way, so Ctrl-C surfaces here as an exception.
+  bool tick(double seconds_waited) override {
+    PyEval_RestoreThread(thread);
+    const bool fine = PyErr_CheckSignals() == 0 &&
+                      Ref(PyObject_CallMethod(watcher.get(), "tick", "Od", self, seconds_waited));
+    thread = PyEval_SaveThread();
+    if (!fine || closing) team.condemn(interrupted, {team.rank()});
+    return fine;
+  }
+
+  // False, with an exception set, unless the reduction is done.
+  bool run(const Reduction& job) {
+    if (closing || busy) return refuse();
+    busy = true;
+    thread = PyEval_SaveThread();
+    const Outcome outcome = all_reduce.run(job, *this);
+    PyEval_RestoreThread(thread);
+    if (outcome != Outcome::kDone && !PyErr_Occurred()) {
+      const char* method = outcome == Outcome::kMismatch ? "raise_mismatch" : "raise_fault";
+      Ref(PyObject_CallMethod(watcher.get(), method, "O", self));
+    }
+    busy = false;
+    if (closing) watcher = Ref();
+    return outcome == Outcome::kDone;
+  }
+
+  bool refuse() const {
+    const Ref errors(PyImport_ImportModule("accel.errors"));
+    const Ref type(errors ? PyObject_GetAttrString(errors.get(), "AccelError") : nullptr);
+    const char* why =
+        closing ? "this group was destroyed" : "a collective is already running on this group";
+    if (type) PyErr_SetString(type.get(), why);
+    return false;
+  }
+
+  PyObject* const self;
+  Team team;
+  AllReduce all_reduce;
+  TensorReader reader;
+  // Keeps the segment mapped, so it is dropped only while no call runs.
+  Ref watcher;
+  const Fault interrupted;
+  PyThreadState* thread = nullptr;
+  bool busy = false;
+  std::atomic<bool> closing{false};
+};
+
+struct ChannelObject {
+  PyObject base;
+  Channel* channel;
+};
+
+Channel& channel_of(PyObject* self) { return *reinterpret_cast<ChannelObject*>(self)->channel; }
+
+// The team, unless its memory is gone.
+Team* team_of(PyObject* self) {
+  Channel& channel = channel_of(self);
+  return channel.watcher || channel.refuse() ? &channel.team : nullptr;
+}
+
+PyObject* to_list(const std::vector<int>& ranks) {
+  Ref list(PyList_New(0));
+  for (int rank : ranks) {
+    const Ref item(PyLong_FromLong(rank));
+    if (!list || !item || PyList_Append(list.get(), item.get()) < 0) return nullptr;
+  }
+  return list.release();
+}
+
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
+  void* segment;
+  int rank, size, crowded;
+  Py_ssize_t chunk_bytes;
+  const InstructionSet* set;
+  PyObject *table, *watcher;
+  Fault interrupted;
+  if (!PyArg_ParseTuple(args, "O&iinpO&OOI", to_address, &segment, &rank, &size, &chunk_bytes,
+                        &crowded, to_instruction_set, &set, &table, &watcher, &interrupted)) {
+    return nullptr;
+  }
+  if (rank < 0 || rank >= size) return PyErr_Format(PyExc_ValueError, "rank %d of %d", rank, size);
+  Ref self(PyType_GenericAlloc(type, 0));
+  if (!self) return nullptr;
+  reinterpret_cast<ChannelObject*>(self.get())->channel = new Channel(
+      self.get(), segment, rank, size, chunk_bytes, crowded, *set, watcher, interrupted);
+  return channel_of(self.get()).reader.load(table) ? self.release() : nullptr;
+}
+
+void destroy(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  delete &channel_of(self);
+  PyObject_Free(self);
+  Py_DECREF(type);
+}
+
+PyObject* shortcut(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  if (count != 3) return PyErr_Format(PyExc_TypeError, "expected tensor, op and in_place");
+  Channel& channel = channel_of(self);
+  Reduction job;
+  Ref result;
+  if (!channel.busy) result = channel.reader.prepare(args[0], args[1], args[2] == Py_True, job);
+  if (!result) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
+  return channel.run(job) ? result.release() : nullptr;
+}
+
+PyObject* all_reduce(PyObject* self, PyObject* args) {
+  Reduction job;
+  unsigned long long what, count;
+  Py_ssize_t bytes;
+  if (!PyArg_ParseTuple(args, "(KK)O&O&O&n", &what, &count, to_kernel, &job.reduce, to_address,
+                        &job.in, to_address, &job.out, &bytes)) {
+    return nullptr;
+  }
+  job.signature = {what, count};
+  job.bytes = bytes;
+  return channel_of(self).run(job) ? Py_NewRef(Py_None) : nullptr;
+}
+
+PyObject* signature(PyObject* self, PyObject* args) {
+  int rank;
+  const Team* team = team_of(self);
+  if (!team || !PyArg_ParseTuple(args, "i", &rank)) return nullptr;
+  if (rank < 0 || rank >= team->size()) return PyErr_Format(PyExc_ValueError, "no rank %d", rank);
+  const Signature& found = team->header(rank, team->step()).signature;
+  return Py_BuildValue("KK", static_cast<unsigned long long>(found.what),
+                       static_cast<unsigned long long>(found.count));
+}
+
+PyObject* absent(PyObject* self, PyObject*) {
+  const Team* team = team_of(self);
+  return team ? to_list(team->absent()) : nullptr;
+}
+
+PyObject* condemn(PyObject* self, PyObject* args) {
+  Fault fault;
+  PyObject* list;
+  Team* team = team_of(self);
+  if (!team || !PyArg_ParseTuple(args, "IO!", &fault, &PyList_Type, &list)) return nullptr;
+  if (fault == 0 || fault >= 32) return PyErr_Format(PyExc_ValueError, "no fault %u", fault);
+  std::vector<int> culprits;
+  for (Py_ssize_t i = 0; i < PyList_Size(list); ++i) {
+    const long rank = PyLong_AsLong(PyList_GetItem(list, i));
+    if (rank < 0 || rank >= team->size()) return PyErr_Format(PyExc_ValueError, "no such rank");
+    culprits.push_back(static_cast<int>(rank));
+  }
+  team->condemn(fault, culprits);
+  Py_RETURN_NONE;
+}
+
+PyObject* verdict(PyObject* self, PyObject*) {
+  const Team* team = team_of(self);
+  return team ? Py_BuildValue("IN", team->fault(), to_list(team->culprits())) : nullptr;
+}
+
+PyObject* steps(PyObject* self, PyObject*) {
+  return PyLong_FromUnsignedLongLong(channel_of(self).team.step());
+}
+
+PyObject* close(PyObject* self, PyObject*) {
+  Channel& channel = channel_of(self);
+  channel.closing = true;
+  if (!channel.busy) channel.watcher = Ref();
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"shortcut", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(shortcut)),
+     METH_FASTCALL, nullptr},
+    {"all_reduce", all_reduce, METH_VARARGS, nullptr},
+    {"signature", signature, METH_VARARGS, nullptr},
+    {"absent", absent, METH_NOARGS, nullptr},
+    {"condemn", condemn, METH_VARARGS, nullptr},
+    {"verdict", verdict, METH_NOARGS, nullptr},
+    {"steps", steps, METH_NOARGS, nullptr},
+    {"close", close, METH_NOARGS, nullptr},
+    {},
+};
+
+PyType_Slot slots[] = {
+    {Py_tp_new, reinterpret_cast<void*>(create)},
+    {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+    {Py_tp_methods, methods},
+    {},
+};
+
+PyType_Spec spec = {"accel.backends.cpu._native.Channel", sizeof(ChannelObject), 0,
+                    Py_TPFLAGS_DEFAULT, slots};
+
+}  // namespace
+
+PyObject* make_channel_type() { return PyType_FromSpec(&spec); }
+
+}  // namespace accel

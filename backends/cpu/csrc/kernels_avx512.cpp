@@ -1,0 +1,28 @@
+#if defined(__x86_64__)
+
+// Included before the pragma, so that no library function is compiled for AVX-512 and then shared
+// with code that runs on other processors.
+#include <immintrin.h>
+
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#include "kernels.h"
+
+#if defined(__clang__)
+#pragma clang attribute push(__attribute__((target("avx512f,avx512bw,avx512dq"))), apply_to = function)
+#else
+#pragma GCC target("avx512f,avx512bw,avx512dq")
+#endif
+
+#define ACCEL_VECTOR_BYTES 64
+#include "reduce_impl.h"
+
+const accel::InstructionSet accel::kAvx512{"avx512", find_reduce, trade};
+
+#if defined(__clang__)
+#pragma clang attribute pop
+#endif
+
+#endif

@@ -1,0 +1,114 @@
+// The extension module. _native.pyi documents what it offers.
+// It links neither libtorch nor a particular Python, so one build serves them all.
+#include "binding.h"
+
+#include <cstring>
+
+#include "float_mode.h"
+#include "team.h"
+
+namespace accel {
+
+constexpr char kKernelCapsule[] = "accel.kernel";
+
+int to_address(PyObject* number, void* address) {
+  *static_cast<void**>(address) = PyLong_AsVoidPtr(number);
+  return !PyErr_Occurred();
+}
+
+int to_kernel(PyObject* capsule, void* reduce_fn) {
+  void* pointer = PyCapsule_GetPointer(capsule, kKernelCapsule);
+  *static_cast<ReduceFn*>(reduce_fn) = reinterpret_cast<ReduceFn>(pointer);
+  return pointer != nullptr;
+}
+
+int to_instruction_set(PyObject* name, void* instruction_set) {
+  const char* wanted = PyUnicode_AsUTF8AndSize(name, nullptr);
+  if (!wanted) return 0;
+  for (const InstructionSet* set : usable_instruction_sets()) {
+    if (std::strcmp(set->name, wanted) == 0) {
+      *static_cast<const InstructionSet**>(instruction_set) = set;
+      return 1;
+    }
+  }
+  PyErr_Format(PyExc_ValueError, "this processor cannot run %s", wanted);
+  return 0;
+}
+
+namespace {
+
+PyObject* instruction_sets(PyObject*, PyObject*) {
+  Ref names(PyList_New(0));
+  for (const InstructionSet* set : usable_instruction_sets()) {
+    const Ref name(PyUnicode_FromString(set->name));
+    if (!names || !name || PyList_Append(names.get(), name.get()) < 0) return nullptr;
+  }
+  return names.release();
+}
+
+PyObject* kernel(PyObject*, PyObject* args) {
+  const InstructionSet* set;
+  const char *dtype, *op_name;
+  if (!PyArg_ParseTuple(args, "O&ss", to_instruction_set, &set, &dtype, &op_name)) return nullptr;
+  const std::pair<std::string_view, Op> ops[] = {
+      {"SUM", Op::kSum}, {"MEAN", Op::kMean}, {"MAX", Op::kMax}, {"MIN", Op::kMin}};
+  for (const auto& [name, op] : ops) {
+    if (const ReduceFn found = name == op_name ? set->find_reduce(dtype, op) : nullptr) {
+      return PyCapsule_New(reinterpret_cast<void*>(found), kKernelCapsule, nullptr);
+    }
+  }
+  return PyErr_Format(PyExc_ValueError, "no kernel for %s of %s", op_name, dtype);
+}
+
+PyObject* reduce(PyObject*, PyObject* args) {
+  ReduceFn reduce_fn;
+  PyObject* addresses;
+  char* out;
+  Py_ssize_t bytes;
+  if (!PyArg_ParseTuple(args, "O&O!O&n", to_kernel, &reduce_fn, &PyList_Type, &addresses,
+                        to_address, &out, &bytes)) {
+    return nullptr;
+  }
+  std::vector<const char*> sources(PyList_Size(addresses));
+  if (sources.empty() || bytes < 0) return PyErr_Format(PyExc_ValueError, "nothing to reduce");
+  for (size_t i = 0; i < sources.size(); ++i) {
+    if (!to_address(PyList_GetItem(addresses, i), &sources[i])) return nullptr;
+  }
+  PyThreadState* thread = PyEval_SaveThread();
+  {
+    const DefaultFloatMode mode;
+    reduce_fn(sources.data(), static_cast<int>(sources.size()), &out, 1, 0, bytes);
+  }
+  PyEval_RestoreThread(thread);
+  Py_RETURN_NONE;
+}
+
+PyObject* segment_bytes(PyObject*, PyObject* args) {
+  int size;
+  Py_ssize_t chunk_bytes;
+  if (!PyArg_ParseTuple(args, "in", &size, &chunk_bytes)) return nullptr;
+  if (size < 1 || chunk_bytes < 1) return PyErr_Format(PyExc_ValueError, "sizes must be positive");
+  return PyLong_FromSize_t(Team::segment_bytes(size, chunk_bytes));
+}
+
+PyMethodDef functions[] = {
+    {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
+    {"kernel", kernel, METH_VARARGS, nullptr},
+    {"reduce", reduce, METH_VARARGS, nullptr},
+    {"segment_bytes", segment_bytes, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_native", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
+
+}  // namespace
+}  // namespace accel
+
+PyMODINIT_FUNC PyInit__native() {
+  accel::Ref module(PyModule_Create(&accel::definition));
+  if (!module) return nullptr;
+  const accel::Ref channel(accel::make_channel_type());
+  if (!channel || PyModule_AddObjectRef(module.get(), "Channel", channel.get()) < 0) return nullptr;
+  return module.release();
+}

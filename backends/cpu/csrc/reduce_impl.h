@@ -1,0 +1,180 @@
+// The kernels of kernels.h for vectors of ACCEL_VECTOR_BYTES, in the compiler's generic vector
+// types. Each kernels_*.cpp includes this once; nothing here has external linkage.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+
+#include "formats_impl.h"
+#include "kernels.h"
+
+namespace accel {
+namespace {
+
+ACCEL_INLINE Bits load(const char* from, size_t bytes = kVectorBytes) {
+  Bits bits{};
+  std::memcpy(&bits, from, bytes);
+  return bits;
+}
+
+ACCEL_INLINE void store(char* to, Bits bits, size_t bytes = kVectorBytes) {
+  std::memcpy(to, &bits, bytes);
+}
+
+template <Op kOp, class Lane>
+ACCEL_INLINE Vector<Lane> combine(Vector<Lane> a, Vector<Lane> b) {
+  if constexpr (kOp == Op::kSum || kOp == Op::kMean) {
+    return a + b;
+  } else {
+    // Each of these keeps its last operand when the two are equal or either is NaN.
+    const Vector<Lane> or_b = kOp == Op::kMax ? (a > b ? a : b) : (a < b ? a : b);
+    if constexpr (std::is_integral_v<Lane>) return or_b;
+    const Vector<Lane> or_a = kOp == Op::kMax ? (b > a ? b : a) : (b < a ? b : a);
+    // OR keeps a NaN a NaN and picks -0 over +0, which is MIN. MAX wants the other sign.
+    const Bits either = (Bits)or_a | (Bits)or_b;
+    if constexpr (kOp == Op::kMin) return (Vector<Lane>)either;
+    const Bits sign = (Bits)(-Vector<Lane>{});
+    return (Vector<Lane>)(either ^ (((Bits)or_a ^ (Bits)or_b) & sign));
+  }
+}
+
+template <class Format, Op kOp>
+struct Kernel {
+  using Lane = typename Format::Lane;
+  static constexpr int kUnrolled = 8;
+
+  struct Partial {
+    Vector<Lane> parts[Format::kParts];
+  };
+
+  static ACCEL_INLINE Partial leaf(Bits bits) {
+    Partial wide;
+    for (int i = 0; i < Format::kParts; ++i) wide.parts[i] = Format::widen(bits, i);
+    return wide;
+  }
+
+  static ACCEL_INLINE Partial join(Partial left, const Partial& right) {
+    for (int i = 0; i < Format::kParts; ++i) {
+      left.parts[i] = combine<kOp, Lane>(left.parts[i], right.parts[i]);
+    }
+    return left;
+  }
+
+  // The canonical tree splits at the largest power of two below `count`. Its branches go the same
+  // way for every vector, so one predictable loop serves up to kMost sources.
+  template <int kMost>
+  static ACCEL_INLINE Partial small_tree(const char* const* sources, int count, size_t at) {
+    if constexpr (kMost == 1) {
+      return leaf(load(sources[0] + at));
+    } else {
+      constexpr int kHalf = kMost / 2;
+      const Partial left = small_tree<kHalf>(sources, count, at);
+      if (count <= kHalf) return left;
+      return join(left, small_tree<kHalf>(sources + kHalf, count - kHalf, at));
+    }
+  }
+
+  // Any number of sources, and the last few bytes of an array.
+  __attribute__((noinline)) static void any_tree(const char* const* sources, int count, size_t at,
+                                                 size_t bytes, Partial& total) {
+    if (count <= kUnrolled && bytes == kVectorBytes) {
+      total = small_tree<kUnrolled>(sources, count, at);
+    } else if (count == 1) {
+      total = leaf(load(sources[0] + at, bytes));
+    } else {
+      const int half = 1 << (31 - __builtin_clz(count - 1));
+      Partial right;
+      any_tree(sources, half, at, bytes, total);
+      any_tree(sources + half, count - half, at, bytes, right);
+      total = join(total, right);
+    }
+  }
+
+  static ACCEL_INLINE Bits finish(Partial total, int count) {
+    if constexpr (kOp == Op::kMean) {
+      for (auto& part : total.parts) part /= static_cast<Lane>(count);
+    }
+    return Format::narrow(total.parts);
+  }
+
+  static void reduce(const char* const* sources, int count, char* const* targets, int target_count,
+                     size_t at, size_t end) {
+    if (count <= kUnrolled) {
+      for (; at + kVectorBytes <= end; at += kVectorBytes) {
+        const Bits result = finish(small_tree<kUnrolled>(sources, count, at), count);
+        for (int i = 0; i < target_count; ++i) store(targets[i] + at, result);
+      }
+    }
+    for (; at < end; at += kVectorBytes) {
+      const size_t bytes = end - at < kVectorBytes ? end - at : kVectorBytes;
+      Partial total;
+      any_tree(sources, count, at, bytes, total);
+      const Bits result = finish(total, count);
+      for (int i = 0; i < target_count; ++i) {
+        // A constant size keeps the common store inline.
+        bytes == kVectorBytes ? store(targets[i] + at, result)
+                              : store(targets[i] + at, result, bytes);
+      }
+    }
+  }
+};
+
+template <class Format>
+ReduceFn float_kernel(Op op) {
+  if (op == Op::kSum) return Kernel<Format, Op::kSum>::reduce;
+  if (op == Op::kMean) return Kernel<Format, Op::kMean>::reduce;
+  if (op == Op::kMax) return Kernel<Format, Op::kMax>::reduce;
+  return Kernel<Format, Op::kMin>::reduce;
+}
+
+template <class T>
+ReduceFn integer_kernel(Op op) {
+  // Unsigned addition wraps, and gives the bits of a signed sum.
+  if (op == Op::kSum) return Kernel<Plain<std::make_unsigned_t<T>>, Op::kSum>::reduce;
+  if (op == Op::kMax) return Kernel<Plain<T>, Op::kMax>::reduce;
+  if (op == Op::kMin) return Kernel<Plain<T>, Op::kMin>::reduce;
+  return nullptr;
+}
+
+ReduceFn find_reduce(std::string_view dtype, Op op) {
+  static constexpr struct {
+    const char* dtype;
+    ReduceFn (*kernel)(Op);
+  } kTable[] = {
+      {"float32", float_kernel<Plain<float>>},
+      {"float64", float_kernel<Plain<double>>},
+      {"bfloat16", float_kernel<BFloat16>},
+      {"float16", float_kernel<Float16>},
+      {"float8_e5m2", float_kernel<SmallFloat<8, 2, 15, Top::kInfinity>>},
+      {"float8_e4m3fn", float_kernel<SmallFloat<8, 3, 7, Top::kNan>>},
+      {"float8_e4m3fn (saturating)", float_kernel<SmallFloat<8, 3, 7, Top::kSaturate>>},
+      {"float8_e5m2fnuz", float_kernel<SmallFloat<8, 2, 16, Top::kUnsignedZero>>},
+      {"float8_e4m3fnuz", float_kernel<SmallFloat<8, 3, 8, Top::kUnsignedZero>>},
+      {"int8", integer_kernel<int8_t>},
+      {"int16", integer_kernel<int16_t>},
+      {"int32", integer_kernel<int32_t>},
+      {"int64", integer_kernel<int64_t>},
+      {"uint8", integer_kernel<uint8_t>},
+      {"uint16", integer_kernel<uint16_t>},
+      {"uint32", integer_kernel<uint32_t>},
+      {"uint64", integer_kernel<uint64_t>},
+  };
+  for (const auto& entry : kTable) {
+    if (dtype == entry.dtype) return entry.kernel(op);
+  }
+  return nullptr;
+}
+
+void trade(char* cell, const char* in, char* out, size_t bytes) {
+  size_t at = 0;
+  for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
+    if (out) store(out + at, load(cell + at));
+    if (in) store(cell + at, load(in + at));
+  }
+  if (at == bytes) return;
+  if (out) std::memcpy(out + at, cell + at, bytes - at);
+  if (in) std::memcpy(cell + at, in + at, bytes - at);
+}
+
+}  // namespace
+}  // namespace accel

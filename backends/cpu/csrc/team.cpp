@@ -1,0 +1,152 @@
+#include "team.h"
+
+#include <linux/futex.h>
+#include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <climits>
+
+namespace accel {
+namespace {
+
+static_assert(std::atomic<uint64_t>::is_always_lock_free, "counters are shared by processes");
+
+using Clock = std::chrono::steady_clock;
+
+// A wait spins, then offers its core to others, then sleeps.
+constexpr int kSpins = 200;
+constexpr std::chrono::microseconds kYieldFor{500};
+constexpr timespec kSleep{0, 20'000'000};
+
+// Keeps cells from falling on the same cache sets.
+constexpr size_t kCellSkew = 5 * kCacheLine;
+// Per slot, so that a rank's two slots stay under 8 MiB.
+constexpr size_t kMostCellBytes = size_t{3} << 20;
+
+size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
+
+size_t cell_bytes_for(int size, size_t chunk_bytes) {
+  const size_t share = std::min(chunk_bytes, kMostCellBytes) / size;
+  return std::max(kCacheLine, share / kCacheLine * kCacheLine);
+}
+
+size_t cell_stride_for(size_t cell_bytes) {
+  return cell_bytes >= 4096 ? cell_bytes + kCellSkew : cell_bytes;
+}
+
+size_t slot_bytes_for(int size, size_t cell_bytes) {
+  return round_up(sizeof(Team::Header) + size * cell_stride_for(cell_bytes), alignof(Team::Header));
+}
+
+void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("isb");
+#endif
+}
+
+}  // namespace
+
+size_t Team::slots_offset(int size) {
+  return round_up(sizeof(Control) + size * sizeof(uint32_t), alignof(Header));
+}
+
+size_t Team::segment_bytes(int size, size_t chunk_bytes) {
+  return slots_offset(size) + 2 * size * slot_bytes_for(size, cell_bytes_for(size, chunk_bytes));
+}
+
+Team::Team(void* segment, int rank, int size, size_t chunk_bytes, bool crowded)
+    : rank_(rank),
+      size_(size),
+      crowded_(crowded),
+      cell_bytes_(cell_bytes_for(size, chunk_bytes)),
+      cell_stride_(cell_stride_for(cell_bytes_)),
+      slot_bytes_(slot_bytes_for(size, cell_bytes_)),
+      control_(static_cast<Control*>(segment)),
+      slots_(static_cast<char*>(segment) + slots_offset(size)) {}
+
+// The counters and `sleepers` are sequentially consistent, which is more than release and acquire:
+// either the last rank to arrive sees a sleeper, or that sleeper sees it before going to sleep.
+bool Team::barrier(Monitor& monitor) {
+  ++step_;
+  header(rank_, step_).step.store(step_);
+  int from = first_absent(0);
+  if (from == size_) {
+    if (control_->sleepers.load() != 0) ring();
+    return true;
+  }
+  for (int spin = crowded_ ? kSpins : 0; spin < kSpins; ++spin) {
+    relax();
+    from = first_absent(from);
+    if (from == size_) return true;
+  }
+  return wait(from, monitor);
+}
+
+int Team::first_absent(int from) const {
+  while (from < size_ && header(from, step_).step.load() >= step_) ++from;
+  return from;
+}
+
+bool Team::wait(int from, Monitor& monitor) {
+  const auto start = Clock::now();
+  do {
+    sched_yield();
+    from = first_absent(from);
+    if (from == size_) return true;
+  } while (Clock::now() - start < kYieldFor);
+
+  while (true) {
+    control_->sleepers.fetch_add(1);
+    const uint32_t bell = control_->bell.load();
+    if (first_absent(from) != size_ && !fault()) {
+      syscall(SYS_futex, &control_->bell, FUTEX_WAIT, bell, &kSleep, nullptr, 0);
+    }
+    control_->sleepers.fetch_sub(1);
+    if (first_absent(from) == size_) return true;
+    if (fault()) return false;
+    if (!monitor.tick(std::chrono::duration<double>(Clock::now() - start).count())) return false;
+    if (fault()) return false;
+  }
+}
+
+void Team::ring() {
+  control_->bell.fetch_add(1);
+  syscall(SYS_futex, &control_->bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+}
+
+std::vector<int> Team::absent() const {
+  std::vector<int> ranks;
+  for (int rank = first_absent(0); rank < size_; rank = first_absent(rank + 1)) {
+    ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+// One bit per kind of fault, so that a report that loses the race blames nobody.
+std::atomic<uint32_t>& Team::blame(int rank) const {
+  return reinterpret_cast<std::atomic<uint32_t>*>(control_ + 1)[rank];
+}
+
+void Team::condemn(Fault reported, const std::vector<int>& culprits) {
+  if (fault()) return;
+  for (int rank : culprits) blame(rank).fetch_or(1u << reported, std::memory_order_release);
+  Fault none = 0;
+  control_->fault.compare_exchange_strong(none, reported);
+  ring();
+}
+
+std::vector<int> Team::culprits() const {
+  const uint32_t bit = 1u << fault();
+  std::vector<int> ranks;
+  for (int rank = 0; rank < size_; ++rank) {
+    if (blame(rank).load(std::memory_order_acquire) & bit) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+}  // namespace accel

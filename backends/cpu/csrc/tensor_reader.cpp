@@ -1,0 +1,79 @@
+#include "tensor_reader.h"
+
+namespace accel {
+
+bool TensorReader::load(PyObject* table) {
+  const auto fetch = [](Ref& into, PyObject* from, const char* name) {
+    into = Ref(PyObject_GetAttrString(from, name));
+    return bool(into);
+  };
+  const auto method = [&](Ref& into, const char* name) {
+    return fetch(into, tensor_type_.get(), name);
+  };
+  const auto property = [&](Property& into, const char* name) {
+    if (!method(into.descriptor, name)) return false;
+    void* get = PyType_GetSlot(Py_TYPE(into.descriptor.get()), Py_tp_descr_get);
+    into.get = reinterpret_cast<descrgetfunc>(get);
+    if (!get) PyErr_Format(PyExc_TypeError, "Tensor.%s is not a property", name);
+    return get != nullptr;
+  };
+  return fetch(tensor_type_, table, "tensor_type") &&
+         fetch(parameter_type_, table, "parameter_type") && fetch(plans_, table, "plans") &&
+         fetch(empty_like_, table, "empty_like") && fetch(bump_versions_, table, "bump_versions") &&
+         method(is_contiguous_, "is_contiguous") && method(is_neg_, "is_neg") &&
+         method(data_ptr_, "data_ptr") && property(dtype_, "dtype") &&
+         property(is_cpu_, "is_cpu") && property(nbytes_, "nbytes") &&
+         property(requires_grad_, "requires_grad");
+}
+
+Ref TensorReader::prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const {
+  Ref result = try_prepare(tensor, op, in_place, job);
+  // The general path will meet the same error, and tell the other ranks. Ctrl-C must get through.
+  if (!result && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+  return result;
+}
+
+Ref TensorReader::try_prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const {
+  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+  if (type != tensor_type_.get() && type != parameter_type_.get()) return Ref();
+  const Ref dtype = dtype_.of(tensor);
+  PyObject* plan = dtype ? find_plan(op, dtype.get()) : nullptr;
+  if (!plan || is_cpu_.of(tensor).get() != Py_True ||
+      call(is_contiguous_.get(), tensor).get() != Py_True ||
+      call(is_neg_.get(), tensor).get() != Py_False ||
+      (!in_place && requires_grad_.of(tensor).get() != Py_False)) {
+    return Ref();
+  }
+
+  const Ref nbytes = nbytes_.of(tensor);
+  if (!nbytes || !to_kernel(PyTuple_GetItem(plan, 1), &job.reduce)) return Ref();
+  job.bytes = PyLong_AsSize_t(nbytes.get());
+  job.signature = {PyLong_AsUnsignedLongLong(PyTuple_GetItem(plan, 0)),
+                   job.bytes / PyLong_AsSize_t(PyTuple_GetItem(plan, 2))};
+  job.in = job.out = address(tensor);
+  if (!job.in) return Ref();
+
+  if (in_place) {
+    const Ref tensors(PyTuple_Pack(1, tensor));
+    return tensors && call(bump_versions_.get(), tensors.get()) ? Ref::share(tensor) : Ref();
+  }
+  Ref result = call(empty_like_.get(), tensor);
+  job.out = result ? address(result.get()) : nullptr;
+  return job.out ? std::move(result) : Ref();
+}
+
+// Ops are compared by identity: hashing an enum would call back into Python.
+PyObject* TensorReader::find_plan(PyObject* op, PyObject* dtype) const {
+  for (Py_ssize_t i = 0, count = PyTuple_Size(plans_.get()); i < count; ++i) {
+    PyObject* entry = PyTuple_GetItem(plans_.get(), i);
+    if (PyTuple_GetItem(entry, 0) == op) return PyDict_GetItem(PyTuple_GetItem(entry, 1), dtype);
+  }
+  return nullptr;
+}
+
+char* TensorReader::address(PyObject* tensor) const {
+  const Ref pointer = call(data_ptr_.get(), tensor);
+  return pointer ? static_cast<char*>(PyLong_AsVoidPtr(pointer.get())) : nullptr;
+}
+
+}  // namespace accel

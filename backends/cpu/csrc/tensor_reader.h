@@ -1,0 +1,37 @@
+// Recognises the common call, a dense CPU tensor that needs no preparation, and finds its memory.
+// Everything else, errors included, is left to Python's general path.
+#pragma once
+
+#include "binding.h"
+
+#include "all_reduce.h"
+
+namespace accel {
+
+class TensorReader {
+ public:
+  // Takes a native.TorchTable. False, with an exception set, if it is something else.
+  bool load(PyObject* table);
+
+  // Fills in `job` and returns the tensor that will hold the result. Null, with no exception set,
+  // if this call is not one for the fast path.
+  Ref prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const;
+
+ private:
+  // A property of torch.Tensor, read without looking up its name.
+  struct Property {
+    Ref descriptor;
+    descrgetfunc get = nullptr;
+    Ref of(PyObject* tensor) const { return Ref(get(descriptor.get(), tensor, nullptr)); }
+  };
+
+  Ref try_prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const;
+  PyObject* find_plan(PyObject* op, PyObject* dtype) const;
+  char* address(PyObject* tensor) const;
+
+  Ref tensor_type_, parameter_type_, plans_, empty_like_, bump_versions_;
+  Ref is_contiguous_, is_neg_, data_ptr_;
+  Property dtype_, is_cpu_, nbytes_, requires_grad_;
+};
+
+}  // namespace accel

@@ -1,0 +1,148 @@
+"""The log-depth exchange that opens every call over gloo.
+
+Ranks swap partial results with a partner in the neighbouring block of the canonical tree, for
+blocks of 1, 2, 4, ... ranks. Where the right block is short, the left block's surplus ranks drop
+out, and are handed the result at the end, again by doubling.
+
+Each message is an envelope: a header, the partial result if the tensor is small, and a stamp.
+Envelopes are received into buffers of one fixed size, so ranks that disagree about the call cannot
+overflow each other. The header carries the disagreement to all of them.
+"""
+
+import enum
+import functools
+import struct
+from typing import NamedTuple
+
+import torch
+
+from accel import dtypes, numerics
+from accel.float_mode import DefaultFloatMode
+from accel.reducer import Call
+
+from .link import Link, Tag
+
+_PAYLOAD_BYTES = 128 << 10
+# The signature's two words, whether all ranks so far agree, and where the stamp is.
+_HEADER = struct.Struct("<4q")
+_STAMP = struct.Struct("<Q")
+# Arbitrary, so that an earlier payload is unlikely to look like a stamp.
+_FIRST_STAMP = 0xACCE1_5EED << 24
+
+
+class Role(enum.Enum):
+    SWAP = enum.auto()
+    GIVE = enum.auto()
+    TAKE = enum.auto()
+
+
+class Step(NamedTuple):
+    peer: int
+    role: Role
+
+
+def schedule(size: int) -> list[list[Step]]:
+    """Each rank's steps, in order."""
+    steps: list[list[Step]] = [[] for _ in range(size)]
+
+    def pair(first: list[int], second: list[int], roles: tuple[Role, Role]) -> list[int]:
+        pairs = list(zip(first, second, strict=False))
+        for one, other in pairs:
+            steps[one].append(Step(other, roles[0]))
+            steps[other].append(Step(one, roles[1]))
+        return sorted(rank for both in pairs for rank in both)
+
+    join = functools.partial(pair, roles=(Role.SWAP, Role.SWAP))
+    holders = numerics.pairwise([[rank] for rank in range(size)], join)
+    while lacking := sorted(set(range(size)).difference(holders)):
+        holders = sorted({*holders, *pair(holders, lacking, (Role.GIVE, Role.TAKE))})
+    return steps
+
+
+class _Envelope:
+    def __init__(self, payload_bytes: int) -> None:
+        self.memory = bytearray(_HEADER.size + payload_bytes + _STAMP.size)
+        self.whole = torch.frombuffer(self.memory, dtype=torch.uint8)
+
+    def payload(self, dtype: torch.dtype, nbytes: int) -> torch.Tensor:
+        return self.whole[_HEADER.size : _HEADER.size + nbytes].view(dtype)
+
+    def bears(self, stamp: int) -> bool:
+        # A header caught half-written may point anywhere.
+        at = min(max(_HEADER.unpack_from(self.memory)[3], 0), len(self.memory) - _STAMP.size)
+        return bool(_STAMP.unpack_from(self.memory, at)[0] == stamp)
+
+
+class _Views(NamedTuple):
+    message: torch.Tensor
+    mine: torch.Tensor
+    theirs: list[torch.Tensor]
+
+
+class Tree:
+    def __init__(self, link: Link, chunk_bytes: int | None) -> None:
+        self._link = link
+        self._capacity = min(_PAYLOAD_BYTES, chunk_bytes or _PAYLOAD_BYTES)
+        self._steps = schedule(link.members.size)[link.members.rank]
+        self._stamp = _FIRST_STAMP
+        self._outbox = _Envelope(self._capacity)
+        self._inboxes = [_Envelope(self._capacity) for _ in self._steps]
+        self._views: dict[tuple[torch.dtype, int], _Views] = {}
+
+    def carries(self, call: Call) -> bool:
+        nbytes = call.numel * dtypes.accumulator(call.dtype).itemsize
+        return nbytes <= self._capacity and call.numel <= numerics.BLOCK
+
+    def exchange(self, call: Call, source: torch.Tensor | None, out: torch.Tensor) -> bool:
+        """Whether all ranks made this call. If so, and given a `source`, `out` has the result."""
+        link = self._link
+        # Posted first: gloo sends nothing until it hears that the receiver is ready.
+        receives = [
+            None if role is Role.GIVE else link.recv(inbox.whole, peer, Tag.TREE)
+            for (peer, role), inbox in zip(self._steps, self._inboxes, strict=True)
+        ]
+        numel = 0 if source is None else call.numel
+        message, mine, theirs = self._views_for(dtypes.accumulator(call.dtype), numel)
+        self._stamp += 1
+        stamp_at = _HEADER.size + mine.nbytes
+        _STAMP.pack_into(self._outbox.memory, stamp_at, self._stamp)
+        signature = call.signature.pack()
+        agreed = True
+
+        with DefaultFloatMode(), torch.inference_mode():
+            if source is not None and numel:
+                mine.copy_(source)
+            for (peer, role), inbox, receive, other in zip(
+                self._steps, self._inboxes, receives, theirs, strict=True
+            ):
+                _HEADER.pack_into(self._outbox.memory, 0, *signature, agreed, stamp_at)
+                send = None if role is Role.TAKE else link.send(message, peer, Tag.TREE)
+                if receive is not None:
+                    link.receive_soon(receive, functools.partial(inbox.bears, self._stamp))
+                    agreed &= _HEADER.unpack_from(inbox.memory)[:3] == (*signature, True)
+                if send is not None:
+                    link.settle(send)  # by now the peer is known to have posted its receive
+                if not agreed or not numel or role is Role.GIVE:
+                    continue
+                if role is Role.TAKE:
+                    mine.copy_(other)
+                else:
+                    # Every op is commutative, bit for bit, but for NaNs, which finish() unifies.
+                    mine.copy_(numerics.combine(call.op, mine, other))
+            if agreed and numel:
+                numerics.finish(call.op, mine, link.members.size, out)
+        return agreed
+
+    def _views_for(self, dtype: torch.dtype, numel: int) -> _Views:
+        """Slicing a tensor takes as long as a short addition, and calls tend to repeat."""
+        views = self._views.get((dtype, numel))
+        if views is None:
+            if len(self._views) >= 64:
+                self._views.clear()
+            nbytes = numel * dtype.itemsize
+            views = self._views[dtype, numel] = _Views(
+                self._outbox.whole[: _HEADER.size + nbytes + _STAMP.size],
+                self._outbox.payload(dtype, nbytes),
+                [inbox.payload(dtype, nbytes) for inbox in self._inboxes],
+            )
+        return views

@@ -1,0 +1,191 @@
+"""Ranks agree, once per group, on which CPU reducers they all can run."""
+
+import contextlib
+import logging
+import os
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed import ProcessGroup
+
+import accel
+from accel import settings
+from accel.errors import AccelError
+from accel.members import Members
+from accel.reducer import Call, Reducer
+
+from . import native
+from .gloo import GlooReducer
+from .link import Link
+from .segment import Address, Segment
+
+_log = logging.getLogger("accel")
+_warned = False
+
+_LONGEST_REASON = 300
+
+
+class Offer(NamedTuple):
+    """What one rank brings. It travels as JSON."""
+
+    version: str
+    #: Why this rank cannot take part at all.
+    error: str | None
+    #: Why it cannot use shared memory.
+    obstacle: str | None
+    transport: str
+    chunk_bytes: int | None
+    host: str
+    pid: int
+    #: The cores it may run on, as a hexadecimal mask.
+    cores: str
+    #: From rank 0 only.
+    segment: Address | None
+
+
+class _Fallback(NamedTuple):
+    reason: str
+    #: Whether the user is losing speed that they could have.
+    avoidable: bool
+
+
+class _Unavailable(Reducer):
+    def __init__(self, name: str, reason: str) -> None:
+        self.name, self._reason = name, reason
+
+    def declines(self, call: Call) -> str:
+        return self._reason
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        raise AccelError(self._reason)
+
+
+def negotiate(group: ProcessGroup) -> list[Reducer]:
+    """Every decision is made from all ranks' offers, so all ranks make the same one."""
+    link = Link.of(group)
+    members = link.members
+    offer, instruction_set, segment = _make_offer(members.rank)
+    with link:
+        replies = link.gather(offer)
+    _check_versions(replies, members)
+    offers = [Offer(*reply) for reply in replies]
+    if errors := _summarise([offer.error for offer in offers], members):
+        raise AccelError(errors, (rank for rank, offer in enumerate(offers) if offer.error))
+    chunk_bytes = min((offer.chunk_bytes for offer in offers if offer.chunk_bytes), default=None)
+
+    shm = _rule_out_shm(offers, members) or _try_shm(
+        link, offers, segment, chunk_bytes, instruction_set
+    )
+    if not isinstance(shm, _Fallback):
+        return [shm]
+    if insisting := [rank for rank, offer in enumerate(offers) if offer.transport == "shm"]:
+        raise AccelError(
+            f"ACCEL_CPU_TRANSPORT=shm is set on {members.name(insisting)}, but shared memory"
+            f" cannot be used: {shm.reason}"
+        )
+    _report(shm, members)
+    return [_Unavailable("shm", shm.reason), GlooReducer(link, chunk_bytes, instruction_set)]
+
+
+def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
+    """Problems go into the offer: raising here would leave the peers waiting."""
+    error = instruction_set = segment = chunk_bytes = None
+    transport, obstacle = "auto", native.missing_reason
+    try:
+        chosen = settings.load()
+        transport, chunk_bytes = chosen.cpu_transport, chosen.cpu_chunk_bytes
+        instruction_set = native.pick_instruction_set(chosen.cpu_isa)
+    except AccelError as invalid:
+        error = str(invalid)
+    if rank == 0 and not obstacle:
+        try:
+            segment = Segment.create()
+        except OSError as failure:
+            obstacle = f"cannot create shared memory: {failure}"
+    cores = 0 if obstacle else sum(1 << core for core in os.sched_getaffinity(0))
+    offer = Offer(
+        version=accel.__version__,
+        error=error and error[:_LONGEST_REASON],
+        obstacle=obstacle and obstacle[:_LONGEST_REASON],
+        transport=transport,
+        chunk_bytes=chunk_bytes,
+        host=_host(),
+        pid=os.getpid(),
+        cores=f"{cores:x}",
+        segment=segment.address if segment else None,
+    )
+    return offer, instruction_set, segment
+
+
+def _host() -> str:
+    """Only ever used to rule shared memory out."""
+    with contextlib.suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text()
+    return socket.gethostname()
+
+
+def _check_versions(replies: Sequence[Sequence[Any]], members: Members) -> None:
+    versions = [f"accel {reply[0]}" for reply in replies]
+    if len(set(versions)) > 1:
+        raise AccelError(f"ranks run different versions: {_summarise(versions, members)}")
+
+
+def _rule_out_shm(offers: Sequence[Offer], members: Members) -> _Fallback | None:
+    if asking := [rank for rank, offer in enumerate(offers) if offer.transport == "gloo"]:
+        return _Fallback(f"ACCEL_CPU_TRANSPORT=gloo is set on {members.name(asking)}", False)
+    if obstacles := _summarise([offer.obstacle for offer in offers], members):
+        return _Fallback(obstacles, True)
+    if (hosts := len({offer.host for offer in offers})) > 1:
+        return _Fallback(f"the ranks are on {hosts} hosts", False)
+    return None
+
+
+def _try_shm(
+    link: Link,
+    offers: Sequence[Offer],
+    segment: Segment | None,
+    chunk_bytes: int | None,
+    instruction_set: str | None,
+) -> Reducer | _Fallback:
+    from .shm import ShmReducer, Watcher  # needs the extension
+
+    assert instruction_set is not None
+    assert offers[0].segment is not None
+    members = link.members
+    cores = 0
+    for offer in offers:
+        cores |= int(offer.cores, 16)
+    others = [rank for rank, offer in enumerate(offers) if offer.pid != os.getpid()]
+
+    reducer = problem = None
+    try:
+        segment = segment or Segment.open(Address(*offers[0].segment))
+        watcher = Watcher(segment, members, others, link.timeout)
+        crowded = members.size > cores.bit_count()
+        reducer = ShmReducer(watcher, chunk_bytes, crowded, instruction_set)
+    except OSError as failure:
+        problem = f"cannot map rank 0's memory: {failure}"[:_LONGEST_REASON]
+    with link:
+        problems = _summarise(link.gather(problem), members)
+    link.rest()
+    return _Fallback(problems, True) if problems or reducer is None else reducer
+
+
+def _summarise(by_rank: Sequence[str | None], members: Members) -> str:
+    ranks_of: dict[str, list[int]] = {}
+    for rank, text in enumerate(by_rank):
+        if text:
+            ranks_of.setdefault(text, []).append(rank)
+    return "; ".join(f"{members.name(ranks)}: {text}" for text, ranks in ranks_of.items())
+
+
+def _report(fallback: _Fallback, members: Members) -> None:
+    """Warns once, from the group's first rank. Every other time is logged as information."""
+    global _warned
+    warn = fallback.avoidable and members.rank == 0 and not _warned
+    _warned |= fallback.avoidable
+    level = logging.WARNING if warn else logging.INFO
+    _log.log(level, "accel reduces CPU tensors over gloo, not shared memory: %s", fallback.reason)

@@ -1,0 +1,78 @@
+"""The shared-memory reducer. The algorithm is in csrc/all_reduce.cpp."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from accel.members import Members
+from accel.reducer import Call, Reducer
+from accel.signature import mismatch_error
+
+from . import _native, native
+from .faults import Fault, fault_error
+from .segment import Segment
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """Looks after a channel's long waits, and words its errors."""
+
+    segment: Segment
+    members: Members
+    #: The ranks whose death shows. A process cannot see its own locks, so threads are left out.
+    other_processes: Sequence[int]
+    timeout: Callable[[], float]
+
+    def tick(self, channel: _native.Channel, seconds_waited: float) -> None:
+        if not seconds_waited:
+            return
+        gone = [rank for rank in self.other_processes if not self.segment.is_held_by(rank)]
+        # Asked second: a rank that leaves once this barrier is complete has done no harm.
+        absent = channel.absent()
+        if absent and gone:
+            channel.condemn(Fault.LOST, gone)
+        elif absent and seconds_waited > self.timeout():
+            channel.condemn(Fault.TIMED_OUT, absent)
+
+    def raise_mismatch(self, channel: _native.Channel) -> None:
+        signatures = [channel.signature(rank) for rank in range(self.members.size)]
+        raise mismatch_error(self.members, signatures)
+
+    def raise_fault(self, channel: _native.Channel) -> None:
+        fault, culprits = channel.verdict()
+        raise fault_error(Fault(fault), culprits, self.members, self.timeout())
+
+
+class ShmReducer(Reducer):
+    name = "shm"
+
+    def __init__(
+        self, watcher: Watcher, chunk_bytes: int | None, crowded: bool, instruction_set: str
+    ) -> None:
+        """Raises OSError if the memory cannot be had."""
+        rank, size = watcher.members.rank, watcher.members.size
+        chunk_bytes = chunk_bytes or _default_chunk_bytes(size, crowded)
+        address = watcher.segment.map(_native.segment_bytes(size, chunk_bytes), rank)
+        table = native.torch_table(instruction_set)
+        self._instruction_set = instruction_set
+        self.channel = _native.Channel(
+            address, rank, size, chunk_bytes, crowded, instruction_set, table, watcher,
+            Fault.INTERRUPTED,
+        )  # fmt: skip
+        self.shortcut = self.channel.shortcut
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        kernel = native.kernel(self._instruction_set, call.dtype, call.op)
+        self.channel.all_reduce(
+            call.signature.pack(), kernel, source.data_ptr(), out.data_ptr(), out.nbytes
+        )
+
+    def close(self) -> None:
+        self.channel.close()
+
+
+def _default_chunk_bytes(size: int, crowded: bool) -> int:
+    # Five chunks are live at once and should stay in a core's own cache. When ranks share cores,
+    # each barrier costs a round of context switches, and fewer barriers matter more.
+    return max(1 << 20 if crowded else 128 << 10, size * 4096)
