@@ -51,9 +51,11 @@ def check_tensor(tensor: torch.Tensor, op: ReduceOp) -> None:
             f"cannot reduce a {type(tensor).__name__} that only wraps its values:"
             " pass the plain tensor, such as a DTensor's to_local()"
         )
+    if tensor.is_meta:
+        raise TypeError("cannot reduce a tensor on the meta device: it has no values")
     if tensor.dtype not in dtypes.NAMES:
         raise TypeError(f"cannot reduce dtype {tensor.dtype}")
-    if tensor.is_complex():
+    if tensor.dtype.is_complex:
         check_complex_op(op)
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError("cannot reduce a tensor whose storage has been freed")

@@ -125,7 +125,8 @@ def _target(data: object, op: ReduceOp) -> torch.Tensor:
         )
     arguments.check_tensor(tensor, op)
     arguments.check_fits_in_place(tensor.dtype, op)
-    arguments.check_no_overlap(tensor.shape, tensor.stride(), data)
+    if not tensor.is_contiguous():
+        arguments.check_no_overlap(tensor.shape, tensor.stride(), data)
     return tensor
 
 

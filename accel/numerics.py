@@ -59,17 +59,25 @@ def combine(op: ReduceOp, left: torch.Tensor, right: torch.Tensor) -> torch.Tens
     return (pick(_as_signed(left) ^ top_bit, _as_signed(right) ^ top_bit) ^ top_bit).view(dtype)
 
 
-def finish(op: ReduceOp, total: torch.Tensor, count: int, out: torch.Tensor) -> None:
-    """Turns the partial result of all `count` ranks into the final one."""
-    if op is ReduceOp.MEAN:
-        total = total / count
-    out.copy_(total)
-    if not out.is_floating_point():
-        return
-    # Rounding to float8 can make a NaN of a finite value.
-    rounded = out.float() if out.dtype.itemsize == 1 else total
-    if math.isnan(rounded.max()):
-        _as_signed(out).masked_fill_(rounded.isnan(), _NAN_BITS[out.dtype])
+def widen_into(values: torch.Tensor, out: torch.Tensor) -> None:
+    """Makes at most BLOCK values of one rank a partial result."""
+    with DefaultFloatMode(), torch.inference_mode():
+        out.copy_(values)
+
+
+def finish_into(op: ReduceOp, total: torch.Tensor, count: int, out: torch.Tensor) -> None:
+    """Turns at most BLOCK values of the partial result of all `count` ranks into final ones."""
+    # Inference mode lets this write to any tensor, as the C++ kernels do.
+    with DefaultFloatMode(), torch.inference_mode():
+        if op is ReduceOp.MEAN:
+            total = total / count
+        out.copy_(total)
+        if not out.is_floating_point():
+            return
+        # Rounding to float8 can make a NaN of a finite value.
+        rounded = out.float() if out.dtype.itemsize == 1 else total
+        if math.isnan(rounded.max()):
+            _as_signed(out).masked_fill_(rounded.isnan(), _NAN_BITS[out.dtype])
 
 
 def reduce_into(op: ReduceOp, parts: Sequence[torch.Tensor], out: torch.Tensor) -> None:
@@ -80,7 +88,7 @@ def reduce_into(op: ReduceOp, parts: Sequence[torch.Tensor], out: torch.Tensor) 
         for start in range(0, out.numel(), BLOCK):
             block = slice(start, start + BLOCK)
             total = pairwise([part[block].to(wide) for part in parts], join)
-            finish(op, total, len(parts), out[block])
+            finish_into(op, total, len(parts), out[block])
 
 
 def pairwise_sum(tensors: Iterable[torch.Tensor]) -> torch.Tensor:

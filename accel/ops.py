@@ -10,3 +10,6 @@ class ReduceOp(enum.Enum):
     MEAN = "mean"
     MAX = "max"
     MIN = "min"
+
+    # Enum's own hash is written in Python, and ops are looked up on every call.
+    __hash__ = object.__hash__

@@ -136,5 +136,7 @@ def _dense(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _flat(dense: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    if dense.stride() == (1,) and dense.dtype is dtype and not dense.requires_grad:
+        return dense
     # Not view(-1): a single element counts as contiguous whatever its stride, and keeps it.
     return dense.detach().as_strided((dense.numel(),), (1,)).view(dtype)

@@ -42,7 +42,7 @@ def get_platform(name: str) -> Platform:
 
 def current_platform() -> Platform:
     """The platform that ACCEL_PLATFORM names, or else the first usable one."""
-    forced = settings.load().platform
+    forced = settings.forced_platform()
     if forced is None:
         return find_platform(lambda platform: True, "this machine")
     found = _probe(forced)
@@ -68,7 +68,7 @@ def _table() -> dict[str, str | type[Platform]]:
 
 
 def _in_order_of_preference() -> Iterator[str]:
-    forced = settings.load().platform
+    forced = settings.forced_platform()
     if forced is not None:
         yield current_platform().name
     yield from (name for name in _table() if name != forced)

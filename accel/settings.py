@@ -8,21 +8,22 @@ from .errors import AccelError
 
 
 @dataclass(frozen=True)
-class Settings:
-    platform: str | None
-    cpu_transport: str
-    cpu_isa: str
-    cpu_chunk_bytes: int | None
+class CpuSettings:
+    transport: str
+    isa: str
+    chunk_bytes: int | None
 
 
-def load() -> Settings:
-    """Reads the environment as it is now."""
-    return Settings(
-        # The registry knows the valid names, and checks this one.
-        platform=_read("ACCEL_PLATFORM") or None,
-        cpu_transport=_choice("ACCEL_CPU_TRANSPORT", ("auto", "shm", "gloo")),
-        cpu_isa=_choice("ACCEL_CPU_ISA", ("auto", "avx512", "avx2", "portable")),
-        cpu_chunk_bytes=_integer("ACCEL_CPU_CHUNK_BYTES", 64, 8 << 20),
+def forced_platform() -> str | None:
+    """The registry knows the valid names, and checks this one."""
+    return _read("ACCEL_PLATFORM") or None
+
+
+def cpu() -> CpuSettings:
+    return CpuSettings(
+        transport=_choice("ACCEL_CPU_TRANSPORT", ("auto", "shm", "gloo")),
+        isa=_choice("ACCEL_CPU_ISA", ("auto", "avx512", "avx2", "portable")),
+        chunk_bytes=_integer("ACCEL_CPU_CHUNK_BYTES", 64, 8 << 20),
     )
 
 

@@ -1,7 +1,5 @@
 """The reducer for ranks that cannot share memory."""
 
-import functools
-
 import torch
 
 from accel.reducer import Call, Reducer
@@ -20,9 +18,9 @@ class GlooReducer(Reducer):
 
     def __init__(self, link: Link, chunk_bytes: int | None, instruction_set: str | None) -> None:
         self._link = link
-        self._tree = Tree(link, chunk_bytes)
-        self._stream = Stream(link, chunk_bytes)
-        self._instruction_set = instruction_set
+        reduce = native.reduce_with(instruction_set)
+        self._tree = Tree(link, chunk_bytes, reduce)
+        self._stream = Stream(link, chunk_bytes, reduce)
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         link = self._link
@@ -30,8 +28,7 @@ class GlooReducer(Reducer):
         with link:
             if self._tree.exchange(call, source if small else None, out):
                 if not small:
-                    reduce = functools.partial(native.reduce_into, self._instruction_set, call.op)
-                    link.supervise(lambda: self._stream.run(source, out, reduce), probe=True)
+                    link.supervise(lambda: self._stream.run(call.op, source, out), probe=True)
                 return
             signatures = link.gather(call.signature.pack())
         raise mismatch_error(link.members, signatures)

@@ -5,12 +5,14 @@ peer's span; the owner reduces them and sends the result to all. The spans go a 
 time, and the next piece is already travelling while one is reduced.
 """
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
+from accel.ops import ReduceOp
+
 from .link import Link, Tag, Transfer
+from .native import ReduceInto
 
 _PIECE_BYTES = 1 << 20
 _MOST_CHUNK_BYTES = 8 << 20
@@ -26,20 +28,14 @@ class _Round(NamedTuple):
 
 
 class Stream:
-    def __init__(self, link: Link, chunk_bytes: int | None) -> None:
-        self._link = link
+    def __init__(self, link: Link, chunk_bytes: int | None, reduce: ReduceInto) -> None:
+        self._link, self._reduce = link, reduce
         size = link.members.size
         chunk_bytes = chunk_bytes or min(_PIECE_BYTES * size, _MOST_CHUNK_BYTES)
         self._piece_bytes = max(8, chunk_bytes // size // 8 * 8)
         self._scratch = torch.empty(2, size, self._piece_bytes, dtype=torch.uint8, device="cpu")
 
-    @torch.inference_mode()
-    def run(
-        self,
-        source: torch.Tensor,
-        out: torch.Tensor,
-        reduce: Callable[[Sequence[torch.Tensor], torch.Tensor], None],
-    ) -> None:
+    def run(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
         """Blocks in gloo, so it runs under `Link.supervise`."""
         link = self._link
         me, size, peers = link.members.rank, link.members.size, link.members.peers
@@ -73,7 +69,7 @@ class Stream:
                 upcoming = begin(start + step)
             link.block_on(current.arrivals)
             if current.result.numel():
-                reduce(current.parts, current.result)
+                self._reduce(op, current.parts, current.result)
                 current.others.extend(link.send(current.result, to, Tag.COLLECT) for to in peers)
             link.block_on(unfinished)
             unfinished = current.others

@@ -17,10 +17,11 @@ from typing import NamedTuple
 import torch
 
 from accel import dtypes, numerics
-from accel.float_mode import DefaultFloatMode
+from accel.ops import ReduceOp
 from accel.reducer import Call
 
 from .link import Link, Tag
+from .native import ReduceInto
 
 _PAYLOAD_BYTES = 128 << 10
 # The signature's two words, whether all ranks so far agree, and where the stamp is.
@@ -80,8 +81,8 @@ class _Views(NamedTuple):
 
 
 class Tree:
-    def __init__(self, link: Link, chunk_bytes: int | None) -> None:
-        self._link = link
+    def __init__(self, link: Link, chunk_bytes: int | None, reduce: ReduceInto) -> None:
+        self._link, self._reduce = link, reduce
         self._capacity = min(_PAYLOAD_BYTES, chunk_bytes or _PAYLOAD_BYTES)
         self._steps = schedule(link.members.size)[link.members.rank]
         self._stamp = _FIRST_STAMP
@@ -102,35 +103,40 @@ class Tree:
             for (peer, role), inbox in zip(self._steps, self._inboxes, strict=True)
         ]
         numel = 0 if source is None else call.numel
-        message, mine, theirs = self._views_for(dtypes.accumulator(call.dtype), numel)
+        wide = dtypes.accumulator(call.dtype)
+        message, mine, theirs = self._views_for(wide, numel)
         self._stamp += 1
-        stamp_at = _HEADER.size + mine.nbytes
+        stamp_at = _HEADER.size + numel * wide.itemsize
         _STAMP.pack_into(self._outbox.memory, stamp_at, self._stamp)
         signature = call.signature.pack()
-        agreed = True
+        op = ReduceOp.SUM if call.op is ReduceOp.MEAN else call.op
+        # A reduction of one part is the cheapest copy.
+        if source is not None and numel:
+            if wide is call.dtype:
+                self._reduce(op, [source], mine)
+            else:
+                numerics.widen_into(source, mine)
 
-        with DefaultFloatMode(), torch.inference_mode():
-            if source is not None and numel:
-                mine.copy_(source)
-            for (peer, role), inbox, receive, other in zip(
-                self._steps, self._inboxes, receives, theirs, strict=True
-            ):
-                _HEADER.pack_into(self._outbox.memory, 0, *signature, agreed, stamp_at)
-                send = None if role is Role.TAKE else link.send(message, peer, Tag.TREE)
-                if receive is not None:
-                    link.receive_soon(receive, functools.partial(inbox.bears, self._stamp))
-                    agreed &= _HEADER.unpack_from(inbox.memory)[:3] == (*signature, True)
-                if send is not None:
-                    link.settle(send)  # by now the peer is known to have posted its receive
-                if not agreed or not numel or role is Role.GIVE:
-                    continue
-                if role is Role.TAKE:
-                    mine.copy_(other)
-                else:
-                    # Every op is commutative, bit for bit, but for NaNs, which finish() unifies.
-                    mine.copy_(numerics.combine(call.op, mine, other))
-            if agreed and numel:
-                numerics.finish(call.op, mine, link.members.size, out)
+        agreed = True
+        for (peer, role), inbox, receive, other in zip(
+            self._steps, self._inboxes, receives, theirs, strict=True
+        ):
+            _HEADER.pack_into(self._outbox.memory, 0, *signature, agreed, stamp_at)
+            send = None if role is Role.TAKE else link.send(message, peer, Tag.TREE)
+            if receive is not None:
+                link.receive_soon(receive, functools.partial(inbox.bears, self._stamp))
+                agreed &= _HEADER.unpack_from(inbox.memory)[:3] == (*signature, True)
+            if send is not None:
+                link.settle(send)  # by now the peer is known to have posted its receive
+            if agreed and numel and receive is not None:
+                # Which side is left does not matter: every op is commutative, bit for bit.
+                self._reduce(op, [mine, other] if role is Role.SWAP else [other], mine)
+
+        if agreed and numel:
+            if wide is call.dtype and op is call.op:
+                self._reduce(op, [mine], out)
+            else:
+                numerics.finish_into(call.op, mine, link.members.size, out)
         return agreed
 
     def _views_for(self, dtype: torch.dtype, numel: int) -> _Views:

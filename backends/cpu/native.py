@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,8 @@ from accel.arguments import is_integer_mean, parse_op
 from accel.errors import AccelError
 from accel.ops import ReduceOp
 from accel.signature import Signature
+
+ReduceInto: TypeAlias = Callable[[ReduceOp, Sequence[torch.Tensor], torch.Tensor], None]
 
 #: Why the extension cannot be used, or None if it can.
 missing_reason: str | None = None
@@ -45,16 +47,17 @@ def kernel(instruction_set: str, dtype: torch.dtype, op: ReduceOp) -> _native.Ke
     return _native.kernel(instruction_set, dtypes.NAMES[dtype], op.name)
 
 
-def reduce_into(
-    instruction_set: str | None, op: ReduceOp, parts: Sequence[torch.Tensor], out: torch.Tensor
-) -> None:
-    """`numerics.reduce_into`, by the extension if there is one."""
+def reduce_with(instruction_set: str | None) -> ReduceInto:
+    """`numerics.reduce_into`, done by the extension if there is one."""
     if instruction_set is None:
-        numerics.reduce_into(op, parts, out)
-    else:
+        return numerics.reduce_into
+
+    def reduce_into(op: ReduceOp, parts: Sequence[torch.Tensor], out: torch.Tensor) -> None:
         addresses = [part.data_ptr() for part in parts]
         found = kernel(instruction_set, out.dtype, op)
         _native.reduce(found, addresses, out.data_ptr(), out.nbytes)
+
+    return reduce_into
 
 
 class TorchTable(NamedTuple):

@@ -95,9 +95,9 @@ def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
     error = instruction_set = segment = chunk_bytes = None
     transport, obstacle = "auto", native.missing_reason
     try:
-        chosen = settings.load()
-        transport, chunk_bytes = chosen.cpu_transport, chosen.cpu_chunk_bytes
-        instruction_set = native.pick_instruction_set(chosen.cpu_isa)
+        chosen = settings.cpu()
+        transport, chunk_bytes = chosen.transport, chosen.chunk_bytes
+        instruction_set = native.pick_instruction_set(chosen.isa)
     except AccelError as invalid:
         error = str(invalid)
     if rank == 0 and not obstacle:

@@ -4,8 +4,8 @@
 // through the cells, a piece per round. A piece passes through three consecutive rounds:
 //
 //   stage    each rank copies its piece of a peer's span into the cell meant for that peer;
-//   reduce   the owner combines those cells with its own piece, and overwrites them with the result;
-//   collect  each rank copies the result from its cell to its tensor.
+//   reduce   the owner combines those cells with its own piece, and overwrites them with the
+//   result; collect  each rank copies the result from its cell to its tensor.
 //
 // Moving cache lines between cores is the whole cost, and answering in the cell that was just read
 // moves each line once per direction. A separate result buffer would also have to be taken back

@@ -21,8 +21,8 @@ bool TensorReader::load(PyObject* table) {
          fetch(parameter_type_, table, "parameter_type") && fetch(plans_, table, "plans") &&
          fetch(empty_like_, table, "empty_like") && fetch(bump_versions_, table, "bump_versions") &&
          method(is_contiguous_, "is_contiguous") && method(is_neg_, "is_neg") &&
-         method(data_ptr_, "data_ptr") && property(dtype_, "dtype") &&
-         property(is_cpu_, "is_cpu") && property(nbytes_, "nbytes") &&
+         method(data_ptr_, "data_ptr") && method(storage_offset_, "storage_offset") &&
+         property(dtype_, "dtype") && property(is_cpu_, "is_cpu") && property(nbytes_, "nbytes") &&
          property(requires_grad_, "requires_grad");
 }
 
@@ -47,11 +47,15 @@ Ref TensorReader::try_prepare(PyObject* tensor, PyObject* op, bool in_place, Red
 
   const Ref nbytes = nbytes_.of(tensor);
   if (!nbytes || !to_kernel(PyTuple_GetItem(plan, 1), &job.reduce)) return Ref();
+  const size_t item_size = PyLong_AsSize_t(PyTuple_GetItem(plan, 2));
   job.bytes = PyLong_AsSize_t(nbytes.get());
-  job.signature = {PyLong_AsUnsignedLongLong(PyTuple_GetItem(plan, 0)),
-                   job.bytes / PyLong_AsSize_t(PyTuple_GetItem(plan, 2))};
+  job.signature = {PyLong_AsUnsignedLongLong(PyTuple_GetItem(plan, 0)), job.bytes / item_size};
   job.in = job.out = address(tensor);
-  if (!job.in) return Ref();
+  // A view of freed storage, such as FSDP leaves, has its offset for an address.
+  const Ref offset = job.in ? call(storage_offset_.get(), tensor) : Ref();
+  if (!offset || reinterpret_cast<size_t>(job.in) == PyLong_AsSize_t(offset.get()) * item_size) {
+    return Ref();
+  }
 
   if (in_place) {
     const Ref tensors(PyTuple_Pack(1, tensor));

@@ -30,7 +30,7 @@ class TensorReader {
   char* address(PyObject* tensor) const;
 
   Ref tensor_type_, parameter_type_, plans_, empty_like_, bump_versions_;
-  Ref is_contiguous_, is_neg_, data_ptr_;
+  Ref is_contiguous_, is_neg_, data_ptr_, storage_offset_;
   Property dtype_, is_cpu_, nbytes_, requires_grad_;
 };
 

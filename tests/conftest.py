@@ -1,0 +1,43 @@
+import os
+
+import hypothesis
+import pytest
+
+pytest.register_assert_rewrite("reference")
+
+from ranks import Ranks  # noqa: E402
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    launcher = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+    for name in list(os.environ):
+        if name.startswith(("ACCEL_", *launcher)):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture(scope="module", params=["shm", "gloo"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def pair(transport):
+    """Two ranks shared by a module's tests, which must leave the group healthy."""
+    with Ranks(2, transport) as ranks:
+        yield ranks
+
+
+@pytest.fixture(scope="module")
+def trio(transport):
+    with Ranks(3, transport) as ranks:
+        yield ranks

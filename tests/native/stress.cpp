@@ -1,0 +1,154 @@
+// Drives the C++ kernel without Python, so that it can run under sanitizers and on an emulated Arm.
+//
+//   stress calls RANKS COUNT   calls of random size, with random delays, checked on every rank
+//   stress digest              prints a digest of every kernel's results, per instruction set
+//
+// Ranks are threads, because ThreadSanitizer cannot see across processes.
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <random>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "all_reduce.h"
+
+using namespace accel;
+
+namespace {
+
+void require(bool condition, const char* what, int rank, long call) {
+  if (condition) return;
+  std::printf("FAILED: %s (rank %d, call %ld)\n", what, rank, call);
+  std::fflush(stdout);
+  std::_Exit(1);
+}
+
+struct Patient final : Monitor {
+  bool tick(double seconds_waited) override { return seconds_waited < 60; }
+};
+
+float value_of(long call, int rank, size_t index) {
+  uint64_t x = (call * 1000003 + rank) * 0x9E3779B97F4A7C15u + index * 0xD1B54A32D192ED03u;
+  x = (x ^ x >> 29) * 0xBF58476D1CE4E5B9u;
+  return static_cast<float>(static_cast<int32_t>(x >> 32)) / static_cast<float>(1 << (x >> 8 & 15));
+}
+
+float expected_sum(long call, size_t index, std::vector<float>& level) {
+  for (size_t rank = 0; rank < level.size(); ++rank) level[rank] = value_of(call, rank, index);
+  for (size_t gap = 1; gap < level.size(); gap *= 2) {
+    for (size_t i = 0; i + gap < level.size(); i += 2 * gap) level[i] += level[i + gap];
+  }
+  return level[0];
+}
+
+constexpr size_t kChunkBytes = 6000;
+constexpr Fault kGaveUp = 3;
+
+void run_rank(void* segment, int rank, int size, long calls) {
+  const auto sets = usable_instruction_sets();
+  const InstructionSet& set = *sets[rank % sets.size()];
+  Team team(segment, rank, size, kChunkBytes, rank % 2);
+  AllReduce all_reduce(team, set.trade);
+  const ReduceFn sum = set.find_reduce("float32", Op::kSum);
+  Patient monitor;
+  std::mt19937 shared(1), own(rank + 2);
+  std::vector<float> level(size);
+
+  for (long call = 0; call < calls; ++call) {
+    const size_t limit = size_t{1} << shared() % 14;
+    size_t count = shared() % limit;
+    const int odd_one = size > 1 && shared() % 64 == 0 ? static_cast<int>(shared() % size) : -1;
+    if (rank == odd_one) count += 1 + own() % 3000;
+
+    // Exactly sized, so that AddressSanitizer sees one byte too many.
+    std::vector<float> in(count), separate(count);
+    for (size_t i = 0; i < count; ++i) in[i] = value_of(call, rank, i);
+    std::vector<float>& out = own() % 2 ? in : separate;
+    const std::vector<float> before = out;
+
+    if (own() % 16 == 0) std::this_thread::yield();
+    // Some delays are long enough to put the other ranks to sleep.
+    if (own() % 1024 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 1500));
+    const Outcome outcome = all_reduce.run({{0, count},
+                                            sum,
+                                            reinterpret_cast<char*>(in.data()),
+                                            reinterpret_cast<char*>(out.data()),
+                                            count * sizeof(float)},
+                                           monitor);
+    if (odd_one >= 0) {
+      require(outcome == Outcome::kMismatch, "mismatch not seen", rank, call);
+      require(out == before, "written despite a mismatch", rank, call);
+      continue;
+    }
+    require(outcome == Outcome::kDone, "not done", rank, call);
+    for (size_t i = 0; i < count; ++i) {
+      require(out[i] == expected_sum(call, i, level), "wrong sum", rank, call);
+    }
+  }
+
+  if (rank == 0) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    team.condemn(kGaveUp, {0});
+  }
+  const Outcome last = all_reduce.run({{0, 0}, sum, nullptr, nullptr, 0}, monitor);
+  require(last == Outcome::kStopped && team.fault() == kGaveUp, "fault not seen", rank, calls);
+  require(team.culprits() == std::vector<int>{0}, "wrong culprit", rank, calls);
+}
+
+void run_calls(int size, long calls) {
+  const size_t bytes = Team::segment_bytes(size, kChunkBytes);
+  const std::unique_ptr<void, decltype(&std::free)> segment(std::aligned_alloc(128, bytes),
+                                                            std::free);
+  std::memset(segment.get(), 0, bytes);
+  std::vector<std::thread> ranks;
+  for (int rank = 0; rank < size; ++rank) {
+    ranks.emplace_back(run_rank, segment.get(), rank, size, calls);
+  }
+  for (auto& rank : ranks) rank.join();
+  std::printf("%ld calls on %d ranks were right\n", calls, size);
+}
+
+uint64_t digest_of(const InstructionSet& set) {
+  std::mt19937 random(1);
+  uint64_t digest = 0;
+  for (const char* dtype :
+       {"float32", "float64", "bfloat16", "float16", "float8_e5m2", "float8_e4m3fn",
+        "float8_e4m3fn (saturating)", "float8_e5m2fnuz", "float8_e4m3fnuz", "int8", "int16",
+        "int32", "int64", "uint8", "uint16", "uint32", "uint64"}) {
+    for (Op op : {Op::kSum, Op::kMean, Op::kMax, Op::kMin}) {
+      const ReduceFn reduce = set.find_reduce(dtype, op);
+      for (int count = 1; reduce && count <= 19; ++count) {
+        const size_t bytes = 8 * (random() % 500);
+        // One spare byte in front, to make every array unaligned.
+        std::vector<std::vector<char>> arrays(count + 1, std::vector<char>(bytes + 1));
+        std::vector<char*> starts;
+        for (auto& array : arrays) {
+          std::generate(array.begin(), array.end(), [&] { return static_cast<char>(random()); });
+          starts.push_back(array.data() + 1);
+        }
+        reduce(starts.data(), count, &starts.back(), 1, 0, bytes);
+        for (unsigned char byte : arrays.back()) digest = (digest ^ byte) * 0x100000001B3u;
+      }
+    }
+  }
+  return digest;
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc == 4 && argv[1] == std::string("calls")) {
+    run_calls(std::atoi(argv[2]), std::atol(argv[3]));
+  } else if (argc == 2 && argv[1] == std::string("digest")) {
+    for (const InstructionSet* set : usable_instruction_sets()) {
+      std::printf("%s %016llx\n", set->name, static_cast<unsigned long long>(digest_of(*set)));
+    }
+  } else {
+    return 2;
+  }
+}

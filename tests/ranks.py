@@ -1,0 +1,130 @@
+"""Worker processes that a test drives one step at a time, and may stop or kill."""
+
+import multiprocessing
+import os
+import pickle
+import time
+import traceback
+from typing import NamedTuple
+
+import torch
+
+import accel
+from accel import rendezvous
+from accel.launcher import launch_environment
+
+PATIENCE = 120
+
+# Forking from a process that has imported torch takes a fiftieth of the time of a fresh start.
+_starter = multiprocessing.get_context("forkserver")
+_starter.set_forkserver_preload(["pytest", "hypothesis.strategies", "accel.collectives"])
+
+
+class Outcome(NamedTuple):
+    value: object
+    error: BaseException | None
+    trace: str
+    #: time.monotonic(), which all processes of a host share.
+    ended: float
+
+
+class Ranks:
+    """`size` processes with a launcher's environment, which have called `accel.init` by default."""
+
+    def __init__(self, size, transport=None, *, env=None, init=True, timeout=60):
+        self.size = size
+        self._server = rendezvous.serve("127.0.0.1", 0)
+        self._pipes, self.processes = [], []
+        try:
+            for rank in range(size):
+                environment = launch_environment(rank, size, "127.0.0.1", self._server.port)
+                environment |= {"ACCEL_CPU_TRANSPORT": transport} if transport else {}
+                ours, theirs = _starter.Pipe()
+                process = _starter.Process(target=_serve, args=(theirs, environment | (env or {})))
+                process.start()
+                theirs.close()
+                self._pipes.append(ours)
+                self.processes.append(process)
+            if init:
+                self.run(_init, transport, timeout)
+        except BaseException:
+            self.close()
+            raise
+
+    def start(self, fn, *args, on=None):
+        """Begins `fn(rank, *args)` on the ranks `on`, by default all."""
+        for rank in self._select(on):
+            self._pipes[rank].send_bytes(pickle.dumps((fn, (rank, *args))))
+
+    def outcomes(self, on=None):
+        results = []
+        for rank in self._select(on):
+            assert self._pipes[rank].poll(PATIENCE), f"rank {rank} hangs"
+            results.append(pickle.loads(self._pipes[rank].recv_bytes()))
+        return results
+
+    def run(self, fn, *args, on=None):
+        """Each rank's result. Fails if any rank raised."""
+        self.start(fn, *args, on=on)
+        outcomes = self.outcomes(on)
+        failures = [
+            f"rank {rank}:\n{outcome.trace}"
+            for rank, outcome in zip(self._select(on), outcomes, strict=True)
+            if outcome.error is not None
+        ]
+        assert not failures, "\n".join(failures)
+        return [outcome.value for outcome in outcomes]
+
+    def errors(self, fn, *args, on=None):
+        """What each rank raised, or None."""
+        self.start(fn, *args, on=on)
+        return [outcome.error for outcome in self.outcomes(on)]
+
+    def signal(self, rank, number):
+        os.kill(self.processes[rank].pid, number)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+        for process in self.processes:
+            process.join()
+        for pipe in self._pipes:
+            pipe.close()
+        self._server = None
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+    def _select(self, on):
+        return range(self.size) if on is None else on
+
+
+def _init(rank, transport, timeout):
+    accel.init(timeout=timeout)
+    if transport:
+        assert accel.explain(torch.zeros(1)).reducer == transport
+
+
+def _serve(pipe, environment):
+    for name in [name for name in os.environ if name.startswith("ACCEL_")]:
+        del os.environ[name]
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    while True:
+        try:
+            fn, args = pickle.loads(pipe.recv_bytes())
+        except EOFError:
+            return
+        try:
+            outcome = Outcome(fn(*args), None, "", time.monotonic())
+        except BaseException as error:
+            ended = time.monotonic()
+            # pytest's own failures cannot be pickled.
+            plain = isinstance(error, Exception | KeyboardInterrupt)
+            portable = error if plain else AssertionError(str(error))
+            outcome = Outcome(None, portable, traceback.format_exc(), ended)
+        pipe.send_bytes(pickle.dumps(outcome))
+        del outcome

@@ -1,0 +1,110 @@
+"""The numeric promise written again, in NumPy and Python integers, and data to try it on.
+
+It shares no code with accel. torch only converts between dtypes, as the promise says.
+"""
+
+import numpy as np
+import torch
+
+FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
+FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16, *FLOAT8]
+INTEGERS = [
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32, torch.uint64),
+]
+COMPLEX = [torch.complex32, torch.complex64, torch.complex128]
+DTYPES = [*FLOATS, *INTEGERS, *COMPLEX, torch.bool]
+OPS = ["sum", "mean", "max", "min"]
+
+
+def ops_for(dtype):
+    return OPS[:2] if dtype.is_complex else OPS
+
+
+def reduce(tensors, op="sum"):
+    dtype, shape = tensors[0].dtype, tensors[0].shape
+    if dtype.is_complex:
+        return torch.view_as_complex(reduce([torch.view_as_real(t) for t in tensors], op))
+    flat = [t.reshape(-1) for t in tensors]
+    with np.errstate(all="ignore"):
+        if dtype.is_floating_point:
+            wide = torch.float64 if dtype is torch.float64 else torch.float32
+            result = torch.from_numpy(_floats([t.to(wide).numpy() for t in flat], op)).to(dtype)
+        else:
+            result = torch.from_numpy(_integers(np.stack([t.numpy() for t in flat]), op))
+    return result.reshape(shape)
+
+
+def _floats(level, op):
+    if op in ("max", "min"):
+        rows = np.stack(level)
+        best = rows.max(0) if op == "max" else rows.min(0)
+        preferred = ((rows == 0) & (np.signbit(rows) == (op == "min"))).any(0)
+        zero = np.where(preferred == (op == "max"), 0.0, -0.0).astype(rows.dtype)
+        return np.where(best == 0, zero, best)
+    count = level[0].dtype.type(len(level))
+    while len(level) > 1:
+        carried = level[-1:] if len(level) % 2 else []
+        level = [level[i] + level[i + 1] for i in range(0, len(level) - 1, 2)] + carried
+    return level[0] / count if op == "mean" else level[0].copy()
+
+
+def _integers(rows, op):
+    if op == "mean":
+        totals = [float(sum(map(int, column))) for column in rows.T.tolist()]
+        return np.array(totals, dtype=np.float64) / len(rows)
+    if op == "sum":
+        return rows.sum(0, dtype=rows.dtype)
+    return rows.max(0) if op == "max" else rows.min(0)
+
+
+def random_tensor(seed, rank, numel, dtype):
+    """Floats of mixed magnitude, with every special value among them; integers of full range."""
+    if dtype.is_complex:
+        parts = random_tensor(seed, rank, 2 * numel, dtype.to_real())
+        return torch.view_as_complex(parts.view(numel, 2))
+    if numel == 0:
+        return torch.empty(0, dtype=dtype)
+    rng = np.random.default_rng([seed, rank])
+    if dtype is torch.bool:
+        return torch.from_numpy(rng.random(numel) < rng.choice([0.1, 0.9]))
+    noise = torch.from_numpy(rng.integers(0, 256, numel * dtype.itemsize, dtype=np.uint8))
+    if not dtype.is_floating_point:
+        return noise.view(dtype)
+    values = rng.standard_normal(numel) * 2.0 ** rng.integers(-6, 6, numel)
+    # The same places on every rank, so that zeros and subnormals meet their own kind.
+    kind = np.random.default_rng(seed).integers(0, 16, numel)
+    values[kind == 0] *= 0.0
+    values[kind == 1] *= torch.finfo(dtype).smallest_normal / 8
+    values[(kind == 2) & (rng.random(numel) < 0.3)] *= np.inf
+    tensor = torch.from_numpy(values).to(dtype)
+    wild = torch.from_numpy(kind == 3)
+    tensor.view(torch.uint8).view(numel, -1)[wild] = noise.view(numel, -1)[wild]
+    return tensor
+
+
+def random_tensors(seed, size, numel, dtype):
+    return [random_tensor(seed, rank, numel, dtype) for rank in range(size)]
+
+
+def raw(tensor):
+    """The values' bytes in logical order."""
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    dense.view(tensor.shape).copy_(tensor.detach())
+    return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
+
+
+def assert_same_bits(actual, expected):
+    """But for NaN payloads, which need only agree between ranks."""
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    if actual.is_complex():
+        return assert_same_bits(torch.view_as_real(actual), torch.view_as_real(expected))
+    bits = [np.frombuffer(raw(t), f"u{t.dtype.itemsize}") for t in (actual, expected)]
+    wrong = bits[0] != bits[1]
+    if actual.is_floating_point():
+        wrong &= ~(actual.double().isnan() & expected.double().isnan()).reshape(-1).numpy()
+    at = np.flatnonzero(wrong)[:5]
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.size} {actual.dtype} values differ, first at {at}:"
+        f" {[hex(x) for x in bits[0][at]]} should be {[hex(x) for x in bits[1][at]]}"
+    )

@@ -1,0 +1,147 @@
+"""Bad arguments and mismatched calls: a clear error on every rank, and a group that still works."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel
+from ranks import Ranks
+
+
+def still_works(rank):
+    return accel.all_reduce(torch.tensor(rank + 1)).item()
+
+
+def reduce_expecting_mismatch(rank, calls):
+    numel, dtype, op = calls[rank]
+    tensor = (torch.arange(numel) + rank).to(dtype)
+    before = tensor.clone()
+    with pytest.raises(accel.CollectiveMismatchError) as caught:
+        accel.all_reduce_(tensor, op)
+    assert torch.equal(tensor, before)
+    return caught.value
+
+
+USUAL = (1000, torch.float32, "sum")
+
+
+@pytest.mark.parametrize("odd_rank", [0, 2])
+@pytest.mark.parametrize(
+    ("odd", "words"),
+    [
+        ((998, torch.float32, "sum"), "SUM of float32, 998 elements"),
+        ((0, torch.float32, "sum"), "SUM of float32, 0 elements"),
+        ((5_000_000, torch.float32, "sum"), "SUM of float32, 5000000 elements"),
+        ((1000, torch.int32, "sum"), "SUM of int32, 1000 elements"),
+        ((500, torch.complex64, "sum"), "SUM of complex64, 500 elements"),
+        ((1000, torch.float32, "max"), "MAX of float32, 1000 elements"),
+    ],
+)
+def test_every_rank_learns_who_called_what(trio, odd_rank, odd, words):
+    calls = [odd if rank == odd_rank else USUAL for rank in range(3)]
+    others = ", ".join(str(rank) for rank in range(3) if rank != odd_rank)
+    for error in trio.run(reduce_expecting_mismatch, calls):
+        assert f"rank {odd_rank}: all_reduce {words}" in str(error)
+        assert f"ranks {others}: all_reduce SUM of float32, 1000 elements" in str(error)
+        assert error.ranks == (odd_rank,)
+    assert trio.run(still_works) == [6] * 3
+
+
+def test_a_mismatch_between_large_tensors_reaches_every_rank(transport):
+    with Ranks(9, transport) as ranks:
+        for odd_rank in range(9):
+            calls = [(100_000 + (rank == odd_rank), torch.float32, "sum") for rank in range(9)]
+            errors = ranks.run(reduce_expecting_mismatch, calls)
+            assert [error.ranks for error in errors] == [(odd_rank,)] * 9
+
+
+def reduce_own(rank, values):
+    return accel.all_reduce(values[rank])
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        (1.0, torch.tensor(1.0, dtype=torch.float64)),
+        ([1], 1),
+        ([1], [1, 2]),
+        ([], [1]),
+        ([torch.ones(1)], [torch.ones(1)] * 2),
+        ([1, torch.ones(1)], [torch.ones(1), 1]),
+        ([[1], 2], [1, [2]]),
+    ],
+    ids=str,
+)
+def test_different_kinds_of_data_are_a_mismatch(pair, values):
+    errors = pair.errors(reduce_own, values)
+    assert [type(error) for error in errors] == [accel.CollectiveMismatchError] * 2
+    assert pair.run(still_works) == [3, 3]
+
+
+def freed():
+    tensor = torch.ones(8)[4:]
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+def read_only():
+    array = np.ones(4, dtype=np.float32)
+    array.flags.writeable = False
+    return array
+
+
+def fake():
+    return torch._subclasses.FakeTensorMode().from_tensor(torch.ones(4))
+
+
+BAD_CALLS = {
+    "unsupported op 'prod'": (ValueError, lambda: accel.all_reduce(torch.ones(4), "prod")),
+    "unsupported op .*PRODUCT": (
+        ValueError,
+        lambda: accel.all_reduce_(torch.ones(4), dist.ReduceOp.PRODUCT),
+    ),
+    "op must be": (TypeError, lambda: accel.all_reduce(torch.ones(4), dist.group.WORLD)),
+    "deterministic must": (TypeError, lambda: accel.all_reduce_(torch.ones(4), deterministic=1)),
+    "cannot reduce a str": (TypeError, lambda: accel.all_reduce([torch.ones(4), "loss"])),
+    "cannot reduce a NoneType": (TypeError, lambda: accel.all_reduce(None)),
+    "needs a tensor": (TypeError, lambda: accel.all_reduce_(1.0)),
+    "no order": (TypeError, lambda: accel.all_reduce(torch.ones(4) * 1j, "max")),
+    "complex values": (TypeError, lambda: accel.all_reduce(1j, "min")),
+    "201 bits": (ValueError, lambda: accel.all_reduce(2**200)),
+    "sparse_coo": (TypeError, lambda: accel.all_reduce(torch.ones(4).to_sparse())),
+    "only wraps": (TypeError, lambda: accel.all_reduce(fake())),
+    "that only wraps": (TypeError, lambda: torch.vmap(accel.all_reduce)(torch.ones(2, 4))),
+    "dtype torch.bits8": (TypeError, lambda: accel.all_reduce(torch.empty(4, dtype=torch.bits8))),
+    "meta device": (TypeError, lambda: accel.all_reduce(torch.ones(4, device="meta"))),
+    "freed": (ValueError, lambda: accel.all_reduce_(freed())),
+    "share memory": (ValueError, lambda: accel.all_reduce_(torch.ones(1).expand(4))),
+    "NumPy dtype object": (TypeError, lambda: accel.all_reduce(np.array([None]))),
+    "masked": (TypeError, lambda: accel.all_reduce(np.ma.ones(4))),
+    "read-only": (ValueError, lambda: accel.all_reduce_(read_only())),
+}
+
+
+def call_badly(rank, message, bad_ranks):
+    kind, call = BAD_CALLS[message]
+    if rank in bad_ranks:
+        with pytest.raises(kind, match=message):
+            call()
+        return
+    tensor = torch.ones(4)
+    with pytest.raises(accel.CollectiveMismatchError, match=r"rank 1: .* bad argument") as caught:
+        accel.all_reduce_(tensor)
+    assert caught.value.ranks == (1,)
+    assert tensor.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_a_bad_argument_is_named_and_leaves_nobody_waiting(pair, message):
+    pair.run(call_badly, message, [0, 1])
+    pair.run(call_badly, message, [1])
+    assert pair.run(still_works) == [3, 3]
+
+
+def test_a_bad_group():
+    with pytest.raises(TypeError, match="ProcessGroup, not list"):
+        accel.all_reduce(1, group=[0, 1])

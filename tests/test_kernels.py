@@ -1,0 +1,98 @@
+"""Every instruction set, and the torch fallback, gives the reference's bits."""
+
+import functools
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import accel
+import reference
+from accel.backends.cpu import _native, native
+
+# None is the torch fallback.
+IMPLEMENTATIONS = [*_native.instruction_sets(), None]
+
+
+def check_everywhere(parts, op):
+    expected = reference.reduce(parts, op)
+    results = set()
+    for instruction_set in IMPLEMENTATIONS:
+        out = torch.empty_like(parts[0])
+        native.reduce_with(instruction_set)(accel.ReduceOp(op), parts, out)
+        reference.assert_same_bits(out, expected)
+        results.add(reference.raw(out))
+    assert len(results) == 1, "NaN payloads differ"
+
+
+def test_the_portable_kernels_are_always_there():
+    assert _native.instruction_sets()[-1] == "portable"
+
+
+@settings(max_examples=1000)
+@given(
+    dtype=st.sampled_from(reference.FLOATS + reference.INTEGERS),
+    op=st.sampled_from(reference.OPS),
+    size=st.integers(1, 40),
+    numel=st.integers(1, 400),
+    seed=st.integers(0, 2**32),
+)
+def test_random_values(dtype, op, size, numel, seed):
+    op = "sum" if op == "mean" and not dtype.is_floating_point else op
+    check_everywhere(reference.random_tensors(seed, size, numel, dtype), op)
+
+
+@pytest.mark.parametrize("op", reference.OPS)
+@pytest.mark.parametrize("dtype", reference.FLOAT8, ids=str)
+def test_every_pair_of_float8_values(dtype, op):
+    codes = torch.arange(256).to(torch.uint8)
+    pairs = [codes.repeat(256).view(dtype), codes.repeat_interleave(256).view(dtype)]
+    check_everywhere(pairs, op)
+    check_everywhere([*pairs, reference.random_tensor(0, 0, 65536, dtype)], op)
+
+
+@pytest.mark.parametrize("op", reference.OPS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_every_16_bit_value(dtype, op):
+    codes = torch.arange(65536).to(torch.int16)
+    for shift in (0, 1, 3, 1024, 11 * 1024, 32768, 32769):
+        check_everywhere([codes.view(dtype), codes.roll(shift).view(dtype)], op)
+    check_everywhere([codes.roll(shift).view(dtype) for shift in (0, 5, 777)], op)
+
+
+@pytest.mark.parametrize("dtype", reference.DTYPES, ids=str)
+@pytest.mark.parametrize(("count", "numel"), [(1, 5), (5, 0), (6, 40_000), (11, 77)])
+def test_pairwise_sum_equals_the_reference(dtype, count, numel):
+    tensors = reference.random_tensors(count, count, numel, dtype)
+    total = accel.pairwise_sum(iter(tensors))
+    reference.assert_same_bits(total, reference.reduce(tensors))
+    assert numel == 0 or total.data_ptr() != tensors[0].data_ptr()
+
+
+def test_pairwise_sum_has_the_documented_order():
+    x = [torch.randn(1000, generator=torch.Generator().manual_seed(i)) for i in range(8)]
+    assert torch.equal(accel.pairwise_sum(x[:5]), ((x[0] + x[1]) + (x[2] + x[3])) + x[4])
+    assert torch.equal(accel.pairwise_sum(x[:6]), ((x[0] + x[1]) + (x[2] + x[3])) + (x[4] + x[5]))
+    assert not torch.equal(accel.pairwise_sum(x), functools.reduce(torch.add, x))
+    halves = [accel.pairwise_sum(x[:4]), accel.pairwise_sum(x[4:])]
+    assert torch.equal(accel.pairwise_sum(halves), accel.pairwise_sum(x))
+
+
+def test_pairwise_sum_is_differentiable():
+    tensors = [torch.randn(2, 3, dtype=torch.float64, requires_grad=True) for _ in range(3)]
+    assert torch.autograd.gradcheck(lambda *parts: accel.pairwise_sum(parts), tensors)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "error", "message"),
+    [
+        ([], ValueError, "at least one"),
+        ([torch.ones(2), 1.0], TypeError, "item 1 is float"),
+        ([torch.ones(2), torch.ones(1)], ValueError, "tensor 1 has shape"),
+        ([torch.ones(2), torch.ones(2).half()], ValueError, "tensor 1 has dtype torch.float16"),
+    ],
+)
+def test_pairwise_sum_refuses_bad_input(tensors, error, message):
+    with pytest.raises(error, match=message):
+        accel.pairwise_sum(tensors)

@@ -1,0 +1,80 @@
+"""Random dtypes, ops, shapes and layouts, with chunks so small that every tensor crosses some."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import accel
+import reference
+from ranks import Ranks
+
+LAYOUTS = ["dense", "offset", "every_other", "permuted", "padded", "unaligned", "lazy"]
+
+
+@pytest.fixture(scope="module", params=[(2, 64), (3, 1000), (5, 24_000)], ids=str)
+def ranks(request, transport):
+    size, chunk_bytes = request.param
+    with Ranks(size, transport, env={"ACCEL_CPU_CHUNK_BYTES": str(chunk_bytes)}) as ranks:
+        yield ranks
+
+
+def lay_out(values, layout):
+    """A view that holds `values`, and the bytes that it is part of."""
+    shape, dtype = values.shape, values.dtype
+    memory = bytearray(b"\x01" * (math.prod(n + 2 for n in shape) * 2 + 4) * dtype.itemsize)
+    # torch itself needs complex values aligned.
+    skew = 1 if layout == "unaligned" and not dtype.is_complex else 0
+    count = len(memory) // dtype.itemsize - 1
+    base = torch.frombuffer(memory, dtype=dtype, offset=skew, count=count)
+    numel = values.numel()
+    if layout == "every_other":
+        view = base[: 2 * numel : 2].view(shape)
+    elif layout == "permuted":
+        view = base[:numel].view(shape[::-1]).permute(list(reversed(range(len(shape)))))
+    elif layout == "padded":
+        outer = [n + 2 for n in shape]
+        view = base[: math.prod(outer)].view(outer)[tuple(slice(1, -1) for _ in shape)]
+    else:
+        start = 3 if layout == "offset" else 0
+        view = base[start : start + numel].view(shape)
+    if layout == "lazy" and dtype in (torch.complex64, torch.complex128):
+        view = view.conj()
+    if layout == "lazy" and dtype in (torch.float32, torch.float64):
+        view = torch._neg_view(view)
+    return view.copy_(values), memory
+
+
+def reduce_and_compare(rank, size, dtype, op, shape, layouts, in_place, seed):
+    tensors = [t.view(shape) for t in reference.random_tensors(seed, size, math.prod(shape), dtype)]
+    expected = reference.reduce(tensors, op)
+    view, memory = lay_out(tensors[rank], layouts[rank])
+    before = bytes(memory)
+    if in_place and expected.dtype == dtype:
+        assert accel.all_reduce_(view, op) is view
+        result = view.resolve_conj().resolve_neg().clone()
+        view.copy_(tensors[rank])
+    else:
+        result = accel.all_reduce(view, op)
+    assert memory == before, "something outside the view, or the input, was written"
+    reference.assert_same_bits(result, expected)
+    return reference.raw(result)
+
+
+@settings(max_examples=300)
+@given(data=st.data())
+def test_any_call_equals_the_reference(ranks, data):
+    dtype = data.draw(st.sampled_from(reference.DTYPES))
+    op = data.draw(st.sampled_from(reference.ops_for(dtype)))
+    near_a_border = st.builds(
+        lambda lines, off: [max(0, lines * ranks.size * 64 // dtype.itemsize + off)],
+        st.sampled_from([1, 2, 3, 5, 10, 15, 75, 150]),
+        st.integers(-2, 2),
+    )
+    shape = data.draw(near_a_border | st.lists(st.integers(0, 14), max_size=3))
+    layouts = data.draw(st.tuples(*[st.sampled_from(LAYOUTS)] * ranks.size))
+    in_place, seed = data.draw(st.booleans()), data.draw(st.integers(0, 2**32))
+    results = ranks.run(reduce_and_compare, ranks.size, dtype, op, shape, layouts, in_place, seed)
+    assert len(set(results)) == 1

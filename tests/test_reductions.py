@@ -1,0 +1,308 @@
+"""Ordinary inputs that break other libraries, on both reducers."""
+
+import collections
+import ctypes
+import math
+import platform
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel
+import reference
+from ranks import Ranks
+
+
+def reduce_own(rank, values, op="sum"):
+    return accel.all_reduce(values[rank], op)
+
+
+def tensors(*values, dtype=torch.float32):
+    return [torch.tensor(value, dtype=dtype) for value in values]
+
+
+@pytest.mark.parametrize(("op", "right"), [("sum", 3), ("mean", 1.5), ("max", 2), ("min", 1)])
+def test_zero_dim_tensors(pair, op, right):
+    for result in pair.run(reduce_own, tensors(1.0, 2.0), op):
+        reference.assert_same_bits(result, torch.tensor(float(right)))
+
+
+@pytest.mark.parametrize("value", [60000, 2**-24])
+def test_float16_mean_neither_overflows_nor_underflows(trio, value):
+    results = trio.run(reduce_own, tensors(value, value, value, dtype=torch.float16), "mean")
+    assert [result.item() for result in results] == [value] * 3
+
+
+def test_bfloat16_is_rounded_once(trio):
+    results = trio.run(reduce_own, tensors(256, 1, 1, dtype=torch.bfloat16))
+    assert [result.item() for result in results] == [258] * 3
+
+
+def cancel_everywhere(rank):
+    value = [1e8, 1.0, -1e8][rank]
+    sums = [accel.all_reduce(torch.full((numel,), value)) for numel in (1, 1001, 1_000_003)]
+    return torch.cat(sums).view(torch.int32).unique().tolist()
+
+
+def test_the_order_does_not_depend_on_size_or_offset(trio):
+    assert trio.run(cancel_everywhere) == [[0]] * 3  # (1e8 + 1) - 1e8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "right"),
+    [
+        (torch.int64, (3, 4), 3.5),
+        (torch.int8, (100, 100), 100),
+        (torch.int64, (2**63 - 1, 2**63 - 1), 2.0**63),
+        (torch.int64, (2**62 + 1, -(2**62)), 0.5),
+        (torch.bool, (True, False), 0.5),
+    ],
+)
+def test_integer_mean_is_float64_and_never_wraps(pair, dtype, values, right):
+    for result in pair.run(reduce_own, tensors(*values, dtype=dtype), "mean"):
+        reference.assert_same_bits(result, torch.tensor(right, dtype=torch.float64))
+
+
+def integer_mean_in_place(rank):
+    tensor = torch.tensor([3 + rank])
+    with pytest.raises(TypeError, match="float64"):
+        accel.all_reduce_(tensor, "mean")
+    return tensor.item()
+
+
+def test_integer_mean_in_place_is_refused(pair):
+    assert pair.run(integer_mean_in_place) == [3, 4]
+
+
+@pytest.mark.parametrize("op", ["max", "min"])
+@pytest.mark.parametrize("where", range(3))
+def test_a_nan_on_any_rank_reaches_all(trio, op, where):
+    values = [[math.nan if rank == where else rank, rank] for rank in range(3)]
+    for result in trio.run(reduce_own, tensors(*values), op):
+        assert math.isnan(result[0])
+        assert result[1] == (2 if op == "max" else 0)
+
+
+@pytest.mark.parametrize(("op", "signs"), [("max", [0, 0, 1]), ("min", [1, 1, 1])])
+def test_negative_zero_is_below_zero(pair, op, signs):
+    for result in pair.run(reduce_own, tensors([0.0, -0.0, -0.0], [-0.0, 0.0, -0.0]), op):
+        assert result.signbit().tolist() == signs
+
+
+def reduce_views(rank):
+    matrix = torch.arange(12.0).view(3, 4) * (rank + 1)
+    right = matrix.clone()
+    right[:, 1] = torch.tensor([3.0, 15, 27])
+    accel.all_reduce_(matrix[:, 1])
+    assert torch.equal(matrix, right)
+
+    vector = torch.arange(6.0) * (rank + 1)
+    accel.all_reduce_(vector[::2])
+    assert vector.tolist() == [0, rank + 1, 6, 3 * (rank + 1), 12, 5 * (rank + 1)]
+
+    interleaved = torch.arange(8.0).as_strided((3, 2), (2, 3))
+    assert accel.all_reduce_(interleaved).tolist() == [[0, 6], [4, 10], [8, 14]]
+
+
+def test_in_place_on_a_view_leaves_the_rest_alone(pair):
+    pair.run(reduce_views)
+
+
+def reduce_overlapping(rank):
+    base = torch.arange(1.0, 5) * (rank + 1)
+    for view in (base[:1].expand(4), base.unfold(0, 2, 1)):
+        with pytest.raises(ValueError, match="share memory"):
+            accel.all_reduce_(view)
+    assert torch.equal(base, torch.arange(1.0, 5) * (rank + 1))
+    return accel.all_reduce(base[:1].expand(4)).tolist()
+
+
+def test_overlapping_views_work_only_out_of_place(pair):
+    assert pair.run(reduce_overlapping) == [[3.0] * 4] * 2
+
+
+def test_ranks_with_different_strides_reduce_by_logical_index(pair):
+    dense, transposed = torch.randn(30, 40), torch.randn(40, 30).t()
+    for result in pair.run(reduce_own, [dense, transposed]):
+        assert torch.equal(result, dense + transposed)
+
+
+def test_an_empty_tensor(pair):
+    results = pair.run(reduce_own, [torch.ones(1, 0, 2)] * 2)
+    assert [result.shape for result in results] == [(1, 0, 2)] * 2
+
+
+@pytest.mark.parametrize(
+    ("values", "op", "right"),
+    [
+        ((0.5, 0), "sum", 0.5),
+        ((0.5, 1), "max", 1.0),
+        ((np.float64(0.5), 0), "sum", 0.5),
+        ((2**53 + 1, 2), "sum", 2**53 + 3),
+        ((2**64 - 1, 2**64 - 1), "sum", 2**65 - 2),
+        ((-(2**70), 5), "min", -(2**70)),
+        ((3, 4), "mean", 3.5),
+        ((True, False), "sum", True),
+        ((True, False), "min", False),
+        ((True, 2), "sum", 3),
+        ((1 + 2j, 1), "mean", 1 + 1j),
+        ((1.0, math.nan), "max", math.nan),
+        ((0.0, -0.0), "min", -0.0),
+        (([1], [2]), "sum", [3]),
+        (([], []), "sum", []),
+        (((1, [2.5]), (3, [1])), "max", (3, [2.5])),
+    ],
+)
+def test_python_numbers(pair, values, op, right):
+    for value, result in zip(values, pair.run(reduce_own, values, op), strict=True):
+        assert repr(result) == repr(np.float64(right) if isinstance(value, np.float64) else right)
+
+
+def test_python_floats_follow_the_canonical_order(trio):
+    assert trio.run(reduce_own, [1e17, 1.0, -1e17]) == [0.0] * 3
+
+
+Point = collections.namedtuple("Point", "x y")
+
+
+def test_lists_and_tuples_keep_their_types(pair):
+    values = [[Point(torch.tensor([k]), k), np.array([k, 1.0])] for k in (1, 2)]
+    for point, array in pair.run(reduce_own, values):
+        assert isinstance(point, Point)
+        assert (point.x.tolist(), point.y, array.tolist()) == ([3], 3, [3, 2])
+
+
+ARRAYS = {
+    "plain": lambda a: a,
+    "fortran": np.asfortranarray,
+    "reversed": lambda a: a[::-1, ::-1],
+    "one reversed row": lambda a: a[:1][::-1],
+    "one element": lambda a: a[:1, :1][::-1, ::-1],
+    "big-endian": lambda a: a.astype(">f4"),
+    "zero-dim": lambda a: np.array(a[0, 0]),
+    "empty": lambda a: a[:0],
+    "uint16": lambda a: (a * a * 100).astype(np.uint16),
+    "longlong": lambda a: (a * 100).astype(np.longlong),
+    "bool": lambda a: a > 0,
+    "complex": lambda a: a * (1 + 2j),
+}
+
+
+def reduce_array(rank, kind):
+    first, second = (ARRAYS[kind](np.random.default_rng(r).normal(size=(4, 5))) for r in (0, 1))
+    right = first + second
+    mine = (first, second)[rank]
+    before = mine.copy()
+    result = accel.all_reduce(mine)
+    assert (type(result), result.dtype, result.shape) == (np.ndarray, mine.dtype, mine.shape)
+    assert np.array_equal(result, right)
+    assert np.array_equal(mine, before)
+    assert accel.all_reduce_(mine) is mine
+    assert np.array_equal(mine, right)
+
+
+@pytest.mark.parametrize("kind", ARRAYS)
+def test_numpy_arrays(pair, kind):
+    pair.run(reduce_array, kind)
+
+
+def reduce_other_numpy(rank):
+    assert repr(accel.all_reduce(np.float32(rank + 1))) == repr(np.float32(3))
+    assert repr(accel.all_reduce(np.int8(rank + 1), "mean")) == repr(np.float64(1.5))
+    assert accel.all_reduce(np.broadcast_to(rank + 1.0, 2)).tolist() == [3, 3]
+
+
+def test_numpy_scalars_and_read_only_arrays(pair):
+    pair.run(reduce_other_numpy)
+
+
+def reduce_with_every_spelling(rank):
+    spellings = {
+        3.0: [accel.ReduceOp.SUM, "sum", "SUM", "Sum", dist.ReduceOp.SUM],
+        1.5: [accel.ReduceOp.MEAN, "mean", "avg", "AVG", dist.ReduceOp.AVG],
+        2.0: [accel.ReduceOp.MAX, "max", dist.ReduceOp.MAX, dist.ReduceOp(dist.ReduceOp.MAX)],
+        1.0: [accel.ReduceOp.MIN, "mIn", "MIN", dist.ReduceOp.MIN],
+    }
+    for right, ops in spellings.items():
+        for op in ops[::-1] if rank else ops:
+            assert accel.all_reduce_(torch.tensor(rank + 1.0), op, deterministic=True) == right
+
+
+def test_ops_may_be_spelled_differently_on_each_rank(pair):
+    pair.run(reduce_with_every_spelling)
+
+
+def differentiate(rank):
+    x = torch.full((3,), rank + 1.0, requires_grad=True)
+    for op, right in (("sum", 30.0), ("mean", 15.0)):
+        (gradient,) = torch.autograd.grad(accel.all_reduce(x, op).sum() * 10 * (rank + 1), x)
+        assert gradient.tolist() == [right] * 3
+    with pytest.raises(accel.AccelError, match="MAX has no gradient"):
+        accel.all_reduce(x, "max").sum().backward()
+
+
+def test_gradients_are_the_adjoints(pair):
+    pair.run(differentiate)
+
+
+def modify_saved_tensors(rank):
+    for part in (slice(None), slice(None, None, 2)):
+        weight = torch.nn.Parameter(torch.full((4,), rank + 1.0))
+        loss = weight.square().sum()
+        accel.all_reduce_(weight[part])
+        assert weight[0] == 3
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_in_place_calls_bump_the_version_counter(pair):
+    pair.run(modify_saved_tensors)
+
+
+def reduce_under_torch_modes(rank):
+    for numel in (4, 100_000):
+        with torch.inference_mode():
+            inside = accel.all_reduce_(torch.full((numel,), rank + 1.0))
+        assert accel.all_reduce_(inside[::2]).unique().tolist() == [6]
+        with torch.device("meta"), torch.autocast("cpu"):
+            assert accel.all_reduce(inside)[:2].tolist() == [12, 6]
+            assert accel.all_reduce(rank + 1) == 3
+
+
+def test_torch_modes_do_not_matter(pair):
+    pair.run(reduce_under_torch_modes)
+
+
+def reduce_in_a_strange_float_mode(rank):
+    libc = ctypes.CDLL(None)
+    upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
+    cases = [
+        (reference.random_tensors(numel, 3, numel, dtype), op)
+        for dtype in (torch.float32, torch.float16, torch.float8_e5m2, torch.int64)
+        for numel, op in ((200, "mean"), (200, "max"), (150_000, "sum"), (150_000, "mean"))
+    ]
+    expected = [reference.reduce(parts, op) for parts, op in cases]
+    third = 1 / 3
+
+    libc.fesetround(upward)
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(3)
+    torch.ones(1_000_000).sum()  # torch's threads start now, and inherit the mode
+    results = [accel.all_reduce(parts[rank], op) for parts, op in cases]
+    local = accel.pairwise_sum(cases[2][0])
+    mean = accel.all_reduce(float(rank == 0), "mean")
+    assert libc.fegetround() == upward, "the caller's mode was not put back"
+    libc.fesetround(0)
+    torch.set_flush_denormal(False)
+    torch.set_num_threads(1)
+
+    for result, right in zip([*results, local], [*expected, expected[2]], strict=True):
+        reference.assert_same_bits(result, right)
+    assert mean == third
+
+
+def test_the_callers_float_mode_does_not_matter(transport):
+    with Ranks(3, transport) as ranks:
+        ranks.run(reduce_in_a_strange_float_mode)

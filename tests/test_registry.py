@@ -1,0 +1,97 @@
+"""The platform table, and routing through a third party's reducers."""
+
+import pytest
+import torch
+
+import accel
+from accel import registry
+from ranks import Ranks
+
+
+@pytest.fixture(autouse=True)
+def empty_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(registry, "_loaded", {})
+
+
+class TinyOnly(accel.Reducer):
+    name = "tiny"
+    closed = False
+
+    def declines(self, call):
+        return "too large" if call.numel > 4 else None
+
+    def all_reduce(self, call, source, out):
+        out.copy_(source)
+        torch.distributed.all_reduce(out)
+
+    def close(self):
+        TinyOnly.closed = True
+
+
+class Toy(accel.Platform):
+    name, device_type, dist_backend = "toy", "cpu", "gloo"
+    reason = None
+
+    def unusable_reason(self):
+        return self.reason
+
+    def set_device(self, index):
+        return torch.device("cpu")
+
+    def reducers(self, group):
+        return [TinyOnly()]
+
+
+def test_the_cpu_is_the_default():
+    platform = accel.current_platform()
+    assert platform is accel.get_platform("CPU")
+    assert (platform.name, platform.device_type, platform.dist_backend) == ("cpu", "cpu", "gloo")
+    with pytest.raises(accel.PlatformError, match=r"unknown platform 'tpu'.* cpu"):
+        accel.get_platform("tpu")
+
+
+@pytest.mark.parametrize("target", [Toy, "test_registry:Toy"])
+def test_a_registered_platform_comes_first_unless_overridden(monkeypatch, target):
+    accel.register_platform("toy", target)
+    assert isinstance(accel.current_platform(), Toy)
+    monkeypatch.setenv("ACCEL_PLATFORM", "Cpu")
+    assert accel.current_platform().name == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("target", "reason"), [(Toy, "no card"), ("no_such_module:Toy", "no_such_module")]
+)
+def test_an_unusable_platform_is_passed_over_unless_forced(monkeypatch, target, reason):
+    monkeypatch.setattr(Toy, "reason", "no card")
+    accel.register_platform("toy", target)
+    assert accel.current_platform().name == "cpu"
+    monkeypatch.setenv("ACCEL_PLATFORM", "toy")
+    with pytest.raises(accel.PlatformError, match=reason):
+        accel.current_platform()
+
+
+def test_bad_registrations_are_refused():
+    with pytest.raises(accel.PlatformError, match="already registered"):
+        accel.register_platform("cpu", Toy)
+    with pytest.raises(TypeError, match="module:Class"):
+        accel.register_platform("toy", "toy")
+    accel.register_platform("other", Toy)
+    with pytest.raises(accel.PlatformError, match="whose name is 'other'"):
+        accel.get_platform("other")
+
+
+def reduce_through_the_toy(rank):
+    accel.register_platform("toy", Toy)
+    assert accel.init(timeout=60).platform.name == "toy"
+    assert accel.explain(torch.ones(4)).reducer == "tiny"
+    assert accel.all_reduce(torch.full((4,), rank + 1.0)).tolist() == [3] * 4
+    with pytest.raises(accel.PlatformError, match="tiny: too large"):
+        accel.all_reduce(torch.ones(5))
+    accel.shutdown()
+    return TinyOnly.closed
+
+
+def test_calls_are_routed_through_a_platforms_reducers():
+    with Ranks(2, init=False) as ranks:
+        assert ranks.run(reduce_through_the_toy) == [True, True]

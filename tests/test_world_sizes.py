@@ -1,0 +1,82 @@
+"""Both reducers equal the reference, bit for bit, at every world size."""
+
+import hashlib
+import math
+
+import pytest
+import torch
+
+import accel
+import reference
+from accel import routing
+from accel.backends.cpu.gloo_tree import Role, schedule
+from ranks import Ranks
+
+# Up and down, across the borders of one shot, the gloo envelope and a chunk.
+NUMELS = [1, 300_001, 0, 256, 257, 32_768, 7, 32_769, 1000, 700_003, 16, 4099]
+
+
+def activity():
+    """A number that grows only when the reducer of that name runs."""
+    reducer = routing.route_for(None).reducers("cpu")[-1]
+    return reducer.name, reducer.channel.steps() if reducer.name == "shm" else reducer._tree._stamp
+
+
+def reduce_many(rank, size, transport):
+    cases = [(torch.float32, "sum", numel) for numel in NUMELS]
+    cases += [(torch.bfloat16, "mean", numel) for numel in (5, 70_001, 513)]
+    cases += [(torch.int32, "sum", 6 * size)]
+    cases += [
+        (dtype, op, numel)
+        for dtype in reference.DTYPES
+        for op, numel in zip(reference.ops_for(dtype), (1500, 33, 1500, 33), strict=False)
+    ]
+    digest = hashlib.sha256()
+    for seed, (dtype, op, numel) in enumerate(cases):
+        tensors = reference.random_tensors(seed, size, numel, dtype)
+        name, before = activity()
+        if seed % 2 or (op == "mean" and not dtype.is_floating_point):
+            result = accel.all_reduce(tensors[rank], op)
+        else:
+            result = accel.all_reduce_(tensors[rank].clone(), op)
+        assert accel.explain(tensors[rank], op=op).reducer == name == transport
+        assert activity()[1] > before
+        reference.assert_same_bits(result, reference.reduce(tensors, op))
+        digest.update(reference.raw(result))
+    return digest.hexdigest()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 8, 9, 12])
+def test_consecutive_calls_equal_the_reference(size):
+    digests = []
+    for transport in ("shm", "gloo"):
+        with Ranks(size, transport) as ranks:
+            digests += ranks.run(reduce_many, size, transport)
+    assert len(set(digests)) == 1, "ranks or reducers differ, perhaps in a NaN's payload"
+
+
+@pytest.mark.parametrize("size", [*range(1, 70), 127, 129, 1000, 1025])
+def test_the_gloo_schedule_builds_the_canonical_tree_in_log_depth(size):
+    level = list(range(size))
+    while len(level) > 1:
+        level = [
+            frozenset(level[i : i + 2]) if i + 1 < len(level) else level[i]
+            for i in range(0, len(level), 2)
+        ]
+
+    pending, held, rounds = schedule(size), list(range(size)), 0
+    while any(pending):
+        ready = [
+            (rank, *steps[0])
+            for rank, steps in enumerate(pending)
+            if steps and pending[steps[0].peer][0].peer == rank
+        ]
+        assert ready, "deadlock"
+        before, rounds = list(held), rounds + 1
+        for rank, peer, role in ready:
+            pending[rank].pop(0)
+            if role is not Role.GIVE:
+                both = frozenset([before[rank], before[peer]])
+                held[rank] = both if role is Role.SWAP else before[peer]
+    assert held == level * size
+    assert rounds <= 2 * math.ceil(math.log2(size))
