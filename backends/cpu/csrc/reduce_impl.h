@@ -43,34 +43,31 @@ struct Kernel {
   using Lane = typename Format::Lane;
   static constexpr int kUnrolled = 8;
 
-  struct Partial {
-    Vector<Lane> parts[Format::kParts];
-  };
+  // Never copied whole: GCC does that through the stack, in halves, which stalls the loop.
+  using Partial = Vector<Lane>[Format::kParts];
 
-  static ACCEL_INLINE Partial leaf(Bits bits) {
-    Partial wide;
-    for (int i = 0; i < Format::kParts; ++i) wide.parts[i] = Format::widen(bits, i);
-    return wide;
+  static ACCEL_INLINE void leaf(Bits bits, Partial& wide) {
+    for (int i = 0; i < Format::kParts; ++i) wide[i] = Format::widen(bits, i);
   }
 
-  static ACCEL_INLINE Partial join(Partial left, const Partial& right) {
-    for (int i = 0; i < Format::kParts; ++i) {
-      left.parts[i] = combine<kOp, Lane>(left.parts[i], right.parts[i]);
-    }
-    return left;
+  static ACCEL_INLINE void join(Partial& left, const Partial& right) {
+    for (int i = 0; i < Format::kParts; ++i) left[i] = combine<kOp, Lane>(left[i], right[i]);
   }
 
   // The canonical tree splits at the largest power of two below `count`. Its branches go the same
   // way for every vector, so one predictable loop serves up to kMost sources.
   template <int kMost>
-  static ACCEL_INLINE Partial small_tree(const char* const* sources, int count, size_t at) {
+  static ACCEL_INLINE void small_tree(const char* const* sources, int count, size_t at,
+                                      Partial& total) {
     if constexpr (kMost == 1) {
-      return leaf(load(sources[0] + at));
+      leaf(load(sources[0] + at), total);
     } else {
       constexpr int kHalf = kMost / 2;
-      const Partial left = small_tree<kHalf>(sources, count, at);
-      if (count <= kHalf) return left;
-      return join(left, small_tree<kHalf>(sources + kHalf, count - kHalf, at));
+      small_tree<kHalf>(sources, count, at, total);
+      if (count <= kHalf) return;
+      Partial right;
+      small_tree<kHalf>(sources + kHalf, count - kHalf, at, right);
+      join(total, right);
     }
   }
 
@@ -78,30 +75,32 @@ struct Kernel {
   __attribute__((noinline)) static void any_tree(const char* const* sources, int count, size_t at,
                                                  size_t bytes, Partial& total) {
     if (count <= kUnrolled && bytes == kVectorBytes) {
-      total = small_tree<kUnrolled>(sources, count, at);
+      small_tree<kUnrolled>(sources, count, at, total);
     } else if (count == 1) {
-      total = leaf(load(sources[0] + at, bytes));
+      leaf(load(sources[0] + at, bytes), total);
     } else {
       const int half = 1 << (31 - __builtin_clz(count - 1));
       Partial right;
       any_tree(sources, half, at, bytes, total);
       any_tree(sources + half, count - half, at, bytes, right);
-      total = join(total, right);
+      join(total, right);
     }
   }
 
-  static ACCEL_INLINE Bits finish(Partial total, int count) {
+  static ACCEL_INLINE Bits finish(Partial& total, int count) {
     if constexpr (kOp == Op::kMean) {
-      for (auto& part : total.parts) part /= static_cast<Lane>(count);
+      for (auto& part : total) part /= static_cast<Lane>(count);
     }
-    return Format::narrow(total.parts);
+    return Format::narrow(total);
   }
 
   static void reduce(const char* const* sources, int count, char* const* targets, int target_count,
                      size_t at, size_t end) {
     if (count <= kUnrolled) {
       for (; at + kVectorBytes <= end; at += kVectorBytes) {
-        const Bits result = finish(small_tree<kUnrolled>(sources, count, at), count);
+        Partial total;
+        small_tree<kUnrolled>(sources, count, at, total);
+        const Bits result = finish(total, count);
         for (int i = 0; i < target_count; ++i) store(targets[i] + at, result);
       }
     }
