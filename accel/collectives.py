@@ -4,13 +4,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from torch.distributed import GroupMember, ProcessGroup
+from torch.distributed import ProcessGroup
 
 from . import arguments, arrays, nesting, scalars
 from .arguments import OpLike
 from .ops import ReduceOp
 from .reduction import Reduction, withdraw
 from .routing import Explanation, route_for, routes
+from .torch_internals import default_group
 
 Data = TypeVar("Data")
 Writable = TypeVar("Writable", bound=torch.Tensor | arrays.Array)
@@ -29,12 +30,11 @@ def all_reduce(
     the same type and shape. The MEAN of integers is float64. Gradients flow through SUM and MEAN.
     `deterministic` asks for the numeric promise, which CPU reductions keep in any case.
     """
-    route = routes.get(id(GroupMember.WORLD if group is None else group)) or route_for(group)
+    route = routes.get(id(default_group() if group is None else group)) or route_for(group)
+    result: Any = route.shortcut(data, op, deterministic, False)
+    if result is not None:
+        return result  # type: ignore[no-any-return]
     with route.lock:
-        if deterministic is None or deterministic is True or deterministic is False:
-            result: Any = route.shortcut(data, op, False)
-            if result is not None:
-                return result  # type: ignore[no-any-return]
         try:
             reduction = Reduction(route, *_options(op, deterministic))
             operands = [_operand(leaf, reduction.op) for leaf in nesting.leaves(data)]
@@ -55,11 +55,10 @@ def all_reduce_(
 
     Autograd does not track it, but sees that the tensor has changed.
     """
-    route = routes.get(id(GroupMember.WORLD if group is None else group)) or route_for(group)
+    route = routes.get(id(default_group() if group is None else group)) or route_for(group)
+    if route.shortcut(tensor, op, deterministic, True) is not None:
+        return tensor
     with route.lock:
-        valid = deterministic is None or deterministic is True or deterministic is False
-        if valid and route.shortcut(tensor, op, True) is not None:
-            return tensor
         try:
             reduction = Reduction(route, *_options(op, deterministic))
             target = _target(tensor, reduction.op)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .ops import ReduceOp
     from .signature import Signature
 
-Shortcut: TypeAlias = Callable[[object, object, bool], "torch.Tensor | None"]
+Shortcut: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
 
 
 class Call(NamedTuple):
@@ -36,8 +36,9 @@ class Reducer(abc.ABC):
 
     name: str
 
-    #: Optional, for a CPU reducer that accepts every call: `shortcut(data, op, in_place)` checks
+    #: For a reducer that accepts every call. `shortcut(data, op, deterministic, in_place)` checks
     #: and runs a common call from the user's raw arguments, or returns None having done nothing.
+    #: Unlike the methods, it is called outside the group's lock.
     shortcut: Shortcut | None = None
 
     def declines(self, call: Call) -> str | None:

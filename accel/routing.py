@@ -38,7 +38,7 @@ class _Local(Reducer):
             out.copy_(source)
 
 
-def _no_shortcut(data: object, op: object, in_place: bool) -> None:
+def _no_shortcut(data: object, op: object, deterministic: object, in_place: bool) -> None:
     return None
 
 
@@ -47,7 +47,7 @@ class Route:
 
     def __init__(self, group: ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        #: Held for the whole of a collective, so threads take turns.
+        #: Held around all but the shortcut, so that threads take turns.
         self.lock = threading.RLock()
         self.shortcut: Shortcut = _no_shortcut
         self._group = None if group is None else weakref.ref(group)

@@ -1,5 +1,6 @@
 """Every use of a private torch API."""
 
+import functools
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -10,6 +11,9 @@ from torch.distributed import ProcessGroup, distributed_c10d
 
 #: Takes a tuple of tensors. The public `increment_version` costs twice as much.
 bump_versions = torch._C._increment_version
+
+#: `dist.group.WORLD`, without the two Python calls behind that.
+default_group = functools.partial(getattr, distributed_c10d._world, "_default_pg")
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -24,13 +24,19 @@ class GlooReducer(Reducer):
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         link = self._link
-        small = self._tree.carries(call)
         with link:
-            if self._tree.exchange(call, source if small else None, out):
-                if not small:
-                    link.supervise(lambda: self._stream.run(call.op, source, out), probe=True)
-                return
-            signatures = link.gather(call.signature.pack())
+            if self._tree.carries(call):
+                prepared = None
+                if self._tree.exchange(call, source, out):
+                    return
+            else:
+                prepared = self._stream.prepare()
+                if self._tree.exchange(call, None, out):
+                    return self._stream.run(prepared, call.op, source, out)
+            signatures, waiting = zip(
+                *link.gather([call.signature.pack(), bool(prepared)]), strict=True
+            )
+            self._stream.cancel(prepared, waiting)
         raise mismatch_error(link.members, signatures)
 
     def close(self) -> None:

@@ -65,6 +65,7 @@ class TorchTable(NamedTuple):
 
     #: Pairs of an op, as a user may spell it, and {dtype: (signature word, kernel, item size)}.
     plans: tuple[tuple[object, dict[torch.dtype, tuple[int, _native.Kernel, int]]], ...]
+    dlpack_api: object
     tensor_type: type = torch.Tensor
     parameter_type: type = torch.nn.Parameter
     empty_like: Callable[..., Any] = torch.empty_like
@@ -93,4 +94,7 @@ def torch_table(instruction_set: str) -> TorchTable:
         *names,
         *(sys.intern(name.upper()) for name in names),
     )
-    return TorchTable(tuple((spelling, plans[parse_op(spelling)]) for spelling in spellings))
+    return TorchTable(
+        plans=tuple((spelling, plans[parse_op(spelling)]) for spelling in spellings),
+        dlpack_api=getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
+    )

@@ -73,6 +73,8 @@ class ShmReducer(Reducer):
 
 
 def _default_chunk_bytes(size: int, crowded: bool) -> int:
-    # Five chunks are live at once and should stay in a core's own cache. When ranks share cores,
-    # each barrier costs a round of context switches, and fewer barriers matter more.
-    return max(1 << 20 if crowded else 128 << 10, size * 4096)
+    # Measured. Several chunks are live at once and should stay in a core's own cache. When ranks
+    # share cores, each barrier costs a round of context switches, and fewer barriers matter more.
+    if crowded:
+        return 1 << 20
+    return 256 << 10 if size <= 4 else max(128 << 10, size * 4096)

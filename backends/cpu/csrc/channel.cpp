@@ -1,12 +1,15 @@
 // _native.Channel: one rank's end of a team, as a Python object.
-#include "all_reduce.h"
 #include "binding.h"
+
+#include <unistd.h>
+
+#include "all_reduce.h"
 #include "tensor_reader.h"
 
 namespace accel {
 namespace {
 
-// Members change only under the GIL, or under `busy`.
+// `busy`, `waiting` and `thread` change only under the GIL; the rest belongs to the running call.
 struct Channel final : Monitor {
   Channel(PyObject* self, void* segment, int rank, int size, size_t chunk_bytes, bool crowded,
           const InstructionSet& set, PyObject* watcher, Fault interrupted)
@@ -21,16 +24,17 @@ struct Channel final : Monitor {
     PyEval_RestoreThread(thread);
     const bool fine = PyErr_CheckSignals() == 0 &&
                       Ref(PyObject_CallMethod(watcher.get(), "tick", "Od", self, seconds_waited));
-    thread = PyEval_SaveThread();
+    PyEval_SaveThread();
     if (!fine || closing) team.condemn(interrupted, {team.rank()});
     return fine;
   }
 
   // False, with an exception set, unless the reduction is done.
   bool run(const Reduction& job) {
-    if (closing || busy) return refuse();
+    if (!wait_for_turn()) return false;
     busy = true;
-    thread = PyEval_SaveThread();
+    thread = PyThreadState_Get();
+    PyEval_SaveThread();
     const Outcome outcome = all_reduce.run(job, *this);
     PyEval_RestoreThread(thread);
     if (outcome != Outcome::kDone && !PyErr_Occurred()) {
@@ -40,6 +44,19 @@ struct Channel final : Monitor {
     busy = false;
     if (closing) watcher = Ref();
     return outcome == Outcome::kDone;
+  }
+
+  // Polling is enough: only threads that share a group come here, and the holder has a deadline.
+  bool wait_for_turn() {
+    while (busy && thread != PyThreadState_Get()) {
+      ++waiting;
+      PyThreadState* waiter = PyEval_SaveThread();
+      usleep(50);
+      PyEval_RestoreThread(waiter);
+      --waiting;
+      if (PyErr_CheckSignals() < 0) return false;
+    }
+    return !(closing || busy) || refuse();
   }
 
   bool refuse() const {
@@ -60,6 +77,7 @@ struct Channel final : Monitor {
   const Fault interrupted;
   PyThreadState* thread = nullptr;
   bool busy = false;
+  int waiting = 0;
   std::atomic<bool> closing{false};
 };
 
@@ -112,11 +130,13 @@ void destroy(PyObject* self) {
 }
 
 PyObject* shortcut(PyObject* self, PyObject* const* args, Py_ssize_t count) {
-  if (count != 3) return PyErr_Format(PyExc_TypeError, "expected tensor, op and in_place");
+  if (count != 4) return PyErr_Format(PyExc_TypeError, "expected four arguments");
   Channel& channel = channel_of(self);
+  // Behind other threads, the general path queues fairly.
+  const bool usual =
+      !channel.busy && !channel.waiting && (args[2] == Py_None || PyBool_Check(args[2]));
   Reduction job;
-  Ref result;
-  if (!channel.busy) result = channel.reader.prepare(args[0], args[1], args[2] == Py_True, job);
+  Ref result = usual ? channel.reader.prepare(args[0], args[1], args[3] == Py_True, job) : Ref();
   if (!result) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
   return channel.run(job) ? result.release() : nullptr;
 }

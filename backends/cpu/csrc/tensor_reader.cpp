@@ -17,13 +17,20 @@ bool TensorReader::load(PyObject* table) {
     if (!get) PyErr_Format(PyExc_TypeError, "Tensor.%s is not a property", name);
     return get != nullptr;
   };
+  Ref capsule;
+  if (!fetch(capsule, table, "dlpack_api")) return false;
+  if (PyCapsule_IsValid(capsule.get(), dlpack::kCapsuleName)) {
+    const void* pointer = PyCapsule_GetPointer(capsule.get(), dlpack::kCapsuleName);
+    const auto* api = static_cast<const dlpack::ExchangeApi*>(pointer);
+    if (api->major == dlpack::kMajorVersion) describe_ = api->describe;
+  }
   return fetch(tensor_type_, table, "tensor_type") &&
          fetch(parameter_type_, table, "parameter_type") && fetch(plans_, table, "plans") &&
          fetch(empty_like_, table, "empty_like") && fetch(bump_versions_, table, "bump_versions") &&
          method(is_contiguous_, "is_contiguous") && method(is_neg_, "is_neg") &&
-         method(data_ptr_, "data_ptr") && method(storage_offset_, "storage_offset") &&
-         property(dtype_, "dtype") && property(is_cpu_, "is_cpu") && property(nbytes_, "nbytes") &&
-         property(requires_grad_, "requires_grad");
+         method(data_ptr_, "data_ptr") && method(numel_, "numel") &&
+         method(storage_offset_, "storage_offset") && property(dtype_, "dtype") &&
+         property(is_cpu_, "is_cpu") && property(requires_grad_, "requires_grad");
 }
 
 Ref TensorReader::prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const {
@@ -38,31 +45,30 @@ Ref TensorReader::try_prepare(PyObject* tensor, PyObject* op, bool in_place, Red
   if (type != tensor_type_.get() && type != parameter_type_.get()) return Ref();
   const Ref dtype = dtype_.of(tensor);
   PyObject* plan = dtype ? find_plan(op, dtype.get()) : nullptr;
-  if (!plan || is_cpu_.of(tensor).get() != Py_True ||
-      call(is_contiguous_.get(), tensor).get() != Py_True ||
-      call(is_neg_.get(), tensor).get() != Py_False ||
-      (!in_place && requires_grad_.of(tensor).get() != Py_False)) {
+  const Memory memory = plan ? locate(tensor) : Memory{};
+  if (!memory.address || call(is_neg_.get(), tensor).get() != Py_False ||
+      (!in_place && requires_grad_.of(tensor).get() != Py_False) ||
+      !to_kernel(PyTuple_GetItem(plan, 1), &job.reduce)) {
     return Ref();
   }
 
-  const Ref nbytes = nbytes_.of(tensor);
-  if (!nbytes || !to_kernel(PyTuple_GetItem(plan, 1), &job.reduce)) return Ref();
-  const size_t item_size = PyLong_AsSize_t(PyTuple_GetItem(plan, 2));
-  job.bytes = PyLong_AsSize_t(nbytes.get());
-  job.signature = {PyLong_AsUnsignedLongLong(PyTuple_GetItem(plan, 0)), job.bytes / item_size};
-  job.in = job.out = address(tensor);
   // A view of freed storage, such as FSDP leaves, has its offset for an address.
-  const Ref offset = job.in ? call(storage_offset_.get(), tensor) : Ref();
-  if (!offset || reinterpret_cast<size_t>(job.in) == PyLong_AsSize_t(offset.get()) * item_size) {
-    return Ref();
-  }
+  const size_t item_size = PyLong_AsSize_t(PyTuple_GetItem(plan, 2));
+  const Ref offset = call(storage_offset_.get(), tensor);
+  const auto address = reinterpret_cast<size_t>(memory.address);
+  if (!offset || address == PyLong_AsSize_t(offset.get()) * item_size) return Ref();
 
+  job.signature = {PyLong_AsUnsignedLongLong(PyTuple_GetItem(plan, 0)), memory.numel};
+  job.bytes = memory.numel * item_size;
+  job.in = job.out = memory.address;
   if (in_place) {
     const Ref tensors(PyTuple_Pack(1, tensor));
     return tensors && call(bump_versions_.get(), tensors.get()) ? Ref::share(tensor) : Ref();
   }
   Ref result = call(empty_like_.get(), tensor);
-  job.out = result ? address(result.get()) : nullptr;
+  // Under a torch mode, the result may be of some other kind.
+  const bool plain = result && Py_TYPE(result.get()) == (PyTypeObject*)tensor_type_.get();
+  job.out = plain ? locate(result.get()).address : nullptr;
   return job.out ? std::move(result) : Ref();
 }
 
@@ -75,9 +81,26 @@ PyObject* TensorReader::find_plan(PyObject* op, PyObject* dtype) const {
   return nullptr;
 }
 
-char* TensorReader::address(PyObject* tensor) const {
-  const Ref pointer = call(data_ptr_.get(), tensor);
-  return pointer ? static_cast<char*>(PyLong_AsVoidPtr(pointer.get())) : nullptr;
+TensorReader::Memory TensorReader::locate(PyObject* tensor) const {
+  if (!describe_) return locate_by_methods(tensor);
+  dlpack::Tensor view;
+  if (describe_(tensor, &view) != 0 || view.device_type != dlpack::kCpu || !view.data) return {};
+  int64_t numel = 1;
+  for (int axis = view.ndim - 1; axis >= 0; --axis) {
+    if (view.shape[axis] != 1 && view.strides && view.strides[axis] != numel) return {};
+    numel *= view.shape[axis];
+  }
+  return {view.data + view.byte_offset, static_cast<size_t>(numel)};
+}
+
+TensorReader::Memory TensorReader::locate_by_methods(PyObject* tensor) const {
+  if (is_cpu_.of(tensor).get() != Py_True || call(is_contiguous_.get(), tensor).get() != Py_True) {
+    return {};
+  }
+  const Ref address = call(data_ptr_.get(), tensor);
+  const Ref numel = address ? call(numel_.get(), tensor) : Ref();
+  if (!numel) return {};
+  return {static_cast<char*>(PyLong_AsVoidPtr(address.get())), PyLong_AsSize_t(numel.get())};
 }
 
 }  // namespace accel

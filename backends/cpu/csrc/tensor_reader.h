@@ -5,6 +5,7 @@
 #include "binding.h"
 
 #include "all_reduce.h"
+#include "dlpack.h"
 
 namespace accel {
 
@@ -25,13 +26,22 @@ class TensorReader {
     Ref of(PyObject* tensor) const { return Ref(get(descriptor.get(), tensor, nullptr)); }
   };
 
+  // Null unless the tensor is contiguous and on the CPU.
+  struct Memory {
+    char* address = nullptr;
+    size_t numel = 0;
+  };
+
   Ref try_prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const;
   PyObject* find_plan(PyObject* op, PyObject* dtype) const;
-  char* address(PyObject* tensor) const;
+  Memory locate(PyObject* tensor) const;
+  Memory locate_by_methods(PyObject* tensor) const;
 
   Ref tensor_type_, parameter_type_, plans_, empty_like_, bump_versions_;
-  Ref is_contiguous_, is_neg_, data_ptr_, storage_offset_;
-  Property dtype_, is_cpu_, nbytes_, requires_grad_;
+  Ref is_contiguous_, is_neg_, data_ptr_, numel_, storage_offset_;
+  Property dtype_, is_cpu_, requires_grad_;
+  // One C call in place of four into Python, where torch offers it.
+  dlpack::DescribeFn describe_ = nullptr;
 };
 
 }  // namespace accel
