@@ -106,6 +106,11 @@ def _init(rank, transport, timeout):
     accel.init(timeout=timeout)
     if transport:
         assert accel.explain(torch.zeros(1)).reducer == transport
+    if transport == "gloo" and rank % 2 == 0:
+        from accel.backends.cpu.link import Link  # not preloaded: tests hide the extension
+
+        # Ranks spin only where cores are plenty. Half of them always do, so both ways are tested.
+        Link.of(torch.distributed.group.WORLD).spin_seconds = 0.0005
 
 
 def _serve(pipe, environment):

@@ -10,7 +10,9 @@ from ranks import Ranks
 
 
 def still_works(rank):
-    return accel.all_reduce(torch.tensor(rank + 1)).item()
+    large = accel.all_reduce(torch.full((100_000,), rank + 1))
+    assert (large == accel.all_reduce(torch.tensor(rank + 1))).all()
+    return large[0].item()
 
 
 def reduce_expecting_mismatch(rank, calls):
@@ -54,6 +56,7 @@ def test_a_mismatch_between_large_tensors_reaches_every_rank(transport):
             calls = [(100_000 + (rank == odd_rank), torch.float32, "sum") for rank in range(9)]
             errors = ranks.run(reduce_expecting_mismatch, calls)
             assert [error.ranks for error in errors] == [(odd_rank,)] * 9
+        assert ranks.run(still_works) == [45] * 9
 
 
 def reduce_own(rank, values):

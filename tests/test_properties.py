@@ -14,7 +14,7 @@ from ranks import Ranks
 LAYOUTS = ["dense", "offset", "every_other", "permuted", "padded", "unaligned", "lazy"]
 
 
-@pytest.fixture(scope="module", params=[(2, 64), (3, 1000), (5, 24_000)], ids=str)
+@pytest.fixture(scope="module", params=[(2, 256), (3, 1000), (5, 24_000)], ids=str)
 def ranks(request, transport):
     size, chunk_bytes = request.param
     with Ranks(size, transport, env={"ACCEL_CPU_CHUNK_BYTES": str(chunk_bytes)}) as ranks:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 import accel
 import reference
+from accel import routing
 from accel.launcher import launch_environment
 from ranks import Ranks
 
@@ -225,6 +226,27 @@ def test_ranks_may_differ_in_instruction_set_and_chunk_size(bits_on_shm):
     with Ranks(3, init=False) as ranks:
         ranks.run(init_differently)
         assert ranks.run(reduce_and_check) == bits_on_shm
+
+
+def reduce_by_the_shortcut(rank, dlpack):
+    if not dlpack:
+        torch.Tensor.__dlpack_c_exchange_api__ = None  # as in older versions of torch
+    init(rank)
+    shortcut = routing.route_for(None).shortcut
+    values = reference.random_tensors(0, 2, 60, torch.float32)
+    right = reference.reduce(values)[12:].view(6, 1, 8)
+    mine = torch.nn.Parameter(values[rank][12:].view(6, 1, 8))
+    reference.assert_same_bits(shortcut(mine.detach(), "sum", None, False), right)
+    assert shortcut(mine, accel.ReduceOp.SUM, True, True) is mine
+    reference.assert_same_bits(mine, right)
+    for unusual in (mine[::2], mine.mT, torch._neg_view(mine), mine.to("meta"), mine.to_sparse()):
+        assert shortcut(unusual.detach(), "sum", None, True) is None
+
+
+@pytest.mark.parametrize("dlpack", [True, False])
+def test_the_shortcut_takes_dense_tensors_only(dlpack):
+    with Ranks(2, init=False) as ranks:
+        ranks.run(reduce_by_the_shortcut, dlpack)
 
 
 def test_two_jobs_at_once():

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -17,9 +18,13 @@ NUMELS = [1, 300_001, 0, 256, 257, 32_768, 7, 32_769, 1000, 700_003, 16, 4099]
 
 
 def activity():
-    """A number that grows only when the reducer of that name runs."""
+    """The reducer's name, and a number that grows only when it runs."""
     reducer = routing.route_for(None).reducers("cpu")[-1]
-    return reducer.name, reducer.channel.steps() if reducer.name == "shm" else reducer._tree._stamp
+    if reducer.name == "shm":
+        return "shm", reducer.channel.steps()
+    if not isinstance(reducer.all_reduce, mock.Mock):
+        reducer.all_reduce = mock.Mock(wraps=reducer.all_reduce)
+    return "gloo", reducer.all_reduce.call_count
 
 
 def reduce_many(rank, size, transport):

@@ -1,7 +1,6 @@
 """Times competing all-reduces fairly, across ranks."""
 
 import contextlib
-import os
 import platform
 import statistics
 import time
@@ -13,22 +12,24 @@ import torch
 from .. import __version__, numerics
 from ..collectives import all_reduce, all_reduce_
 from ..errors import AccelError
+from ..host import usable_cores
 from ..ops import ReduceOp
 
 _BATCH_SECONDS = 0.02
 _MOST_CALLS = 10_000
+_PERIOD = 65521
 
 
 def rank_data(rank: int, numel: int, dtype: torch.dtype) -> torch.Tensor:
     """Random values that any rank can work out again. A prime period keeps that cheap."""
     generator = torch.Generator().manual_seed(rank)
-    period = (torch.randn(min(numel, 65521), generator=generator) * 100).to(dtype)
+    period = (torch.randn(min(numel, _PERIOD), generator=generator) * 100).to(dtype)
     return period.repeat(-(-numel // period.numel()))[:numel]
 
 
 def expected(size: int, numel: int, dtype: torch.dtype, op: ReduceOp) -> torch.Tensor:
     """The reduction of every rank's `rank_data`, worked out locally."""
-    parts = [rank_data(rank, min(numel, 65521), dtype) for rank in range(size)]
+    parts = [rank_data(rank, min(numel, _PERIOD), dtype) for rank in range(size)]
     period = torch.empty_like(parts[0])
     numerics.reduce_into(op, parts, period)
     return period.repeat(-(-numel // period.numel()))[:numel]
@@ -75,10 +76,9 @@ def describe_host() -> dict[str, object]:
     with contextlib.suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         processor = next(line for line in lines if line.startswith("model name")).split(": ")[-1]
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     return {
         "processor": processor,
-        "cores": cores,
+        "cores": len(usable_cores()),
         "accel": __version__,
         "torch": torch.__version__,
     }

@@ -14,6 +14,9 @@ def kernel(instruction_set: str, dtype: str, op: str, /) -> Kernel: ...
 def reduce(kernel: Kernel, sources: list[int], out: int, nbytes: int, /) -> None:
     """Reduces the arrays at these addresses in the canonical order, without the GIL."""
 
+def wait_for_change(address: int, old: int, seconds: float, /) -> bool:
+    """Spins, without the GIL, until the 64-bit word at `address` is not `old` or time is up."""
+
 def segment_bytes(size: int, chunk_bytes: int, /) -> int: ...
 
 class Watcher(Protocol):

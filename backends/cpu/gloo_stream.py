@@ -1,8 +1,7 @@
 """Large tensors over gloo, in their own dtype and with the fewest bytes on the wire.
 
 The tensor is cut into one span per rank, its owner. Each rank sends a peer its values of that
-peer's span; the owner reduces them and sends the result to all. Two ranks instead swap the whole
-tensor and both reduce it, which is the same number of bytes in one trip.
+peer's span; the owner reduces them and sends the result to all.
 
 Spans go a piece at a time, with two pieces under way. Receives are posted well before the matching
 sends: gloo then writes on the sender's own thread, while its network thread is reading.
@@ -10,97 +9,105 @@ sends: gloo then writes on the sender's own thread, while its network thread is 
 
 import collections
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
 from accel.ops import ReduceOp
 
+from .helper_thread import Job
 from .link import Link, Tag, Transfer
 from .native import ReduceInto
 
 _CHUNK_BYTES = 8 << 20
+_MOST_PIECE_BYTES = 2 << 20
 _DEPTH = 2
 
 
-class _Round(NamedTuple):
-    number: int
-    #: What must finish before this rank's piece is reduced, and before the call returns.
-    before_reducing: list[Transfer]
-    before_returning: list[Transfer]
-
-
 class Stream:
+    """A group's scratch memory: room for _DEPTH pieces from each peer."""
+
     def __init__(self, link: Link, chunk_bytes: int | None, reduce: ReduceInto) -> None:
-        self._link, self._reduce = link, reduce
-        self._peers = link.members.peers
+        self.link, self.reduce = link, reduce
         size = link.members.size
-        self._piece_bytes = max(8, (chunk_bytes or _CHUNK_BYTES) // size // 8 * 8)
+        share = min((chunk_bytes or _CHUNK_BYTES) // size, _MOST_PIECE_BYTES)
+        self.piece_bytes = max(8, share // 8 * 8)
         # Pages that are never received into, such as this rank's own row, cost nothing.
-        scratch = torch.empty(_DEPTH, size, self._piece_bytes, dtype=torch.uint8, device="cpu")
-        self._slots = [list(slot) for slot in scratch]
+        scratch = torch.empty(_DEPTH, size, self.piece_bytes, dtype=torch.uint8, device="cpu")
+        self.slots = [list(slot) for slot in scratch]
 
-    def prepare(self, index: int = 0) -> list[Transfer]:
-        """Posts a round's receives. They fit any piece, so ranks need not agree on the call yet."""
-        slot = self._slots[index % _DEPTH]
-        return [self._link.recv(slot[peer], peer, Tag.SCATTER) for peer in self._peers]
+    def prepare(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> "Flow":
+        """Posts the first receives. Any piece fits them, so the ranks need not agree yet."""
+        return Flow(self, op, source, out)
 
-    def cancel(self, prepared: list[Transfer] | None, waiting: Sequence[bool]) -> None:
+    def cancel(self, flow: "Flow | None", has_flow: Sequence[bool]) -> None:
         """After a mismatch, fills the receives of the ranks that had prepared."""
-        link, filler = self._link, self._slots[0][self._link.members.rank][:1]
-        sends = [link.send(filler, peer, Tag.SCATTER) for peer in self._peers if waiting[peer]]
-        link.supervise(lambda: link.block_on([*sends, *(prepared or ())]))
+        link = self.link
+        filler = self.slots[0][link.members.rank][:1]
+        sends = [link.send(filler, to, Tag.SCATTER) for to in link.members.peers if has_flow[to]]
+        link.wait(sends + (flow.arrivals[0] if flow else []))
 
-    def run(
-        self, prepared: list[Transfer], op: ReduceOp, source: torch.Tensor, out: torch.Tensor
+
+class Flow:
+    """One call's pieces."""
+
+    def __init__(
+        self, stream: Stream, op: ReduceOp, source: torch.Tensor, out: torch.Tensor
     ) -> None:
-        link, peers = self._link, self._peers
-        me, size = link.members.rank, link.members.size
-        swap = size == 2
-        span = source.numel() if swap else -(-source.numel() // size)
-        step = self._piece_bytes // source.dtype.itemsize
-        rounds = -(-span // step)
+        self._stream, self._link = stream, stream.link
+        self._op, self._source, self._out = op, source, out
+        members = stream.link.members
+        self._me, self._peers = members.rank, members.peers
+        self._span = -(-source.numel() // members.size)
+        self._step = stream.piece_bytes // source.dtype.itemsize
+        self._rounds = -(-self._span // self._step)
+        #: The posted receives of the rounds under way, oldest first.
+        self.arrivals = collections.deque([self._expect(0)])
 
-        def piece(tensor: torch.Tensor, owner: int, index: int) -> torch.Tensor:
-            start = 0 if swap else owner * span
-            return tensor[start + index * step : start + min((index + 1) * step, span)]
+    def run(self) -> None:
+        link = self._link
+        opening = range(min(_DEPTH, self._rounds))
+        self.arrivals.extend(self._expect(index) for index in opening[1:])
+        scattered = collections.deque(self._scatter(index) for index in opening)
+        unfinished: collections.deque[Job] = collections.deque()
+        for index in range(self._rounds):
+            link.wait(self.arrivals.popleft())
+            result = self._reduce(index)
+            upcoming = index + _DEPTH
+            if upcoming < self._rounds:
+                self.arrivals.append(self._expect(upcoming))
+            answers = [link.send(result, peer, Tag.COLLECT) for peer in self._peers]
+            unfinished.append(link.wait_in_background(answers + scattered.popleft()))
+            if upcoming < self._rounds:
+                scattered.append(self._scatter(upcoming))
+            if len(unfinished) > _DEPTH:
+                link.join(unfinished.popleft())
+        for job in unfinished:
+            link.join(job)
 
-        def scatter(index: int, arrivals: list[Transfer]) -> _Round:
-            pieces = [piece(source, peer, index) for peer in peers]
-            sends = [link.send(x, peer, Tag.SCATTER) for x, peer in zip(pieces, peers, strict=True)]
-            if swap:
-                return _Round(index, arrivals + sends, [])
-            # In place, these are the buffers being sent. An owner answers only after reading them.
-            answers = pieces if out is source else [piece(out, peer, index) for peer in peers]
-            collects = [
-                link.recv(x, peer, Tag.COLLECT) for x, peer in zip(answers, peers, strict=True)
-            ]
-            return _Round(index, arrivals, sends + collects)
+    def _piece(self, tensor: torch.Tensor, owner: int, index: int) -> torch.Tensor:
+        span, step = self._span, self._step
+        return tensor[owner * span + index * step : owner * span + min((index + 1) * step, span)]
 
-        def reduce(index: int) -> torch.Tensor:
-            result = piece(out, me, index)
-            if nbytes := result.nbytes:
-                parts = [row[:nbytes].view(source.dtype) for row in self._slots[index % _DEPTH]]
-                parts[me] = result if out is source else piece(source, me, index)
-                self._reduce(op, parts, result)
-            return result
+    def _expect(self, index: int) -> list[Transfer]:
+        slot = self._stream.slots[index % _DEPTH]
+        nbytes = self._piece(self._source, self._me, index).nbytes
+        return [self._link.recv(slot[peer], peer, Tag.SCATTER, nbytes) for peer in self._peers]
 
-        def finish() -> None:
-            unfinished: list[Transfer] = []
-            while under_way:
-                index, before_reducing, before_returning = under_way.popleft()
-                link.block_on(before_reducing)
-                result = reduce(index)
-                arrivals = self.prepare(index + _DEPTH) if index + _DEPTH < rounds else None
-                if not swap:
-                    before_returning += [link.send(result, peer, Tag.COLLECT) for peer in peers]
-                if arrivals is not None:
-                    under_way.append(scatter(index + _DEPTH, arrivals))
-                link.block_on(unfinished)
-                unfinished = before_returning
-            link.block_on(unfinished)
+    def _scatter(self, index: int) -> list[Transfer]:
+        """Sends each owner its piece, and posts the receive for its answer."""
+        transfers = []
+        for peer in self._peers:
+            piece = self._piece(self._source, peer, index)
+            # In place, these are one buffer. The owner answers only after it has read all of it.
+            answer = piece if self._out is self._source else self._piece(self._out, peer, index)
+            transfers.append(self._link.recv(answer, peer, Tag.COLLECT))
+            transfers.append(self._link.send(piece, peer, Tag.SCATTER))
+        return transfers
 
-        # Posting never blocks, so it starts here, and the helper thread wakes while bytes travel.
-        posted = [prepared, *map(self.prepare, range(1, min(_DEPTH, rounds)))]
-        under_way = collections.deque(scatter(*numbered) for numbered in enumerate(posted))
-        link.supervise(finish, probe=True)
+    def _reduce(self, index: int) -> torch.Tensor:
+        result = self._piece(self._out, self._me, index)
+        if nbytes := result.nbytes:
+            parts = [row[:nbytes].view(result.dtype) for row in self._stream.slots[index % _DEPTH]]
+            parts[self._me] = self._piece(self._source, self._me, index)
+            self._stream.reduce(self._op, parts, result)
+        return result

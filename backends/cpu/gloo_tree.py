@@ -4,7 +4,7 @@ Ranks swap partial results with a partner in the neighbouring block of the canon
 blocks of 1, 2, 4, ... ranks. Where the right block is short, the left block's surplus ranks drop
 out, and are handed the result at the end, again by doubling.
 
-Each message is an envelope: a header, the partial result if the tensor is small, and a stamp.
+Each message is an envelope: a header, and the partial result if the tensor is small.
 Envelopes are received into buffers of one fixed size, so ranks that disagree about the call cannot
 overflow each other. The header carries the disagreement to all of them.
 """
@@ -24,11 +24,8 @@ from .link import Link, Tag
 from .native import ReduceInto
 
 _PAYLOAD_BYTES = 128 << 10
-# The signature's two words, whether all ranks so far agree, and where the stamp is.
-_HEADER = struct.Struct("<4q")
-_STAMP = struct.Struct("<Q")
-# Arbitrary, so that an earlier payload is unlikely to look like a stamp.
-_FIRST_STAMP = 0xACCE1_5EED << 24
+# The signature's two words, and whether all ranks so far agree.
+_HEADER = struct.Struct("<2q?15x")
 
 
 class Role(enum.Enum):
@@ -62,16 +59,11 @@ def schedule(size: int) -> list[list[Step]]:
 
 class _Envelope:
     def __init__(self, payload_bytes: int) -> None:
-        self.memory = bytearray(_HEADER.size + payload_bytes + _STAMP.size)
+        self.memory = bytearray(_HEADER.size + payload_bytes)
         self.whole = torch.frombuffer(self.memory, dtype=torch.uint8)
 
     def payload(self, dtype: torch.dtype, nbytes: int) -> torch.Tensor:
         return self.whole[_HEADER.size : _HEADER.size + nbytes].view(dtype)
-
-    def bears(self, stamp: int) -> bool:
-        # A header caught half-written may point anywhere.
-        at = min(max(_HEADER.unpack_from(self.memory)[3], 0), len(self.memory) - _STAMP.size)
-        return bool(_STAMP.unpack_from(self.memory, at)[0] == stamp)
 
 
 class _Views(NamedTuple):
@@ -85,7 +77,6 @@ class Tree:
         self._link, self._reduce = link, reduce
         self._capacity = min(_PAYLOAD_BYTES, chunk_bytes or _PAYLOAD_BYTES)
         self._steps = schedule(link.members.size)[link.members.rank]
-        self._stamp = _FIRST_STAMP
         self._outbox = _Envelope(self._capacity)
         self._inboxes = [_Envelope(self._capacity) for _ in self._steps]
         self._views: dict[tuple[torch.dtype, int], _Views] = {}
@@ -97,17 +88,15 @@ class Tree:
     def exchange(self, call: Call, source: torch.Tensor | None, out: torch.Tensor) -> bool:
         """Whether all ranks made this call. If so, and given a `source`, `out` has the result."""
         link = self._link
-        # Posted first: gloo sends nothing until it hears that the receiver is ready.
-        receives = [
-            None if role is Role.GIVE else link.recv(inbox.whole, peer, Tag.TREE)
-            for (peer, role), inbox in zip(self._steps, self._inboxes, strict=True)
-        ]
         numel = 0 if source is None else call.numel
         wide = dtypes.accumulator(call.dtype)
+        length = _HEADER.size + numel * wide.itemsize
+        # Posted first: gloo sends nothing until it hears that the receiver is ready.
+        receives = [
+            None if role is Role.GIVE else link.recv(inbox.whole, peer, Tag.TREE, length)
+            for (peer, role), inbox in zip(self._steps, self._inboxes, strict=True)
+        ]
         message, mine, theirs = self._views_for(wide, numel)
-        self._stamp += 1
-        stamp_at = _HEADER.size + numel * wide.itemsize
-        _STAMP.pack_into(self._outbox.memory, stamp_at, self._stamp)
         signature = call.signature.pack()
         op = ReduceOp.SUM if call.op is ReduceOp.MEAN else call.op
         # A reduction of one part is the cheapest copy.
@@ -121,11 +110,11 @@ class Tree:
         for (peer, role), inbox, receive, other in zip(
             self._steps, self._inboxes, receives, theirs, strict=True
         ):
-            _HEADER.pack_into(self._outbox.memory, 0, *signature, agreed, stamp_at)
+            _HEADER.pack_into(self._outbox.memory, 0, *signature, agreed)
             send = None if role is Role.TAKE else link.send(message, peer, Tag.TREE)
             if receive is not None:
-                link.receive_soon(receive, functools.partial(inbox.bears, self._stamp))
-                agreed &= _HEADER.unpack_from(inbox.memory)[:3] == (*signature, True)
+                link.wait([receive])
+                agreed &= _HEADER.unpack_from(inbox.memory) == (*signature, True)
             if send is not None:
                 link.settle(send)  # by now the peer is known to have posted its receive
             if agreed and numel and receive is not None:
@@ -147,7 +136,7 @@ class Tree:
                 self._views.clear()
             nbytes = numel * dtype.itemsize
             views = self._views[dtype, numel] = _Views(
-                self._outbox.whole[: _HEADER.size + nbytes + _STAMP.size],
+                self._outbox.whole[: _HEADER.size + nbytes],
                 self._outbox.payload(dtype, nbytes),
                 [inbox.payload(dtype, nbytes) for inbox in self._inboxes],
             )

@@ -1,49 +1,62 @@
-"""Runs calls that cannot be interrupted on another thread, so that the caller's wait can be."""
+"""Runs waits that cannot be interrupted on another thread, so that the caller's can be."""
 
+import ctypes
 import queue
 import threading
 from collections.abc import Callable
 
+from .tripwire import Tripwire
+
 TICK_SECONDS = 0.02
 
 
-class _Job:
+class Job:
     def __init__(self, work: Callable[[], object]) -> None:
-        self.work = work
-        self.error: BaseException | None = None
-        self.done = threading.Lock()
-        self.done.acquire()
+        self._work: Callable[[], object] | None = work
+        self._error: BaseException | None = None
+        self._word = ctypes.c_uint64()
+        self._tripwire = Tripwire(ctypes.addressof(self._word))
+        self._done = threading.Lock()
+        self._done.acquire()
 
-    def run(self) -> None:
+    def wait(self, tick: Callable[[], None], spin_seconds: float) -> None:
+        """Calls `tick` regularly until the work is done. If `tick` raises, the work goes on."""
+        self._tripwire.trips_within(spin_seconds)
+        while not self._done.acquire(timeout=TICK_SECONDS):
+            tick()
+        if self._error is not None:
+            raise self._error
+
+    def _run(self) -> None:
         try:
-            self.work()
+            assert self._work is not None
+            self._work()
         except BaseException as error:
-            self.error = error
-        self.done.release()
+            self._error = error
+        self._work = None  # an idle thread must not keep tensors alive
+        self._done.release()
+        self._tripwire.trip()
 
 
 class HelperThread:
     """A daemon, unlike an executor's threads: one stuck in gloo must not stop the exit."""
 
     def __init__(self) -> None:
-        self._running: tuple[threading.Thread, queue.SimpleQueue[_Job | None]] | None = None
+        self._running: tuple[threading.Thread, queue.SimpleQueue[Job | None]] | None = None
 
-    def run(self, work: Callable[[], object], tick: Callable[[], None]) -> None:
-        """Calls `tick` regularly until `work` is done. If `tick` raises, `work` goes on."""
+    def submit(self, work: Callable[[], object]) -> Job:
+        """Jobs run in the order given."""
         if self._running is None:
-            jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+            jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
             thread = threading.Thread(target=_serve, args=(jobs,), name="accel-gloo", daemon=True)
             thread.start()
             self._running = thread, jobs
-        job = _Job(work)
+        job = Job(work)
         self._running[1].put(job)
-        while not job.done.acquire(timeout=TICK_SECONDS):
-            tick()
-        if job.error is not None:
-            raise job.error
+        return job
 
     def stop(self, wait_seconds: float = 0.0) -> None:
-        """Ends the thread after its current job. The next `run` starts a new one."""
+        """Ends the thread after its jobs. The next `submit` starts a new one."""
         running, self._running = self._running, None
         if running is not None:
             running[1].put(None)
@@ -51,7 +64,6 @@ class HelperThread:
                 running[0].join(wait_seconds)
 
 
-def _serve(jobs: "queue.SimpleQueue[_Job | None]") -> None:
+def _serve(jobs: "queue.SimpleQueue[Job | None]") -> None:
     while (job := jobs.get()) is not None:
-        job.run()
-        del job  # an idle thread must not keep tensors alive
+        job._run()

@@ -3,10 +3,9 @@
 import contextlib
 import enum
 import json
-import os
 import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -18,8 +17,9 @@ from accel.errors import AccelError, PlatformError
 from accel.members import Members
 
 from .faults import Fault, fault_error
-from .helper_thread import TICK_SECONDS, HelperThread
+from .helper_thread import TICK_SECONDS, HelperThread, Job
 from .roll_call import RollCall
+from .tripwire import Tripwire
 
 
 class Tag(enum.IntEnum):
@@ -36,14 +36,14 @@ class Tag(enum.IntEnum):
 # When a wait of gloo's times out it closes every connection, before anyone can be told why.
 _NEVER = timedelta(days=3650)
 _GROUP_TIMEOUT = timedelta(0)
-_WATCH_SECONDS = 0.001
-_TICKS_PER_PROBE = 12
+_TICKS_BEFORE_PROBE = 25
 _RECORD_BYTES = 8192
 
 
 class Transfer(NamedTuple):
     work: Any
     peer: int
+    tripwire: Tripwire | None = None
 
 
 class _Failed(Exception):
@@ -70,6 +70,8 @@ class Link:
 
     def __init__(self, backend: Any, members: Members) -> None:
         self.members = members
+        #: How long a wait spins before it sleeps.
+        self.spin_seconds = 0.0
         self._backend = backend
         self._helper = HelperThread()
         self._roll_call = RollCall(backend, members, Tag.NOTICE)
@@ -111,40 +113,51 @@ class Link:
         except RuntimeError as error:
             raise _Failed(Fault.LOST, peer) from error
 
-    def recv(self, tensor: torch.Tensor, peer: int, tag: Tag) -> Transfer:
-        """The message may be shorter than `tensor`. If it is longer, gloo aborts the process."""
+    def recv(self, buffer: torch.Tensor, peer: int, tag: Tag, expected_bytes: int = 0) -> Transfer:
+        """The message may be shorter than `buffer`. If it is longer, gloo aborts the process.
+
+        With `expected_bytes`, the buffer may be written at once, and `wait` is quicker.
+        """
+        tripwire = None
+        if expected_bytes >= Tripwire.BYTES:
+            tripwire = Tripwire(buffer.data_ptr() + expected_bytes - Tripwire.BYTES)
         try:
-            return Transfer(self._backend.recv([tensor], peer, tag), peer)
+            return Transfer(self._backend.recv([buffer], peer, tag), peer, tripwire)
         except RuntimeError as error:
             raise _Failed(Fault.LOST, peer) from error
 
-    def block_on(self, transfers: Iterable[Transfer], limit: timedelta = _NEVER) -> None:
-        """gloo's own wait: for use within `supervise`."""
-        for transfer in transfers:
-            self._awaited = transfer
-            try:
-                transfer.work.wait(limit)
-            except RuntimeError as error:
-                raise _Failed(Fault.LOST, transfer.peer) from error
-        self._awaited = None
+    def wait(self, transfers: Sequence[Transfer]) -> None:
+        for done, transfer in enumerate(transfers):
+            if transfer.tripwire is None or not transfer.tripwire.trips_within(self.spin_seconds):
+                return self.join(self.wait_in_background(transfers[done:]))
+            self.settle(transfer)
 
-    def settle(self, transfer: Transfer) -> None:
-        """Ends a transfer that is known to be complete, or to need nothing more from the peer."""
-        self.block_on([transfer], _GROUP_TIMEOUT)
+    def settle(self, transfer: Transfer, limit: timedelta = _GROUP_TIMEOUT) -> None:
+        """gloo's own wait: for a transfer that is known to need nothing more from the peer."""
+        try:
+            transfer.work.wait(limit)
+        except RuntimeError as error:
+            raise _Failed(Fault.LOST, transfer.peer) from error
 
-    def supervise(self, work: Callable[[], object], *, probe: bool = False) -> None:
-        """Runs `work` on the helper thread, and gives up on Ctrl-C, a notice or the deadline.
+    def wait_in_background(self, transfers: Sequence[Transfer]) -> Job:
+        def block() -> None:
+            for transfer in transfers:
+                self._awaited = transfer
+                self.settle(transfer, _NEVER)
+            self._awaited = None
 
-        gloo does not wake a wait whose connection closes in the middle of its message. With
-        `probe`, a stalled wait is checked for that.
-        """
-        watched, since = None, 0.0
+        return self._helper.submit(block)
+
+    def join(self, job: Job) -> None:
+        """Waits for a background wait, and gives up on Ctrl-C, a notice or the deadline."""
+        watched, since, next_probe = None, 0.0, 0
 
         def tick() -> None:
-            nonlocal watched, since
+            nonlocal watched, since, next_probe
             awaited = self._awaited
             if awaited is not watched:
-                watched, since, self._ticks_waited = awaited, time.monotonic(), 0
+                watched, since = awaited, time.monotonic()
+                self._ticks_waited, next_probe = 0, _TICKS_BEFORE_PROBE
             if awaited is None:
                 return
             self._ticks_waited += 1
@@ -152,23 +165,13 @@ class Link:
                 raise _Failed(None, awaited.peer)
             if time.monotonic() - since > self.timeout():
                 raise _Failed(Fault.TIMED_OUT, awaited.peer)
-            if probe and self._ticks_waited % _TICKS_PER_PROBE == 0:
-                # Nothing is ever sent with this tag, but posting fails on a closed connection.
+            if self._ticks_waited == next_probe:
+                # gloo does not wake a wait whose connection closes in the middle of its message,
+                # but it does refuse a new receive. Each probe stays posted, so they thin out.
                 self.recv(self._probe, awaited.peer, Tag.PROBE)
+                next_probe *= 2
 
-        self._helper.run(work, tick)
-
-    def receive_soon(self, transfer: Transfer, has_arrived: Callable[[], bool]) -> None:
-        """Waits for a short message, sparing the two thread switches of `supervise` if it is quick.
-
-        gloo cannot be asked whether a receive is complete, so `has_arrived` looks at the buffer.
-        """
-        deadline = time.perf_counter() + _WATCH_SECONDS
-        while not has_arrived():
-            if time.perf_counter() > deadline:
-                return self.supervise(lambda: self.block_on([transfer]))
-            os.sched_yield()
-        self.settle(transfer)
+        job.wait(tick, self.spin_seconds)
 
     def gather(self, value: object) -> list[Any]:
         """Every rank's `value`, by way of JSON."""
@@ -179,7 +182,7 @@ class Link:
         inbox[self.members.rank, : len(record)] = outgoing
         transfers = [self.recv(inbox[peer], peer, Tag.GATHER) for peer in self.members.peers]
         transfers += [self.send(outgoing, peer, Tag.GATHER) for peer in self.members.peers]
-        self.supervise(lambda: self.block_on(transfers))
+        self.wait(transfers)
         return [json.loads(row.numpy().tobytes().rstrip(b"\0")) for row in inbox]
 
     def rest(self) -> None:
@@ -193,7 +196,7 @@ class Link:
         """
         for peer in self.members.peers:
             with contextlib.suppress(_Failed):
-                self.block_on([self.recv(self._probe, peer, Tag.PROBE)], timedelta(milliseconds=1))
+                self.settle(self.recv(self._probe, peer, Tag.PROBE), timedelta(milliseconds=1))
         self._helper.stop(wait_seconds=10 * TICK_SECONDS)
 
 

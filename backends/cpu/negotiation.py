@@ -1,7 +1,9 @@
 """Ranks agree, once per group, on which CPU reducers they all can run."""
 
 import contextlib
+import functools
 import logging
+import operator
 import os
 import socket
 from collections.abc import Sequence
@@ -14,6 +16,7 @@ from torch.distributed import ProcessGroup
 import accel
 from accel import settings
 from accel.errors import AccelError
+from accel.host import usable_cores
 from accel.members import Members
 from accel.reducer import Call, Reducer
 
@@ -87,7 +90,10 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
             f" cannot be used: {shm.reason}"
         )
     _report(shm, members)
-    return [_Unavailable("shm", shm.reason), GlooReducer(link, chunk_bytes, instruction_set)]
+    # gloo keeps a second thread of each rank busy.
+    crowded = _cores_per_rank(offers, offer.host) < 2
+    gloo = GlooReducer(link, chunk_bytes, crowded, instruction_set)
+    return [_Unavailable("shm", shm.reason), gloo]
 
 
 def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
@@ -105,7 +111,6 @@ def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
             segment = Segment.create()
         except OSError as failure:
             obstacle = f"cannot create shared memory: {failure}"
-    cores = 0 if obstacle else sum(1 << core for core in os.sched_getaffinity(0))
     offer = Offer(
         version=accel.__version__,
         error=error and error[:_LONGEST_REASON],
@@ -114,7 +119,7 @@ def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
         chunk_bytes=chunk_bytes,
         host=_host(),
         pid=os.getpid(),
-        cores=f"{cores:x}",
+        cores=f"{sum(1 << core for core in usable_cores()):x}",
         segment=segment.address if segment else None,
     )
     return offer, instruction_set, segment
@@ -125,6 +130,11 @@ def _host() -> str:
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text()
     return socket.gethostname()
+
+
+def _cores_per_rank(offers: Sequence[Offer], host: str) -> float:
+    masks = [int(offer.cores, 16) for offer in offers if offer.host == host]
+    return functools.reduce(operator.or_, masks).bit_count() / len(masks)
 
 
 def _check_versions(replies: Sequence[Sequence[Any]], members: Members) -> None:
@@ -155,16 +165,13 @@ def _try_shm(
     assert instruction_set is not None
     assert offers[0].segment is not None
     members = link.members
-    cores = 0
-    for offer in offers:
-        cores |= int(offer.cores, 16)
     others = [rank for rank, offer in enumerate(offers) if offer.pid != os.getpid()]
 
     reducer = problem = None
     try:
         segment = segment or Segment.open(Address(*offers[0].segment))
         watcher = Watcher(segment, members, others, link.timeout)
-        crowded = members.size > cores.bit_count()
+        crowded = _cores_per_rank(offers, offers[0].host) < 1
         reducer = ShmReducer(watcher, chunk_bytes, crowded, instruction_set)
     except OSError as failure:
         problem = f"cannot map rank 0's memory: {failure}"[:_LONGEST_REASON]

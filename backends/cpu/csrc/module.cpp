@@ -2,6 +2,9 @@
 // It links neither libtorch nor a particular Python, so one build serves them all.
 #include "binding.h"
 
+#include <sched.h>
+
+#include <chrono>
 #include <cstring>
 
 #include "float_mode.h"
@@ -83,6 +86,21 @@ PyObject* reduce(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* wait_for_change(PyObject*, PyObject* args) {
+  void* address;
+  unsigned long long old;
+  double seconds;
+  if (!PyArg_ParseTuple(args, "O&Kd", to_address, &address, &old, &seconds)) return nullptr;
+  // Only a hint, so it needs no ordering. The word may be unaligned.
+  const auto changed = [&] { return std::memcmp(address, &old, sizeof old) != 0; };
+  if (changed()) Py_RETURN_TRUE;
+  PyThreadState* thread = PyEval_SaveThread();
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
+  while (!changed() && std::chrono::steady_clock::now() < deadline) sched_yield();
+  PyEval_RestoreThread(thread);
+  return PyBool_FromLong(changed());
+}
+
 PyObject* segment_bytes(PyObject*, PyObject* args) {
   int size;
   Py_ssize_t chunk_bytes;
@@ -95,6 +113,7 @@ PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"kernel", kernel, METH_VARARGS, nullptr},
     {"reduce", reduce, METH_VARARGS, nullptr},
+    {"wait_for_change", wait_for_change, METH_VARARGS, nullptr},
     {"segment_bytes", segment_bytes, METH_VARARGS, nullptr},
     {},
 };
