@@ -239,7 +239,7 @@ def reduce_by_the_shortcut(rank, dlpack):
     reference.assert_same_bits(shortcut(mine.detach(), "sum", None, False), right)
     assert shortcut(mine, accel.ReduceOp.SUM, True, True) is mine
     reference.assert_same_bits(mine, right)
-    for unusual in (mine[::2], mine.mT, torch._neg_view(mine), mine.to("meta"), mine.to_sparse()):
+    for unusual in (mine[::2], mine.transpose(0, 2), torch._neg_view(mine), mine.to("meta"), mine.to_sparse()):
         assert shortcut(unusual.detach(), "sum", None, True) is None
 
 
