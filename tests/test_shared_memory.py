@@ -137,7 +137,9 @@ def forbid_memfd(rank):
     def fail(*_):
         raise OSError(errno.EPERM, "Operation not permitted")
 
-    os.memfd_create = fail
+    from accel.backends.cpu import _native
+
+    _native.memfd_create = fail
 
 
 def ask_for_gloo(rank):

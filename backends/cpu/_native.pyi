@@ -17,6 +17,9 @@ def reduce(kernel: Kernel, sources: list[int], out: int, nbytes: int, /) -> None
 def wait_for_change(address: int, old: int, seconds: float, /) -> bool:
     """Spins, without the GIL, until the 64-bit word at `address` is not `old` or time is up."""
 
+def memfd_create(name: str, /) -> int:
+    """As `os.memfd_create`, which a Python built against an old C library, as conda's, lacks."""
+
 def segment_bytes(size: int, chunk_bytes: int, /) -> int: ...
 
 class Watcher(Protocol):

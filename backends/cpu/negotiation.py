@@ -66,17 +66,32 @@ class _Unavailable(Reducer):
         raise AccelError(self._reason)
 
 
+class _Impasse(AccelError):
+    """Raised by all ranks at the same point, so that they stay in step."""
+
+
 def negotiate(group: ProcessGroup) -> list[Reducer]:
-    """Every decision is made from all ranks' offers, so all ranks make the same one."""
     link = Link.of(group)
+    with link:
+        try:
+            outcome: list[Reducer] | AccelError = _agree(link)
+        except _Impasse as impasse:
+            outcome = AccelError(str(impasse), impasse.ranks)
+    link.rest()
+    if isinstance(outcome, AccelError):
+        raise outcome
+    return outcome
+
+
+def _agree(link: Link) -> list[Reducer]:
+    """Every decision is made from all ranks' offers, so all ranks make the same one."""
     members = link.members
     offer, instruction_set, segment = _make_offer(members.rank)
-    with link:
-        replies = link.gather(offer)
+    replies = link.gather(offer)
     _check_versions(replies, members)
     offers = [Offer(*reply) for reply in replies]
     if errors := _summarise([offer.error for offer in offers], members):
-        raise AccelError(errors, (rank for rank, offer in enumerate(offers) if offer.error))
+        raise _Impasse(errors, (rank for rank, offer in enumerate(offers) if offer.error))
     chunk_bytes = min((offer.chunk_bytes for offer in offers if offer.chunk_bytes), default=None)
 
     shm = _rule_out_shm(offers, members) or _try_shm(
@@ -85,7 +100,7 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
     if not isinstance(shm, _Fallback):
         return [shm]
     if insisting := [rank for rank, offer in enumerate(offers) if offer.transport == "shm"]:
-        raise AccelError(
+        raise _Impasse(
             f"ACCEL_CPU_TRANSPORT=shm is set on {members.name(insisting)}, but shared memory"
             f" cannot be used: {shm.reason}"
         )
@@ -140,7 +155,7 @@ def _cores_per_rank(offers: Sequence[Offer], host: str) -> float:
 def _check_versions(replies: Sequence[Sequence[Any]], members: Members) -> None:
     versions = [f"accel {reply[0]}" for reply in replies]
     if len(set(versions)) > 1:
-        raise AccelError(f"ranks run different versions: {_summarise(versions, members)}")
+        raise _Impasse(f"ranks run different versions: {_summarise(versions, members)}")
 
 
 def _rule_out_shm(offers: Sequence[Offer], members: Members) -> _Fallback | None:
@@ -175,9 +190,7 @@ def _try_shm(
         reducer = ShmReducer(watcher, chunk_bytes, crowded, instruction_set)
     except OSError as failure:
         problem = f"cannot map rank 0's memory: {failure}"[:_LONGEST_REASON]
-    with link:
-        problems = _summarise(link.gather(problem), members)
-    link.rest()
+    problems = _summarise(link.gather(problem), members)
     return _Fallback(problems, True) if problems or reducer is None else reducer
 
 

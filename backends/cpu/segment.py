@@ -33,8 +33,10 @@ class Segment:
 
     @classmethod
     def create(cls) -> "Segment":
+        from ._native import memfd_create  # the extension may be missing
+
         name = f"accel-{secrets.token_hex(16)}"
-        segment = cls(os.memfd_create(name), name)
+        segment = cls(memfd_create(name), name)
         os.fchmod(segment._fd, 0o600)
         return segment
 

@@ -3,6 +3,8 @@
 #include "binding.h"
 
 #include <sched.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #include <chrono>
 #include <cstring>
@@ -101,6 +103,14 @@ PyObject* wait_for_change(PyObject*, PyObject* args) {
   return PyBool_FromLong(changed());
 }
 
+PyObject* memfd_create(PyObject*, PyObject* args) {
+  const char* name;
+  if (!PyArg_ParseTuple(args, "s", &name)) return nullptr;
+  constexpr unsigned kCloseOnExec = 1;
+  const long fd = syscall(SYS_memfd_create, name, kCloseOnExec);
+  return fd < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(fd);
+}
+
 PyObject* segment_bytes(PyObject*, PyObject* args) {
   int size;
   Py_ssize_t chunk_bytes;
@@ -114,6 +124,7 @@ PyMethodDef functions[] = {
     {"kernel", kernel, METH_VARARGS, nullptr},
     {"reduce", reduce, METH_VARARGS, nullptr},
     {"wait_for_change", wait_for_change, METH_VARARGS, nullptr},
+    {"memfd_create", memfd_create, METH_VARARGS, nullptr},
     {"segment_bytes", segment_bytes, METH_VARARGS, nullptr},
     {},
 };
