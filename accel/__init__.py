@@ -2,6 +2,8 @@
 
 import importlib as _importlib
 
+from . import forks as _forks  # noqa: F401 - installs a hook
+
 __version__ = "0.1.0"
 
 # Importing typing alone would double the time that `import accel` takes.

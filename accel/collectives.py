@@ -9,9 +9,9 @@ from torch.distributed import ProcessGroup
 from . import arguments, arrays, nesting, scalars
 from .arguments import OpLike
 from .ops import ReduceOp
-from .reduction import Reduction, withdraw
-from .routing import Explanation, route_for, routes
-from .torch_internals import default_group
+from .reduction import Preparing, Reduction
+from .routing import Explanation, Route, route_for, routes
+from .torch_internals import default_group, untraced
 
 Data = TypeVar("Data")
 Writable = TypeVar("Writable", bound=torch.Tensor | arrays.Array)
@@ -32,16 +32,9 @@ def all_reduce(
     """
     route = routes.get(id(default_group() if group is None else group)) or route_for(group)
     result: Any = route.shortcut(data, op, deterministic, False)
-    if result is not None:
-        return result  # type: ignore[no-any-return]
-    with route.lock:
-        try:
-            reduction = Reduction(route, *_options(op, deterministic))
-            operands = [_operand(leaf, reduction.op) for leaf in nesting.leaves(data)]
-        except (TypeError, ValueError):
-            withdraw(route)
-            raise
-        return _reduce_leaves(reduction, data, operands)
+    if result is None:
+        result = untraced(_all_reduce)(route, data, op, deterministic)
+    return result  # type: ignore[no-any-return]
 
 
 def all_reduce_(
@@ -56,18 +49,8 @@ def all_reduce_(
     Autograd does not track it, but sees that the tensor has changed.
     """
     route = routes.get(id(default_group() if group is None else group)) or route_for(group)
-    if route.shortcut(tensor, op, deterministic, True) is not None:
-        return tensor
-    with route.lock:
-        try:
-            reduction = Reduction(route, *_options(op, deterministic))
-            target = _target(tensor, reduction.op)
-        except (TypeError, ValueError):
-            withdraw(route)
-            raise
-        reduction.in_place(target)
-    if isinstance(tensor, np.ndarray):
-        arrays.write_back(target, tensor)
+    if route.shortcut(tensor, op, deterministic, True) is None:
+        untraced(_all_reduce_in_place)(route, tensor, op, deterministic)
     return tensor
 
 
@@ -89,6 +72,26 @@ def explain(
             raise TypeError("explain takes one tensor, array or number at a time")
         operand = _operand(data, reduction.op)
         return reduction.explain(operand if isinstance(operand, torch.Tensor) else [operand])
+
+
+def _all_reduce(route: Route, data: Data, op: OpLike, deterministic: bool | None) -> Data:
+    with route.lock:
+        with Preparing(route):
+            reduction = Reduction(route, *_options(op, deterministic))
+            operands = [_operand(leaf, reduction.op) for leaf in nesting.leaves(data)]
+        return _reduce_leaves(reduction, data, operands)
+
+
+def _all_reduce_in_place(
+    route: Route, data: object, op: OpLike, deterministic: bool | None
+) -> None:
+    with route.lock:
+        with Preparing(route):
+            reduction = Reduction(route, *_options(op, deterministic))
+            target = _target(data, reduction.op)
+        reduction.in_place(target)
+    if isinstance(data, np.ndarray):
+        arrays.write_back(target, data)
 
 
 def _options(op: OpLike, deterministic: bool | None) -> tuple[ReduceOp, bool]:
@@ -134,10 +137,10 @@ def _reduce_leaves(
 ) -> Data:
     """One call for all the numbers, then one per tensor."""
     kinds = "".join("t" if isinstance(operand, torch.Tensor) else "n" for operand in operands)
-    reduction = reduction._replace(layout=nesting.digest(data, kinds))
+    parts = (reduction._replace(layout=digest) for digest in nesting.digests(data, kinds))
     numbers = [operand for operand in operands if not isinstance(operand, torch.Tensor)]
     # An empty list is a call too, which the peers must have made.
-    reduced_numbers = iter(reduction.of_numbers(numbers) if numbers or not operands else ())
+    reduced_numbers = iter(next(parts).of_numbers(numbers) if numbers or not operands else ())
 
     results: list[object] = []
     for leaf, operand in zip(nesting.leaves(data), operands, strict=True):
@@ -145,8 +148,8 @@ def _reduce_leaves(
             number = next(reduced_numbers)
             results.append(np.asarray(number)[()] if isinstance(leaf, np.generic) else number)
         elif isinstance(leaf, torch.Tensor):
-            results.append(reduction.of_tensor(operand))
+            results.append(next(parts).of_tensor(operand))
         else:
-            results.append(arrays.from_tensor(reduction.of_tensor(operand), like=leaf))
+            results.append(arrays.from_tensor(next(parts).of_tensor(operand), like=leaf))
     rebuilt: Data = nesting.rebuild(data, iter(results))
     return rebuilt

@@ -34,17 +34,21 @@ def launch_info() -> LaunchInfo:
     rank = rank or 0
     if rank >= world_size:
         raise AccelError(f"RANK={rank} must be less than WORLD_SIZE={world_size}")
-    local_rank = _integer("LOCAL_RANK", least=0)
     return LaunchInfo(
         rank=rank,
         world_size=world_size,
-        local_rank=rank if local_rank is None else local_rank,
+        local_rank=announced_local_rank(default=rank),
         local_world_size=_integer("LOCAL_WORLD_SIZE", least=1),
         master_addr=os.environ.get("MASTER_ADDR") or None,
         master_port=_integer("MASTER_PORT", least=0),
         serves_store=os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True",
         attempt=os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"),
     )
+
+
+def announced_local_rank(default: int) -> int:
+    local_rank = _integer("LOCAL_RANK", least=0)
+    return default if local_rank is None else local_rank
 
 
 def launch_environment(rank: int, world_size: int, host: str, port: int) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Lists and tuples of values, taken apart and put together again."""
 
+import itertools
 import zlib
 from collections.abc import Iterator
 from typing import Any
@@ -19,11 +20,15 @@ def rebuild(data: Any, results: Iterator[Any]) -> Any:
     return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
 
 
-def digest(data: object, kinds: str) -> int:
-    """A 32-bit digest of the structure and of `kinds`, a letter per leaf. Zero for a lone leaf."""
+def digests(data: object, kinds: str) -> Iterator[int]:
+    """A 32-bit digest for each exchange, of the structure and of `kinds`, a letter per leaf.
+
+    Zero for a lone leaf.
+    """
     if not isinstance(data, list | tuple):
-        return 0
-    return zlib.crc32((_outline(data) + kinds).encode()) | 1
+        return itertools.repeat(0)
+    whole = zlib.crc32((_outline(data) + kinds).encode())
+    return (zlib.crc32(b"%d" % index, whole) | 1 for index in itertools.count())
 
 
 def _outline(data: object) -> str:

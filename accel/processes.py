@@ -1,10 +1,11 @@
 """Running a function on several ranks of this host."""
 
 import contextlib
+import io
 import multiprocessing
 import os
-import pickle
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -17,7 +18,7 @@ from typing import Any, TypeVar
 import torch
 
 from . import network, rendezvous, runtime
-from .errors import AccelError, CollectiveTimeoutError, PeerLostError
+from .errors import AccelError, CollectiveMismatchError, CollectiveTimeoutError, PeerLostError
 from .launcher import launch_environment
 from .members import check_whole_number
 
@@ -25,7 +26,6 @@ T = TypeVar("T")
 
 # After one rank fails, how long the others have to report. One of them may be the cause.
 _GRACE_SECONDS = 1.0
-_EXIT_SECONDS = 10.0
 
 
 @dataclass
@@ -46,7 +46,7 @@ def spawn(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
     if not callable(fn):
         raise TypeError(f"spawn takes a function first, not {fn!r}")
     try:
-        job = pickle.dumps((fn, args))
+        job = _dump((fn, args))
     except Exception as error:
         raise TypeError(
             f"spawn needs a module-level function and picklable arguments: {error}"
@@ -59,16 +59,20 @@ def spawn(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
     pipes: list[Connection] = []
     try:
         for rank in range(world_size):
-            ours, theirs = starter.Pipe(duplex=False)
+            ours, theirs = starter.Pipe()
             pipes.append(ours)
             environment = launch_environment(rank, world_size, network.LOOPBACK, server.port)
-            process = starter.Process(target=_run_rank, args=(job, environment, theirs))
+            process = starter.Process(target=_run_rank, args=(environment, theirs))
             with theirs:
                 process.start()
             processes.append(process)
+        # Not as an argument: start() would block for ever on a large one if the rank died early.
+        for pipe in pipes:
+            with contextlib.suppress(OSError):
+                pipe.send_bytes(job)
         results = _collect(processes, pipes)
         for started in processes:
-            started.join(_EXIT_SECONDS)
+            started.join()
         return results
     finally:
         for started in processes:
@@ -99,14 +103,14 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> l
     culprit = min(failures, key=lambda rank: failures[rank].secondary)
     cause = None
     with contextlib.suppress(Exception):  # many exceptions do not survive pickling
-        cause = pickle.loads(failures[culprit].pickled_error)
+        cause = _load(failures[culprit].pickled_error)
     raise AccelError(f"rank {culprit} {failures[culprit].summary}", [culprit]) from cause
 
 
 def _receive(process: BaseProcess, pipe: Connection) -> Any:
     with contextlib.suppress(EOFError, OSError):
         if pipe.poll():
-            return pickle.loads(pipe.recv_bytes())
+            return _load(pipe.recv_bytes())
     process.join(_GRACE_SECONDS)
     code = process.exitcode
     if code is not None and code < 0:
@@ -114,23 +118,39 @@ def _receive(process: BaseProcess, pipe: Connection) -> Any:
     return _Failure(f"exited with code {code} before it returned a result")
 
 
-def _run_rank(job: bytes, environment: Mapping[str, str], pipe: Connection) -> None:
+def _run_rank(environment: Mapping[str, str], pipe: Connection) -> None:
     os.environ.update(environment)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(environment["WORLD_SIZE"])))
     try:
-        fn, args = pickle.loads(job)
-        # Plain pickle: multiprocessing's would lend a tensor's memory, which ends with this rank.
-        outcome = pickle.dumps(fn(runtime.init(), *args))
+        fn, args = _load(pipe.recv_bytes())
+        outcome = _dump(fn(runtime.init(), *args))
     except BaseException as error:
         failure = _Failure(f"failed:\n\n{traceback.format_exc()}")
-        failure.secondary = isinstance(error, PeerLostError | CollectiveTimeoutError)
+        failure.secondary = isinstance(
+            error, CollectiveMismatchError | CollectiveTimeoutError | PeerLostError
+        )
         with contextlib.suppress(Exception):
-            failure.pickled_error = pickle.dumps(error)
-        outcome = pickle.dumps(failure)
+            failure.pickled_error = _dump(error)
+        outcome = _dump(failure)
+    # The parent may end this process as soon as it hears of a failure.
+    sys.stdout.flush()
+    sys.stderr.flush()
     pipe.send_bytes(outcome)
     runtime.shutdown()
+
+
+def _dump(value: object) -> bytes:
+    """multiprocessing would only lend a tensor's memory, and plain pickle fails on float8."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def _load(data: bytes) -> Any:
+    """Only ever given what a parent and its own children send each other."""
+    return torch.load(io.BytesIO(data), weights_only=False)
 
 
 def _exit_with_parent() -> None:

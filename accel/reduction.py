@@ -1,5 +1,6 @@
 """Brings checked tensors and numbers into the form that reducers serve, and back."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,14 +32,17 @@ class Reduction(NamedTuple):
         call = self._call(tensor)
         if is_integer_mean(tensor.dtype, self.op):
             return self._integer_mean(call, tensor)
-        result = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-        self._run(call, _flat(_dense(tensor), call.dtype), _flat(result, call.dtype))
+        with Preparing(self.route):
+            result = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+            source, out = _flat(_dense(tensor), call.dtype), _flat(result, call.dtype)
+        self._run(call, source, out)
         return result
 
     def in_place(self, tensor: torch.Tensor) -> None:
         call = self._call(tensor)
-        dense = _dense(tensor)
-        flat = _flat(dense, call.dtype)
+        with Preparing(self.route):
+            dense = _dense(tensor)
+            flat = _flat(dense, call.dtype)
         self._run(call, flat, flat)
         if dense is not tensor:
             # Inference mode lets this write to any tensor, as the reducers' own stores do.
@@ -80,10 +84,11 @@ class Reduction(NamedTuple):
 
     def _integer_mean(self, call: Call, tensor: torch.Tensor) -> torch.Tensor:
         """The exact sum, rounded to float64 and divided. 64-bit values are summed in halves."""
-        values = tensor.reshape(-1).to(torch.int64, copy=True)
-        if tensor.dtype.itemsize == 8:
-            high = values >> 32 if tensor.dtype.is_signed else values >> 32 & 0xFFFFFFFF
-            values = torch.cat([values & 0xFFFFFFFF, high])
+        with Preparing(self.route):
+            values = tensor.reshape(-1).to(torch.int64, copy=True)
+            if tensor.dtype.itemsize == 8:
+                high = values >> 32 if tensor.dtype.is_signed else values >> 32 & 0xFFFFFFFF
+                values = torch.cat([values & 0xFFFFFFFF, high])
         self._run(call, values, values)
 
         halves = values.view(2 if tensor.dtype.itemsize == 8 else 1, tensor.numel())
@@ -95,17 +100,24 @@ class Reduction(NamedTuple):
         return torch.cat(means).view(tensor.shape)
 
 
-def withdraw(route: Route) -> None:
-    """Tells the peers that this rank's arguments are bad.
+class Preparing:
+    """Around the work before an exchange. If that raises, tells the peers.
 
-    Otherwise they would wait for it, and then pair their call with its next one.
+    Otherwise they would wait for this rank, and then pair their call with its next one.
     """
-    call = Call(ReduceOp.SUM, torch.int64, 0, False, REFUSAL)
-    try:
-        route.choose(call, "cpu")[0].all_reduce(call, _EMPTY, _EMPTY)
-    except AccelError:
-        # The caller's own error is the more useful one, and a lost peer is reported again.
-        return
+
+    def __init__(self, route: Route) -> None:
+        self._route = route
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, Exception):
+            call = Call(ReduceOp.SUM, torch.int64, 0, False, REFUSAL)
+            # This rank's own error is the more useful one, and a lost peer is reported again.
+            with contextlib.suppress(AccelError):
+                self._route.choose(call, "cpu")[0].all_reduce(call, _EMPTY, _EMPTY)
 
 
 class _Tracked(torch.autograd.Function):
@@ -120,7 +132,7 @@ class _Tracked(torch.autograd.Function):
         if reduction.op in (ReduceOp.MAX, ReduceOp.MIN):
             raise AccelError(f"all_reduce with {reduction.op.name} has no gradient")
         with reduction.route.lock:
-            return reduction.of_tensor(gradient), None
+            return reduction.of_tensor(gradient.to_dense()), None
 
 
 _EMPTY = torch.empty(0, dtype=torch.int64, device="cpu")

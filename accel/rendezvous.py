@@ -1,5 +1,6 @@
 """Ranks find each other through a TCP store, with a deadline, and name those that are missing."""
 
+import contextlib
 import functools
 import socket
 import time
@@ -52,20 +53,27 @@ def join(host: str, port: int, rank: int, size: int, timeout: timedelta, prefix:
             )
         time.sleep(_POLL_SECONDS)
 
-    missing = list(range(size))
+    missing = unseen = list(range(size))
     try:
-        while missing := [peer for peer in missing if not store.check([_joined(peer)])]:
+        while missing := _not_joined(store, size):
+            # Ranks that came and then gave up waiting are not the cause.
+            unseen = [peer for peer in unseen if peer in missing] or missing
             if time.monotonic() > deadline:
                 raise CollectiveTimeoutError(
-                    f"{name_ranks(missing)} did not join at {where}"
+                    f"{name_ranks(unseen)} did not join at {where}"
                     f" within {timeout.total_seconds():g} s",
-                    missing,
+                    unseen,
                 )
             time.sleep(_POLL_SECONDS)
     except dist.DistError as error:
         raise PeerLostError(
-            f"the rendezvous at {where} closed before {name_ranks(missing)} joined", missing
+            f"the rendezvous at {where} closed before {name_ranks(unseen)} joined", unseen
         ) from error
+    finally:
+        if missing:
+            # Withdraw, so that the others do not count on this rank, and it can try again.
+            with contextlib.suppress(dist.DistError):
+                store.delete_key(_joined(rank))
     return store
 
 
@@ -92,6 +100,12 @@ def _enter(
     except (OSError, dist.DistError):
         return None
     return store
+
+
+def _not_joined(store: dist.Store, size: int) -> list[int]:
+    if store.check([_joined(peer) for peer in range(size)]):
+        return []
+    return [peer for peer in range(size) if not store.check([_joined(peer)])]
 
 
 def _joined(rank: int) -> str:

@@ -3,14 +3,14 @@
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from . import registry, torch_internals
+from . import forks, registry, torch_internals
 from .errors import AccelError, PlatformError
 from .launcher import launch_info
 from .reducer import Call, Reducer, Shortcut
@@ -50,6 +50,8 @@ class Route:
         #: Held around all but the shortcut, so that threads take turns.
         self.lock = threading.RLock()
         self.shortcut: Shortcut = _no_shortcut
+        #: Called once, when the group is destroyed.
+        self.on_destroy: list[Callable[[], None]] = []
         self._group = None if group is None else weakref.ref(group)
         self._reducers: dict[str, Sequence[Reducer]] = {}
         self._closed: str | None = None
@@ -95,8 +97,17 @@ class Route:
             for reducer in self._reducers.popitem()[1]:
                 reducer.close()
 
-    def close(self, reason: str = "this group was destroyed") -> None:
-        self._closed = reason
+    def close(self) -> None:
+        self._closed = self._closed or "this group was destroyed"
+        self.release()
+        while self.on_destroy:
+            self.on_destroy.pop()()
+
+    def disown(self) -> None:
+        """A forked child, such as a DataLoader's worker, must not pass for its parent's rank."""
+        self.lock = threading.RLock()
+        self._closed = "this process was forked from a rank, and cannot use that rank's group"
+        self.on_destroy.clear()
         self.release()
 
 
@@ -129,6 +140,8 @@ def _add_route(group: ProcessGroup) -> Route:
     with _routes_lock:
         if id(group) not in routes:
             route = routes[id(group)] = Route(group)
+            if torch_internals.is_in_world(group) and dist.group.WORLD is forks.inherited_world:
+                route.disown()
             torch_internals.call_on_destroy(group, route.close)
             weakref.finalize(group, _drop_route, id(group)).atexit = False
         return routes[id(group)]
@@ -147,13 +160,11 @@ def release_world() -> None:
 
 
 def _disown_after_fork() -> None:
-    """A forked child, such as a DataLoader's worker, must not pass for its parent's rank."""
     global _routes_lock
     _routes_lock = threading.RLock()
     _ALONE.lock = threading.RLock()
     for route in list(routes.values()):
-        route.lock = threading.RLock()
-        route.close("this process was forked from a rank, and cannot use that rank's group")
+        route.disown()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -3,7 +3,6 @@
 import atexit
 import itertools
 import os
-import weakref
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -13,7 +12,7 @@ import torch.distributed as dist
 
 from . import network, rendezvous, routing, torch_internals
 from .errors import AccelError
-from .launcher import LaunchInfo, launch_info
+from .launcher import LaunchInfo, announced_local_rank, launch_info
 from .members import DEFAULT_TIMEOUT, parse_timeout
 from .platform import Platform
 from .registry import current_platform
@@ -33,7 +32,6 @@ class Context:
 @dataclass
 class _State:
     context: Context
-    world: "weakref.ref[dist.ProcessGroup]"
     owns_world: bool
     #: The rendezvous store, on the rank that serves it.
     server: dist.TCPStore | None
@@ -55,14 +53,13 @@ def init(timeout: float | timedelta | None = None) -> Context:
     """
     global _state
     limit = None if timeout is None else parse_timeout(timeout)
-    if _state is not None and not _world_is_current(_state):
-        shutdown()
     if _state is None:
         _state = _start(limit)
         try:
+            route = routing.route_for(None)
+            route.on_destroy.append(_forget)
             _apply_timeout(_state, limit)
             # Now, while all ranks are here: later, explain() works on one rank alone.
-            route = routing.route_for(None)
             with route.lock:
                 route.reducers(_state.context.device.type)
         except BaseException:
@@ -78,12 +75,10 @@ def shutdown() -> None:
 
     Destroys the world if `init` made it. Stateless groups are left alone.
     """
-    global _state
-    state, _state = _state, None
-    routing.release_world()
-    network.confine({})
-    if state is not None and state.owns_world and _world_is_current(state):
+    if _state is not None and _state.owns_world:
         dist.destroy_process_group()
+    routing.release_world()
+    _forget()
 
 
 def timeout_seconds(backend: Any) -> float:
@@ -94,32 +89,34 @@ def timeout_seconds(backend: Any) -> float:
     return timeout.total_seconds()
 
 
-def _world_is_current(state: _State) -> bool:
-    return dist.is_initialized() and state.world() is dist.GroupMember.WORLD
+def _forget() -> None:
+    global _state
+    _state = None
+    network.confine({})
 
 
 def _apply_timeout(state: _State, timeout: timedelta | None) -> None:
-    world = state.world()
-    if timeout is not None and world is not None:
+    if timeout is not None:
         state.timeout = timeout
-        torch_internals.set_timeout(world, timeout)
+        torch_internals.set_world_timeout(timeout)
 
 
 def _start(timeout: timedelta | None) -> _State:
     platform = current_platform()
-    launch = launch_info()
     adopted = dist.is_initialized()
-    # A world made without a launcher has only its own ranks to go by.
-    local_rank = dist.get_rank() if adopted and launch.world_size == 1 else launch.local_rank
-    device = platform.set_device(local_rank)
     server = None
-    if not adopted:
+    if adopted:
+        # Its ranks may have come from arguments, with only some of a launcher's variables set.
+        local_rank = announced_local_rank(default=dist.get_rank())
+        device = platform.set_device(local_rank)
+    else:
+        launch = launch_info()
+        local_rank = launch.local_rank
+        device = platform.set_device(local_rank)
         timeout = timeout or DEFAULT_TIMEOUT
         server = _create_world(platform, launch, timeout)
     context = Context(dist.get_rank(), dist.get_world_size(), local_rank, device, platform)
-    world = dist.GroupMember.WORLD
-    assert world is not None
-    return _State(context, weakref.ref(world), not adopted, server, timeout, os.getpid())
+    return _State(context, not adopted, server, timeout, os.getpid())
 
 
 def _create_world(

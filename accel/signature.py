@@ -20,7 +20,7 @@ class Signature(NamedTuple):
     #: A dtype's name, or NUMBERS.
     kind: str
     numel: int
-    #: For part of a list or tuple, a 32-bit digest of the whole.
+    #: For part of a list or tuple, a 32-bit digest of the whole and of its place in it.
     layout: int = 0
 
     def pack(self) -> tuple[int, int]:
@@ -33,9 +33,9 @@ class Signature(NamedTuple):
 
     def __str__(self) -> str:
         if self.kind == _REFUSED:
-            return "all_reduce with a bad argument; see the error raised there"
+            return "all_reduce with a bad argument, or no memory for it; see the error raised there"
         elements = f"{self.numel} element{'' if self.numel == 1 else 's'}"
-        within = f", in a list or tuple with layout {self.layout:08x}" if self.layout else ""
+        within = f", as part {self.layout:08x} of a list or tuple" if self.layout else ""
         return f"all_reduce {self.op.name} of {self.kind}, {elements}{within}"
 
 

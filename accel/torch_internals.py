@@ -1,19 +1,32 @@
 """Every use of a private torch API."""
 
 import functools
+import sys
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, distributed_c10d
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_untraced: dict[object, object] = {}
 
 #: Takes a tuple of tensors. The public `increment_version` costs twice as much.
 bump_versions = torch._C._increment_version
 
 #: `dist.group.WORLD`, without the two Python calls behind that.
 default_group = functools.partial(getattr, distributed_c10d._world, "_default_pg")
+
+
+def untraced(function: Function) -> Function:
+    """`function`, kept from torch.compile, without the seconds it takes to import the compiler."""
+    if "torch._dynamo" not in sys.modules:
+        return function
+    if function not in _untraced:
+        _untraced[function] = torch.compiler.disable(function)
+    return cast(Function, _untraced[function])
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
@@ -42,8 +55,8 @@ def timeout_of(backend: Any) -> timedelta:
     return getattr(options, "_timeout", dist.default_pg_timeout)
 
 
-def set_timeout(group: ProcessGroup, timeout: timedelta) -> None:
-    distributed_c10d._set_pg_timeout(timeout, group)
+def set_world_timeout(timeout: timedelta) -> None:
+    distributed_c10d._set_pg_timeout(timeout)
 
 
 def assemble_group(store: dist.Store, backend: Any, name: str, device_type: str) -> ProcessGroup:

@@ -18,10 +18,11 @@ def still_works(rank):
 def reduce_expecting_mismatch(rank, calls):
     numel, dtype, op = calls[rank]
     tensor = (torch.arange(numel) + rank).to(dtype)
-    before = tensor.clone()
+    before, version = tensor.clone(), tensor._version
     with pytest.raises(accel.CollectiveMismatchError) as caught:
         accel.all_reduce_(tensor, op)
     assert torch.equal(tensor, before)
+    assert tensor._version == version
     return caught.value
 
 
@@ -119,6 +120,7 @@ BAD_CALLS = {
     "meta device": (TypeError, lambda: accel.all_reduce(torch.ones(4, device="meta"))),
     "freed": (ValueError, lambda: accel.all_reduce_(freed())),
     "share memory": (ValueError, lambda: accel.all_reduce_(torch.ones(1).expand(4))),
+    "allocate": (RuntimeError, lambda: accel.all_reduce(torch.ones(1).expand(2**55))),
     "NumPy dtype object": (TypeError, lambda: accel.all_reduce(np.array([None]))),
     "masked": (TypeError, lambda: accel.all_reduce(np.ma.ones(4))),
     "read-only": (ValueError, lambda: accel.all_reduce_(read_only())),

@@ -237,3 +237,33 @@ def reduce_in_a_forked_child(rank):
 
 def test_a_forked_child_cannot_pass_for_its_parent(pair):
     assert pair.run(reduce_in_a_forked_child) == [(7, 2), (7, 2)]
+
+
+def test_a_forked_child_cannot_be_the_first_to_use_a_group():
+    with Ranks(2) as ranks:
+        ranks.run(make_subgroup, [0, 1])
+        assert ranks.run(reduce_in_a_forked_child) == [(7, 2), (7, 2)]
+
+
+def test_a_dead_rank_is_blamed_rather_than_a_late_one(transport):
+    with Ranks(3, transport) as ranks:
+        ranks.run(shorten_timeout)
+        ranks.start(reduce_once, on=[0])
+        time.sleep(0.3)
+        ranks.signal(2, signal.SIGKILL)
+        assert_blamed(ranks, [0], accel.PeerLostError, 2)
+        ranks.start(reduce_once, on=[1])
+        assert_blamed(ranks, [1], accel.PeerLostError, 2)
+
+
+def destroy_subgroup(rank):
+    accel.destroy_group(_kept["group"])
+
+
+def test_a_rank_that_destroyed_a_group_that_it_still_holds_is_named(transport):
+    with Ranks(2, transport) as ranks:
+        ranks.run(make_subgroup, [0, 1])
+        ranks.run(reduce_once)
+        ranks.run(destroy_subgroup, on=[1])
+        ranks.start(reduce_once, on=[0])
+        assert_blamed(ranks, [0], accel.PeerLostError, 1)

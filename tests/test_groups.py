@@ -225,3 +225,13 @@ def test_stateless_group_checks_its_arguments(change, error, message):
         accel.stateless_group(
             **{"host": "localhost", "port": 1, "rank": 0, "world_size": 2} | change
         )
+
+
+def test_a_rank_may_give_up_joining_and_try_again():
+    port, claims = accel.find_available_port(), [(rank, 3) for rank in range(3)]
+    with Ranks(3, init=False) as ranks:
+        ranks.start(join_as, port, claims, 60, on=[0])
+        (error,) = ranks.errors(join_as, port, claims, 1, on=[1])
+        assert isinstance(error, accel.CollectiveTimeoutError)
+        ranks.start(join_as, port, claims, 60, on=[1, 2])
+        assert [outcome.trace for outcome in ranks.outcomes()] == [""] * 3

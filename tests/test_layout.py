@@ -52,7 +52,7 @@ def test_settings_are_read_in_one_module_and_documented():
 
 def test_every_public_name_loads_and_is_typed_and_documented():
     typed = {name.rpartition(".")[2] for name in imports(ROOT / "accel/__init__.py")}
-    assert typed - {"importlib"} == set(accel.__all__)
+    assert typed - {"importlib", "forks"} == set(accel.__all__)
     manual = (ROOT / "docs/api.md").read_text()
     for name in accel.__all__:
         assert getattr(accel, name).__name__ == name

@@ -239,6 +239,9 @@ def differentiate(rank):
     for op, right in (("sum", 30.0), ("mean", 15.0)):
         (gradient,) = torch.autograd.grad(accel.all_reduce(x, op).sum() * 10 * (rank + 1), x)
         assert gradient.tolist() == [right] * 3
+    table = torch.ones(3, 2, requires_grad=True)
+    row = torch.nn.functional.embedding(torch.tensor([rank]), accel.all_reduce(table), sparse=True)
+    assert torch.autograd.grad(row.sum(), table)[0].tolist() == [[1, 1], [1, 1], [0, 0]]
     with pytest.raises(accel.AccelError, match="MAX has no gradient"):
         accel.all_reduce(x, "max").sum().backward()
 
@@ -306,3 +309,18 @@ def reduce_in_a_strange_float_mode(rank):
 def test_the_callers_float_mode_does_not_matter(transport):
     with Ranks(3, transport) as ranks:
         ranks.run(reduce_in_a_strange_float_mode)
+
+
+def reduce_within_compiled_code(rank):
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        doubled = x * 2
+        accel.all_reduce_(doubled[::2])
+        return accel.all_reduce(doubled) + accel.all_reduce(1)
+
+    return step(torch.full((2,), rank + 1.0)).tolist()
+
+
+def test_calls_within_torch_compile_run_eagerly(transport):
+    with Ranks(2, transport) as ranks:
+        assert ranks.run(reduce_within_compiled_code) == [[14, 8]] * 2

@@ -57,8 +57,7 @@ def start_and_end_repeatedly(rank):
         assert accel.all_reduce(rank + 1) == 3
         end()
         assert not dist.is_initialized()
-    accel.shutdown()
-    assert os.environ == before
+        assert os.environ == before
 
 
 @pytest.mark.parametrize("store", ["launcher", "rank 0"])
@@ -165,22 +164,26 @@ def test_an_available_port_can_be_bound():
 
 
 def scale_and_sum(ctx, factor):
-    return ctx.rank, accel.all_reduce(torch.full((100_000,), ctx.rank * factor))
+    return ctx.rank, accel.all_reduce(torch.full((100_000,), ctx.rank * factor)).to(
+        torch.float8_e5m2
+    )
 
 
 def test_spawn_returns_results_by_rank():
     results = accel.spawn(scale_and_sum, 3, 0.5)
     assert [rank for rank, _ in results] == [0, 1, 2]
-    assert all(total.unique().tolist() == [1.5] for _, total in results)
+    assert all(total.float().unique().tolist() == [1.5] for _, total in results)
 
 
 def fail_on_rank_1(ctx, how, folder):
     (folder / str(os.getpid())).touch()
     accel.all_reduce(1)
-    if ctx.rank == 2:
+    if ctx.rank == 2 and how != "misuse":
         time.sleep(600)
-    if ctx.rank == 0:
+    if ctx.rank != 1:
         accel.all_reduce(1)
+    if how == "misuse":
+        accel.all_reduce(None)
     if how == "raise":
         raise KeyError("the cause")
     os.kill(os.getpid(), signal.SIGKILL) if how == "kill" else os._exit(0)
@@ -190,6 +193,7 @@ def fail_on_rank_1(ctx, how, folder):
     ("how", "message"),
     [
         ("raise", r"(?s)rank 1 failed:.*fail_on_rank_1.*KeyError: 'the cause'"),
+        ("misuse", r"(?s)rank 1 failed:.*TypeError: cannot reduce a NoneType"),
         ("kill", "rank 1 was killed by signal 9"),
         ("exit", "rank 1 exited with code 0 before"),
     ],
@@ -225,3 +229,21 @@ def test_spawned_ranks_end_with_their_parent(tmp_path):
         parent.kill()
         # The pipe closes only when the ranks, which share it, have ended.
         assert parent.communicate(timeout=20)[0] == b""
+
+
+def test_spawn_without_a_main_guard_fails_rather_than_hangs(tmp_path):
+    (tmp_path / "main.py").write_text("import accel\naccel.spawn(print, 1, bytes(1 << 20))")
+    errors = run(sys.executable, tmp_path / "main.py", code=1).stderr
+    assert "if __name__ == '__main__'" in errors
+    assert "rank 0 exited with code 1" in errors
+
+
+def adopt_with_half_an_environment(rank):
+    del os.environ["RANK"], os.environ["LOCAL_RANK"]
+    dist.init_process_group("gloo", rank=rank)
+    return accel.init().local_rank, accel.all_reduce(1)
+
+
+def test_init_adopts_a_world_whose_ranks_came_from_arguments():
+    with Ranks(2, init=False) as ranks:
+        assert ranks.run(adopt_with_half_an_environment) == [(0, 2), (1, 2)]

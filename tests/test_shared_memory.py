@@ -241,7 +241,13 @@ def reduce_by_the_shortcut(rank, dlpack):
     reference.assert_same_bits(shortcut(mine.detach(), "sum", None, False), right)
     assert shortcut(mine, accel.ReduceOp.SUM, True, True) is mine
     reference.assert_same_bits(mine, right)
-    for unusual in (mine[::2], mine.transpose(0, 2), torch._neg_view(mine), mine.to("meta"), mine.to_sparse()):
+    for unusual in (
+        mine[::2],
+        mine.transpose(0, 2),
+        torch._neg_view(mine),
+        mine.to("meta"),
+        mine.to_sparse(),
+    ):
         assert shortcut(unusual.detach(), "sum", None, True) is None
 
 
@@ -266,7 +272,8 @@ def test_killing_every_rank_leaves_nothing_behind():
         ranks.start(reduce_and_check)
         for rank in range(3):
             ranks.signal(rank, signal.SIGKILL)
-    assert set(Path("/dev/shm").iterdir()) <= files
+    left = set(Path("/dev/shm").iterdir()) - files
+    assert [path for path in left if not path.name.startswith("__KMP_")] == []  # OpenMP's own
     # It has no name in any file system, so it ends with the last process that holds it.
     assert name.startswith("/memfd:")
     assert not any(Path(f"/proc/{process.pid}").exists() for process in ranks.processes)

@@ -103,7 +103,7 @@ class Link:
         try:
             self._verdict = self._roll_call.hold(fault, peer, self._ticks_waited)
         finally:
-            self._sever()
+            self.sever()
         if seen:
             raise fault_error(*self._verdict, self.members, self.timeout()) from seen.__cause__
 
@@ -189,8 +189,8 @@ class Link:
         """Ends the helper thread until it is next needed."""
         self._helper.stop()
 
-    def _sever(self) -> None:
-        """Closes every connection, so that nothing more is written to the caller's tensor.
+    def sever(self) -> None:
+        """Closes every connection, so that peers notice and nothing more is written to any tensor.
 
         gloo has no call for that, but does it when a wait times out.
         """

@@ -14,7 +14,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 import accel
-from accel import settings
+from accel import routing, settings
 from accel.errors import AccelError
 from accel.host import usable_cores
 from accel.members import Members
@@ -80,6 +80,9 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
     link.rest()
     if isinstance(outcome, AccelError):
         raise outcome
+    if isinstance(outcome[-1], GlooReducer):
+        # Whatever still holds the group would keep its connections open, and the peers waiting.
+        routing.route_for(group).on_destroy.append(link.sever)
     return outcome
 
 
@@ -121,7 +124,7 @@ def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
         instruction_set = native.pick_instruction_set(chosen.isa)
     except AccelError as invalid:
         error = str(invalid)
-    if rank == 0 and not obstacle:
+    if rank == 0 and not obstacle and transport != "gloo":
         try:
             segment = Segment.create()
         except OSError as failure:

@@ -64,7 +64,7 @@ class RollCall:
                 rank: _Notice(*row) for rank, row in enumerate(self._board.tolist()) if row[-1]
             }
             silent = [rank for rank in range(self._members.size) if rank not in notices]
-            verdict = _judge(notices, silent)
+            verdict = _judge(notices, silent, closed)
             timed_out = verdict[0] is Fault.TIMED_OUT
             patience = _ANSWER_SECONDS_AFTER_TIMEOUT if timed_out else _ANSWER_SECONDS
             if closed.issuperset(silent) or time.monotonic() - start > patience:
@@ -72,14 +72,16 @@ class RollCall:
             time.sleep(0.005)
 
 
-def _judge(notices: dict[int, _Notice], silent: list[int]) -> tuple[Fault, list[int]]:
+def _judge(
+    notices: dict[int, _Notice], silent: list[int], closed: set[int]
+) -> tuple[Fault, list[int]]:
     def accused(fault: Fault) -> list[int]:
         return sorted({notice.peer for notice in notices.values() if notice.fault == fault})
 
     if interrupted := accused(Fault.INTERRUPTED):
         return Fault.INTERRUPTED, interrupted
     lost = accused(Fault.LOST)
-    if dead := [rank for rank in lost if rank in silent]:
+    if dead := [rank for rank in silent if rank in lost] or sorted(closed.intersection(silent)):
         return Fault.LOST, dead
     if not accused(Fault.TIMED_OUT):
         return Fault.LOST, lost  # both ends live, so the connection itself failed

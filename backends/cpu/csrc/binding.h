@@ -3,6 +3,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
+#include <unistd.h>
 
 #include <utility>
 
@@ -32,6 +33,19 @@ class Ref {
 
 inline Ref call(PyObject* function, PyObject* argument) {
   return Ref(PyObject_CallFunctionObjArgs(function, argument, nullptr));
+}
+
+// While the interpreter exits, taking the GIL ends a daemon thread by unwinding its stack, which
+// would drop references without the GIL. Such a thread is parked instead, as Python 3.14 does.
+inline void take_gil(PyThreadState* thread) {
+  struct Park {
+    bool unwinding = true;
+    ~Park() {
+      while (unwinding) pause();
+    }
+  } park;
+  PyEval_RestoreThread(thread);
+  park.unwinding = false;
 }
 
 // Converters for PyArg_ParseTuple's "O&".

@@ -21,7 +21,7 @@ struct Channel final : Monitor {
 
   // Python runs pending signal handlers on the way, so Ctrl-C surfaces here as an exception.
   bool tick(double seconds_waited) override {
-    PyEval_RestoreThread(thread);
+    take_gil(thread);
     const bool fine = PyErr_CheckSignals() == 0 &&
                       Ref(PyObject_CallMethod(watcher.get(), "tick", "Od", self, seconds_waited));
     PyEval_SaveThread();
@@ -36,7 +36,7 @@ struct Channel final : Monitor {
     thread = PyThreadState_Get();
     PyEval_SaveThread();
     const Outcome outcome = all_reduce.run(job, *this);
-    PyEval_RestoreThread(thread);
+    take_gil(thread);
     if (outcome != Outcome::kDone && !PyErr_Occurred()) {
       const char* method = outcome == Outcome::kMismatch ? "raise_mismatch" : "raise_fault";
       Ref(PyObject_CallMethod(watcher.get(), method, "O", self));
@@ -52,7 +52,7 @@ struct Channel final : Monitor {
       ++waiting;
       PyThreadState* waiter = PyEval_SaveThread();
       usleep(50);
-      PyEval_RestoreThread(waiter);
+      take_gil(waiter);
       --waiting;
       if (PyErr_CheckSignals() < 0) return false;
     }
@@ -135,10 +135,12 @@ PyObject* shortcut(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   // Behind other threads, the general path queues fairly.
   const bool usual =
       !channel.busy && !channel.waiting && (args[2] == Py_None || PyBool_Check(args[2]));
+  const bool in_place = args[3] == Py_True;
   Reduction job;
-  Ref result = usual ? channel.reader.prepare(args[0], args[1], args[3] == Py_True, job) : Ref();
+  Ref result = usual ? channel.reader.prepare(args[0], args[1], in_place, job) : Ref();
   if (!result) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
-  return channel.run(job) ? result.release() : nullptr;
+  if (!channel.run(job) || (in_place && !channel.reader.bump_version(args[0]))) return nullptr;
+  return result.release();
 }
 
 PyObject* all_reduce(PyObject* self, PyObject* args) {

@@ -84,7 +84,7 @@ PyObject* reduce(PyObject*, PyObject* args) {
     const DefaultFloatMode mode;
     reduce_fn(sources.data(), static_cast<int>(sources.size()), &out, 1, 0, bytes);
   }
-  PyEval_RestoreThread(thread);
+  take_gil(thread);
   Py_RETURN_NONE;
 }
 
@@ -99,7 +99,7 @@ PyObject* wait_for_change(PyObject*, PyObject* args) {
   PyThreadState* thread = PyEval_SaveThread();
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(seconds);
   while (!changed() && std::chrono::steady_clock::now() < deadline) sched_yield();
-  PyEval_RestoreThread(thread);
+  take_gil(thread);
   return PyBool_FromLong(changed());
 }
 

@@ -61,15 +61,17 @@ Ref TensorReader::try_prepare(PyObject* tensor, PyObject* op, bool in_place, Red
   job.signature = {PyLong_AsUnsignedLongLong(PyTuple_GetItem(plan, 0)), memory.numel};
   job.bytes = memory.numel * item_size;
   job.in = job.out = memory.address;
-  if (in_place) {
-    const Ref tensors(PyTuple_Pack(1, tensor));
-    return tensors && call(bump_versions_.get(), tensors.get()) ? Ref::share(tensor) : Ref();
-  }
+  if (in_place) return Ref::share(tensor);
   Ref result = call(empty_like_.get(), tensor);
   // Under a torch mode, the result may be of some other kind.
   const bool plain = result && Py_TYPE(result.get()) == (PyTypeObject*)tensor_type_.get();
   job.out = plain ? locate(result.get()).address : nullptr;
   return job.out ? std::move(result) : Ref();
+}
+
+bool TensorReader::bump_version(PyObject* tensor) const {
+  const Ref tensors(PyTuple_Pack(1, tensor));
+  return tensors && call(bump_versions_.get(), tensors.get());
 }
 
 // Ops are compared by identity: hashing an enum would call back into Python.

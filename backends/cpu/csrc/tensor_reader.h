@@ -18,6 +18,9 @@ class TensorReader {
   // if this call is not one for the fast path.
   Ref prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const;
 
+  // Tells autograd that the tensor was written. False with an exception set.
+  bool bump_version(PyObject* tensor) const;
+
  private:
   // A property of torch.Tensor, read without looking up its name.
   struct Property {
