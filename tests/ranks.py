@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import pickle
+import signal
 import time
 import traceback
 from typing import NamedTuple
@@ -82,6 +83,14 @@ class Ranks:
 
     def signal(self, rank, number):
         os.kill(self.processes[rank].pid, number)
+
+    def interrupt(self, rank):
+        """Presses Ctrl-C on a busy rank, and returns the seconds until it was raised there."""
+        pressed = time.monotonic()
+        self.signal(rank, signal.SIGINT)
+        (outcome,) = self.outcomes([rank])
+        assert type(outcome.error) is KeyboardInterrupt, outcome.trace
+        return outcome.ended - pressed
 
     def close(self):
         for process in self.processes:

@@ -123,11 +123,7 @@ def test_ctrl_c_ends_a_call_and_tells_the_peers(transport, busy):
         else:
             ranks.start(reduce_once, on=[0, 1])
         time.sleep(0.3)
-        ranks.signal(0, signal.SIGINT)
-        pressed = time.monotonic()
-        (outcome,) = ranks.outcomes([0])
-        assert type(outcome.error) is KeyboardInterrupt
-        assert outcome.ended - pressed < 1
+        assert ranks.interrupt(0) < 1
         ranks.start(reduce_once, on=[0])
         assert_blamed(ranks, [0, 1], accel.PeerLostError, 0)
 

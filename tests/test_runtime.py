@@ -101,11 +101,7 @@ def test_ctrl_c_ends_init():
         ranks.run(serve_from_rank_0, accel.find_available_port())
         ranks.start(init, on=[0])
         time.sleep(1)
-        ranks.signal(0, signal.SIGINT)
-        pressed = time.monotonic()
-        (outcome,) = ranks.outcomes([0])
-        assert type(outcome.error) is KeyboardInterrupt
-        assert outcome.ended - pressed < 1
+        assert ranks.interrupt(0) < 1
 
 
 TWO = {"RANK": "0", "WORLD_SIZE": "2"}
