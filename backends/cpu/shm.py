@@ -77,4 +77,4 @@ def _default_chunk_bytes(size: int, crowded: bool) -> int:
     # share cores, each barrier costs a round of context switches, and fewer barriers matter more.
     if crowded:
         return 1 << 20
-    return 256 << 10 if size <= 4 else max(128 << 10, size * 4096)
+    return 256 << 10 if size < 4 else max(128 << 10, size * 4096)

@@ -4,8 +4,8 @@
 // through the cells, a piece per round. A piece passes through three consecutive rounds:
 //
 //   stage    each rank copies its piece of a peer's span into the cell meant for that peer;
-//   reduce   the owner combines those cells with its own piece, and overwrites them with the
-//   result; collect  each rank copies the result from its cell to its tensor.
+//   reduce   the owner combines those cells with its own piece, and overwrites them all;
+//   collect  each rank copies the result from its cell to its tensor.
 //
 // Moving cache lines between cores is the whole cost, and answering in the cell that was just read
 // moves each line once per direction. A separate result buffer would also have to be taken back
@@ -23,7 +23,7 @@ namespace accel {
 namespace {
 
 // All spans together advance by about this much per turn.
-constexpr size_t kTurnBytes = 2048;
+constexpr size_t kTurnBytes = 1024;
 constexpr size_t kLeastTileBytes = 256;
 // How far ahead the tensor is prefetched.
 constexpr size_t kTensorLead = 1024;
@@ -32,12 +32,12 @@ constexpr size_t kTickBytes = size_t{32} << 20;
 
 // Asks for the lines exclusively: a plain read would share them, and the write after it would
 // have to go back to the other core.
-void claim(const char* cell, size_t from, size_t to) {
+void claim(const char* memory, size_t from, size_t to) {
   for (size_t at = from; at < to; at += kCacheLine) {
 #if defined(__x86_64__)
-    asm("prefetchw %0" : : "m"(cell[at]));
+    asm("prefetchw %0" : : "m"(memory[at]));
 #else
-    __builtin_prefetch(cell + at, 1);
+    __builtin_prefetch(memory + at, 1);
 #endif
   }
 }
@@ -141,6 +141,7 @@ void AllReduce::advance(const Reduction& job, size_t span, ptrdiff_t round) {
       const size_t in_end = std::clamp(lane.in_bytes, at, next);
       const size_t out_end = std::clamp(lane.out_bytes, at, next);
       claim(lane.cell, next, std::min(after_next, std::max(lane.in_bytes, lane.out_bytes)));
+      claim(lane.out, next, std::min(after_next, lane.out_bytes));
       read_ahead(lane.in, at, in_end);
       if (in_end == out_end) {
         if (in_end > at) trade_(lane.cell + at, lane.in + at, lane.out + at, in_end - at);
