@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from .collectives import all_reduce as all_reduce
     from .collectives import all_reduce_ as all_reduce_
     from .collectives import explain as explain
+    from .devices import DeviceInfo as DeviceInfo
     from .errors import AccelError as AccelError
     from .errors import CollectiveMismatchError as CollectiveMismatchError
     from .errors import CollectiveTimeoutError as CollectiveTimeoutError
@@ -19,11 +20,17 @@ if TYPE_CHECKING:
     from .errors import PlatformError as PlatformError
     from .groups import destroy_group as destroy_group
     from .groups import stateless_group as stateless_group
+    from .launcher import launch_info as launch_info
     from .network import find_available_port as find_available_port
     from .numerics import pairwise_sum as pairwise_sum
     from .ops import ReduceOp as ReduceOp
     from .platform import Platform as Platform
+    from .problem import Problem as Problem
     from .processes import spawn as spawn
+    from .queries import is_torch_cuda_available as is_torch_cuda_available
+    from .queries import is_torch_equal_or_newer as is_torch_equal_or_newer
+    from .queries import is_torch_npu_available as is_torch_npu_available
+    from .queries import select_backend as select_backend
     from .reducer import Reducer as Reducer
     from .registry import current_platform as current_platform
     from .registry import get_platform as get_platform
@@ -35,6 +42,7 @@ del TYPE_CHECKING
 # Names load on first use, so that `import accel` does not import torch.
 _EXPORTS = {
     "collectives": ["all_reduce", "all_reduce_", "explain"],
+    "devices": ["DeviceInfo"],
     "errors": [
         "AccelError",
         "CollectiveMismatchError",
@@ -43,11 +51,19 @@ _EXPORTS = {
         "PlatformError",
     ],
     "groups": ["destroy_group", "stateless_group"],
+    "launcher": ["launch_info"],
     "network": ["find_available_port"],
     "numerics": ["pairwise_sum"],
     "ops": ["ReduceOp"],
     "platform": ["Platform"],
+    "problem": ["Problem"],
     "processes": ["spawn"],
+    "queries": [
+        "is_torch_cuda_available",
+        "is_torch_equal_or_newer",
+        "is_torch_npu_available",
+        "select_backend",
+    ],
     "reducer": ["Reducer"],
     "registry": ["current_platform", "get_platform", "register_platform"],
     "runtime": ["init", "shutdown"],

@@ -1,5 +1,6 @@
 """Checks of a collective's arguments. They run before anything is sent or written."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -17,6 +18,14 @@ _TORCH_OPS = (
     (dist.ReduceOp.AVG, ReduceOp.MEAN),
     (dist.ReduceOp.MAX, ReduceOp.MAX),
     (dist.ReduceOp.MIN, ReduceOp.MIN),
+)
+
+#: For shortcuts, which match them by identity. String literals are interned.
+COMMON_SPELLINGS: tuple[tuple[object, ReduceOp], ...] = (
+    *((op, op) for op in ReduceOp),
+    *_TORCH_OPS,
+    *_BY_NAME.items(),
+    *((sys.intern(name.upper()), op) for name, op in _BY_NAME.items()),
 )
 
 

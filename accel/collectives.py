@@ -9,7 +9,8 @@ from torch.distributed import ProcessGroup
 from . import arguments, arrays, nesting, scalars
 from .arguments import OpLike
 from .ops import ReduceOp
-from .reduction import Preparing, Reduction
+from .reduction import Reduction
+from .refusal import Preparing
 from .routing import Explanation, Route, route_for, routes
 from .torch_internals import default_group, untraced
 
@@ -28,7 +29,8 @@ def all_reduce(
 
     `data` is a tensor, a NumPy array, a Python number, or lists and tuples of them; the result has
     the same type and shape. The MEAN of integers is float64. Gradients flow through SUM and MEAN.
-    `deterministic` asks for the numeric promise, which CPU reductions keep in any case.
+    `deterministic` asks for the numeric promise, which the CPU keeps in any case: with it, an
+    accelerator gives the CPU's bits.
     """
     route = routes.get(id(default_group() if group is None else group)) or route_for(group)
     result: Any = route.shortcut(data, op, deterministic, False)
@@ -76,7 +78,7 @@ def explain(
 
 def _all_reduce(route: Route, data: Data, op: OpLike, deterministic: bool | None) -> Data:
     with route.lock:
-        with Preparing(route):
+        with Preparing(route, data):
             reduction = Reduction(route, *_options(op, deterministic))
             operands = [_operand(leaf, reduction.op) for leaf in nesting.leaves(data)]
         return _reduce_leaves(reduction, data, operands)
@@ -86,7 +88,7 @@ def _all_reduce_in_place(
     route: Route, data: object, op: OpLike, deterministic: bool | None
 ) -> None:
     with route.lock:
-        with Preparing(route):
+        with Preparing(route, data):
             reduction = Reduction(route, *_options(op, deterministic))
             target = _target(data, reduction.op)
         reduction.in_place(target)

@@ -3,11 +3,15 @@
 import weakref
 from datetime import timedelta
 
+import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from . import network, registry, rendezvous, routing, torch_internals
-from .members import DEFAULT_TIMEOUT, check_whole_number, parse_timeout
+from . import network, registry, rendezvous, routing, store_gather, torch_internals, world
+from .errors import AccelError
+from .host import fingerprint, network_namespace
+from .members import DEFAULT_TIMEOUT, Members, check_whole_number, parse_timeout
+from .platform import Platform
 
 # Kept apart from the group, which the user may hold on to after it is destroyed.
 _servers: "weakref.WeakKeyDictionary[ProcessGroup, dist.TCPStore]" = weakref.WeakKeyDictionary()
@@ -40,12 +44,17 @@ def stateless_group(
     server = rendezvous.serve(host, port) if rank == 0 else None
     try:
         store = rendezvous.join(host, port, rank, world_size, limit, prefix="accel/stateless")
-        with network.confined(platform.loopback_environment if network.is_loopback(host) else {}):
+        _check_peers(platform, store, Members(rank, world_size, None), limit)
+        variables = {**registry.get_platform("cpu").loopback_environment}
+        variables |= platform.loopback_environment
+        with network.confined(variables if network.is_loopback(host) else {}):
             inner = platform.create_backend(store, rank, world_size, limit)
         group = torch_internals.assemble_group(
             store, inner, platform.dist_backend, platform.device_type
         )
-        routing.route_for(group).reducers(platform.device_type)
+        # An accelerator's reducers wait for the first call, which shows the device that is meant.
+        if platform.is_cpu():
+            routing.route_for(group).reducers(torch.device("cpu"))
         if server is not None:
             _servers[group] = server
     finally:
@@ -55,7 +64,7 @@ def stateless_group(
 
 
 def destroy_group(group: ProcessGroup) -> None:
-    """Frees a group and what accel holds for it, without waiting for other ranks.
+    """Frees a group and what accel holds for it. Only a vendor's library may wait for other ranks.
 
     Destroying a group twice, or on a process that is not in it, does nothing.
     """
@@ -64,6 +73,26 @@ def destroy_group(group: ProcessGroup) -> None:
     if group is None:
         raise TypeError("destroy_group needs a group; accel.shutdown() ends the world")
     routing.route_for(group).close()
+    torch_internals.disassemble_group(group)
     _servers.pop(group, None)
     if torch_internals.is_in_world(group):
         dist.destroy_process_group(group)
+
+
+def _check_peers(platform: Platform, store: dist.Store, members: Members, limit: timedelta) -> None:
+    # Unlike gloo, a vendor's library chooses its interface once for the whole process.
+    pinned = (
+        [] if platform.is_cpu() else filter(network.is_confining, platform.loopback_environment)
+    )
+    offer = platform.name, fingerprint(network_namespace()), " and ".join(pinned)
+    offers = store_gather.gather(store, "name a platform", members, offer, limit.total_seconds())
+    names, networks, variables = zip(*offers, strict=True)
+    world.check_same_platform(list(names), members)
+    confined = [rank for rank, variable in enumerate(variables) if variable]
+    if confined and len(set(networks)) > 1:
+        raise AccelError(
+            f"this group spans hosts, but accel.init() kept {platform.dist_backend} on loopback for"
+            f" the single-host job of {members.name(confined)}: set {variables[confined[0]]} there"
+            " to the interface between the hosts",
+            confined,
+        )

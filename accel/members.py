@@ -8,6 +8,7 @@ from datetime import timedelta
 from torch.distributed import ProcessGroup
 
 from . import torch_internals
+from .errors import AccelError
 
 DEFAULT_TIMEOUT = timedelta(seconds=600)
 _LONGEST_TIMEOUT = timedelta(days=3650)
@@ -37,6 +38,19 @@ class Members:
         if list(in_world) == list(ranks):
             return name_ranks(ranks)
         return f"{name_ranks(ranks)} (global {name_ranks(in_world)})"
+
+    def summarise(self, by_rank: Sequence[str | None]) -> str:
+        """Who said what, leaving out those who said nothing."""
+        ranks_of: dict[str, list[int]] = {}
+        for rank, text in enumerate(by_rank):
+            if text:
+                ranks_of.setdefault(text, []).append(rank)
+        return "; ".join(f"{self.name(ranks)}: {text}" for text, ranks in ranks_of.items())
+
+    def check_versions(self, by_rank: Sequence[str]) -> None:
+        if len(set(by_rank)) > 1:
+            versions = self.summarise([f"accel {version}" for version in by_rank])
+            raise AccelError(f"ranks run different versions: {versions}")
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -20,6 +20,11 @@ def find_available_port() -> int:
     return port
 
 
+def unique_name() -> str:
+    """For keys in a store that others use too."""
+    return f"accel-{os.urandom(8).hex()}"
+
+
 def is_loopback(host: str) -> bool:
     """By spelling alone: a host's own name may resolve to loopback here and not on its peers."""
     try:
@@ -51,6 +56,10 @@ def confine(variables: Mapping[str, str]) -> None:
     _confining.clear()
     _confining.update({name: value for name, value in variables.items() if name not in os.environ})
     os.environ.update(_confining)
+
+
+def is_confining(variable: str) -> bool:
+    return variable in _confining
 
 
 @contextlib.contextmanager

@@ -59,6 +59,18 @@ def combine(op: ReduceOp, left: torch.Tensor, right: torch.Tensor) -> torch.Tens
     return (pick(_as_signed(left) ^ top_bit, _as_signed(right) ^ top_bit) ^ top_bit).view(dtype)
 
 
+def block_for(tensor: torch.Tensor) -> int:
+    """How many of its elements one operation may take."""
+    return BLOCK if tensor.is_cpu else max(1, tensor.numel())
+
+
+def divisor(count: int, dividend: torch.Tensor) -> int | torch.Tensor:
+    """Given a Python number, a device multiplies by its reciprocal, which is rounded."""
+    if dividend.is_cpu or count.bit_count() == 1 or dividend.itemsize < 4:
+        return count
+    return dividend.new_full((), count)
+
+
 def widen_into(values: torch.Tensor, out: torch.Tensor) -> None:
     """Makes at most BLOCK values of one rank a partial result."""
     with DefaultFloatMode(), torch.inference_mode():
@@ -66,17 +78,18 @@ def widen_into(values: torch.Tensor, out: torch.Tensor) -> None:
 
 
 def finish_into(op: ReduceOp, total: torch.Tensor, count: int, out: torch.Tensor) -> None:
-    """Turns at most BLOCK values of the partial result of all `count` ranks into final ones."""
+    """Turns a block of the partial result of all `count` ranks into final values."""
     # Inference mode lets this write to any tensor, as the C++ kernels do.
     with DefaultFloatMode(), torch.inference_mode():
         if op is ReduceOp.MEAN:
-            total = total / count
+            total = total / divisor(count, total)
         out.copy_(total)
         if not out.is_floating_point():
             return
         # Rounding to float8 can make a NaN of a finite value.
         rounded = out.float() if out.dtype.itemsize == 1 else total
-        if math.isnan(rounded.max()):
+        # Looking first spares the CPU a pass, but would make it wait for a device.
+        if not out.is_cpu or math.isnan(rounded.max()):
             _as_signed(out).masked_fill_(rounded.isnan(), _NAN_BITS[out.dtype])
 
 
@@ -107,7 +120,7 @@ def pairwise_sum(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
 
     wide = dtypes.accumulator(first.dtype)
     add = functools.partial(combine, ReduceOp.SUM)
-    block = BLOCK if first.is_cpu else max(1, first.numel())
+    block = block_for(first)
     with DefaultFloatMode():
         blocks = zip(*(part.reshape(-1).split(block) for part in parts), strict=True)
         sums = [pairwise([x.to(wide) for x in xs], add).to(first.dtype) for xs in blocks]

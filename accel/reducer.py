@@ -36,9 +36,9 @@ class Reducer(abc.ABC):
 
     name: str
 
-    #: For a reducer that accepts every call. `shortcut(data, op, deterministic, in_place)` checks
-    #: and runs a common call from the user's raw arguments, or returns None having done nothing.
-    #: Unlike the methods, it is called outside the group's lock.
+    #: For a platform's first reducer. `shortcut(data, op, deterministic, in_place)` checks and runs
+    #: a common call from the user's raw arguments, or returns None having done nothing. It is
+    #: offered any device's tensors, and unlike the methods it is called outside the group's lock.
     shortcut: Shortcut | None = None
 
     def declines(self, call: Call) -> str | None:

@@ -1,20 +1,21 @@
 """Brings checked tensors and numbers into the form that reducers serve, and back."""
 
 import contextlib
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from . import dtypes, scalars, torch_internals
+from . import dtypes, numerics, registry, scalars, torch_internals
 from .arguments import is_integer_mean
 from .errors import AccelError
 from .float_mode import DefaultFloatMode
-from .numerics import BLOCK
 from .ops import ReduceOp
 from .reducer import Call
-from .routing import Explanation, Route
-from .signature import NUMBERS, REFUSAL, Signature
+from .refusal import Preparing
+from .routing import Explanation, Route, choose
+from .signature import NUMBERS, Signature
 
 
 class Reduction(NamedTuple):
@@ -32,7 +33,7 @@ class Reduction(NamedTuple):
         call = self._call(tensor)
         if is_integer_mean(tensor.dtype, self.op):
             return self._integer_mean(call, tensor)
-        with Preparing(self.route):
+        with Preparing(self.route, tensor):
             result = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
             source, out = _flat(_dense(tensor), call.dtype), _flat(result, call.dtype)
         self._run(call, source, out)
@@ -40,14 +41,14 @@ class Reduction(NamedTuple):
 
     def in_place(self, tensor: torch.Tensor) -> None:
         call = self._call(tensor)
-        with Preparing(self.route):
-            dense = _dense(tensor)
-            flat = _flat(dense, call.dtype)
+        with Preparing(self.route, tensor):
+            flat = _flat(_dense(tensor), call.dtype)
         self._run(call, flat, flat)
-        if dense is not tensor:
+        # By address: on a device with memory formats of its own, even flattening may copy.
+        if flat.data_ptr() != tensor.data_ptr():
             # Inference mode lets this write to any tensor, as the reducers' own stores do.
             with torch.inference_mode():
-                tensor.detach().copy_(dense)
+                tensor.detach().copy_(flat.view(tensor.dtype).view(tensor.shape))
         torch_internals.bump_versions((tensor,))
 
     def of_numbers(self, numbers: Sequence[scalars.Number]) -> list[scalars.Number]:
@@ -60,7 +61,7 @@ class Reduction(NamedTuple):
             call, tensor = self._call(data), data
         else:
             call, tensor = self._number_call(data)
-        reducer, declined = self.route.choose(call, tensor.device.type)
+        reducer, declined = choose(call, self.route.reducers(tensor.device))
         return Explanation(reducer.name, declined)
 
     def _call(self, tensor: torch.Tensor) -> Call:
@@ -80,44 +81,30 @@ class Reduction(NamedTuple):
         return Call(ReduceOp.SUM, torch.int64, table.numel(), self.deterministic, signature), table
 
     def _run(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        self.route.choose(call, source.device.type)[0].all_reduce(call, source, out)
+        choose(call, self.route.reducers(source.device))[0].all_reduce(call, source, out)
 
     def _integer_mean(self, call: Call, tensor: torch.Tensor) -> torch.Tensor:
         """The exact sum, rounded to float64 and divided. 64-bit values are summed in halves."""
-        with Preparing(self.route):
-            values = tensor.reshape(-1).to(torch.int64, copy=True)
-            if tensor.dtype.itemsize == 8:
-                high = values >> 32 if tensor.dtype.is_signed else values >> 32 & 0xFFFFFFFF
+        with Preparing(self.route, tensor):
+            is_wide, is_signed = tensor.dtype.itemsize == 8, tensor.dtype.is_signed
+            arithmetic = tensor.device if _has_float64(tensor.device) else _CPU
+            values = tensor.reshape(-1).to(arithmetic).to(torch.int64, copy=True)
+            if is_wide:
+                high = values >> 32 if is_signed else values >> 32 & 0xFFFFFFFF
                 values = torch.cat([values & 0xFFFFFFFF, high])
+            values = values.to(tensor.device)
         self._run(call, values, values)
 
-        halves = values.view(2 if tensor.dtype.itemsize == 8 else 1, tensor.numel())
+        halves = values.to(arithmetic).view(2 if is_wide else 1, tensor.numel())
+        block = numerics.block_for(halves)
         means = []
         with DefaultFloatMode():
-            for low, *upper in zip(*(half.split(BLOCK) for half in halves), strict=True):
+            for low, *upper in zip(*(half.split(block) for half in halves), strict=True):
                 total = low.double() + upper[0].double() * 2.0**32 if upper else low.double()
-                means.append(total / self.route.size)
-        return torch.cat(means).view(tensor.shape)
-
-
-class Preparing:
-    """Around the work before an exchange. If that raises, tells the peers.
-
-    Otherwise they would wait for this rank, and then pair their call with its next one.
-    """
-
-    def __init__(self, route: Route) -> None:
-        self._route = route
-
-    def __enter__(self) -> None:
-        pass
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        if isinstance(error, Exception):
-            call = Call(ReduceOp.SUM, torch.int64, 0, False, REFUSAL)
-            # This rank's own error is the more useful one, and a lost peer is reported again.
-            with contextlib.suppress(AccelError):
-                self._route.choose(call, "cpu")[0].all_reduce(call, _EMPTY, _EMPTY)
+                means.append(total / numerics.divisor(self.route.size, total))
+        # As integers: a device without float64 may narrow what it is sent.
+        bits = torch.cat(means).view(torch.int64).to(tensor.device)
+        return bits.view(torch.float64).view(tensor.shape)
 
 
 class _Tracked(torch.autograd.Function):
@@ -135,7 +122,15 @@ class _Tracked(torch.autograd.Function):
             return reduction.of_tensor(gradient.to_dense()), None
 
 
-_EMPTY = torch.empty(0, dtype=torch.int64, device="cpu")
+_CPU = torch.device("cpu")
+_EMPTY = torch.empty(0, dtype=torch.int64, device=_CPU)
+
+
+@functools.cache
+def _has_float64(device: torch.device) -> bool:
+    with contextlib.suppress(AccelError):
+        return device == _CPU or "float64" in registry.platform_for(device.type).library_dtypes
+    return False
 
 
 def _dense(tensor: torch.Tensor) -> torch.Tensor:

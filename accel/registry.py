@@ -1,14 +1,25 @@
 """The table of platforms, and the choice among them."""
 
+import functools
 import importlib
-from collections.abc import Callable, Iterator
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from importlib import metadata
 
 from . import settings
 from .errors import PlatformError
 from .platform import Platform
+from .problem import Problem, with_cure
+
+ENTRY_POINT_GROUP = "accel.platforms"
 
 # In order of preference. Import strings keep a vendor's code unloaded until it is asked for.
-_BUILT_IN = {"cpu": "accel.backends.cpu:CpuPlatform"}
+_BUILT_IN = {
+    "cuda": "accel.backends.cuda:CudaPlatform",
+    "rocm": "accel.backends.rocm:RocmPlatform",
+    "npu": "accel.backends.npu:NpuPlatform",
+    "cpu": "accel.backends.cpu:CpuPlatform",
+}
 
 _registered: dict[str, str | type[Platform]] = {}
 _loaded: dict[str, Platform] = {}
@@ -23,7 +34,7 @@ def register_platform(name: str, platform: str | type[Platform]) -> None:
     is_class = isinstance(platform, type) and issubclass(platform, Platform)
     if not is_class and not (isinstance(platform, str) and ":" in platform):
         raise TypeError(f"expected a Platform subclass or a 'module:Class' string: {platform!r}")
-    if _table().get(name, platform) != platform:
+    if _spelling(_table().get(name, platform)) != _spelling(platform):
         raise PlatformError(f"a platform named {name!r} is already registered")
     if name not in _BUILT_IN:
         _registered[name] = platform
@@ -45,26 +56,84 @@ def current_platform() -> Platform:
     forced = settings.forced_platform()
     if forced is None:
         return find_platform(lambda platform: True, "this machine")
-    found = _probe(forced)
-    if isinstance(found, str):
-        raise PlatformError(f"ACCEL_PLATFORM={forced}: {found}")
-    return found
+    reason = unusable_reason(forced)
+    if reason is not None:
+        raise PlatformError(f"ACCEL_PLATFORM={forced}: {_unusable(forced, reason)}")
+    return get_platform(forced)
 
 
 def find_platform(serves: Callable[[Platform], bool], wanted: str) -> Platform:
     """The first usable platform that `serves`. `wanted` says what for, in the error."""
     reasons = []
     for name in _in_order_of_preference():
-        found = _probe(name)
-        if isinstance(found, str):
-            reasons.append(found)
-        elif serves(found):
-            return found
+        platform = _try_loading(name)
+        if platform is not None and not serves(platform):
+            continue
+        reason = unusable_reason(name)
+        if reason is None:
+            return get_platform(name)
+        if isinstance(reason, Problem) and reason.fatal:
+            raise PlatformError(_unusable(name, reason))
+        reasons.append(_unusable(name, reason))
     raise PlatformError("; ".join([f"accel has no usable platform for {wanted}", *reasons]))
 
 
+def platform_for(device_type: str) -> Platform:
+    return find_platform(lambda found: found.device_type == device_type, f"{device_type} tensors")
+
+
+def serves_device_type(device_type: str) -> bool:
+    platforms = filter(None, map(_try_loading, names()))
+    return any(p.device_type == device_type and unusable_reason(p.name) is None for p in platforms)
+
+
+def names() -> list[str]:
+    return list(_table())
+
+
+def unusable_reason(name: str) -> str | None:
+    """The platform's own reason, or what went wrong in asking for it."""
+    try:
+        return get_platform(name).unusable_reason()
+    except PlatformError as error:
+        reason = str(error)
+    except Exception as error:
+        reason = f"its detection raised {error!r}"
+    if name in _BUILT_IN or name not in _table():
+        return reason
+    _warn_once(f"accel passes over the platform {name!r}: {reason}")
+    return Problem(reason, "Update or uninstall the package that provides this platform.")
+
+
+def plugin_problems() -> list[Problem]:
+    """Installed plugins that are not in the table."""
+    return _plugins()[1]
+
+
 def _table() -> dict[str, str | type[Platform]]:
-    return {**_registered, **_BUILT_IN}
+    plugins = {name: target for name, target in _plugins()[0].items() if name not in _registered}
+    return {**_registered, **plugins, **_BUILT_IN}
+
+
+@functools.cache
+def _plugins() -> tuple[Mapping[str, str], list[Problem]]:
+    found: dict[str, str] = {}
+    problems = []
+    try:
+        entries = metadata.entry_points(group=ENTRY_POINT_GROUP)
+    except Exception as error:  # any installed package's metadata may be damaged
+        text = f"the installed packages' entry points cannot be read: {error!r}"
+        problems.append(Problem(text, "Reinstall the package whose entry_points.txt is damaged."))
+        entries = metadata.EntryPoints()
+    for name, target in sorted({(entry.name.lower(), entry.value) for entry in entries}):
+        if name in _BUILT_IN or name in found:
+            text = f"the plugin {target} is ignored: the platform name {name!r} is taken"
+            problems.append(Problem(text, "Update or uninstall the package that provides it."))
+        else:
+            found[name] = target
+    for problem in problems:
+        _warn_once(f"accel: {problem}")
+    return found, problems
 
 
 def _in_order_of_preference() -> Iterator[str]:
@@ -74,27 +143,22 @@ def _in_order_of_preference() -> Iterator[str]:
     yield from (name for name in _table() if name != forced)
 
 
-def _probe(name: str) -> Platform | str:
-    """The platform, or why it cannot be used."""
+def _try_loading(name: str) -> Platform | None:
     try:
-        platform = get_platform(name)
-        reason = platform.unusable_reason()
-    except PlatformError as error:
-        return str(error)
-    except Exception as error:
-        reason = repr(error)
-    return platform if reason is None else f"platform {name!r} is unusable: {reason}"
+        return get_platform(name)
+    except PlatformError:
+        return None
 
 
 def _load(name: str, target: str | type[Platform]) -> Platform:
     try:
         if isinstance(target, str):
-            module, _, attribute = target.partition(":")
+            module, _, attribute = (part.strip() for part in target.partition(":"))
             platform = getattr(importlib.import_module(module), attribute)()
         else:
             platform = target()
-    except Exception as error:
-        message = f"platform {name!r} failed to load: {error!r}"
+    except (Exception, SystemExit) as error:
+        message = f"{_spelling(target)} failed to load: {error!r}"
         if isinstance(error, ModuleNotFoundError) and error.name == "accel.backends":
             message += (
                 ". accel was imported from its source folder: run from another directory,"
@@ -102,5 +166,21 @@ def _load(name: str, target: str | type[Platform]) -> Platform:
             )
         raise PlatformError(message) from error
     if not isinstance(platform, Platform) or getattr(platform, "name", None) != name:
-        raise PlatformError(f"{target!r} is not a Platform whose name is {name!r}")
+        raise PlatformError(f"{_spelling(target)} is not a Platform whose name is {name!r}")
+    for attribute in ("device_type", "dist_backend"):
+        if not isinstance(getattr(platform, attribute, None), str):
+            raise PlatformError(f"{_spelling(target)} does not set {attribute}")
     return platform
+
+
+def _spelling(target: str | type[Platform]) -> str:
+    return target if isinstance(target, str) else f"{target.__module__}:{target.__qualname__}"
+
+
+def _unusable(name: str, reason: str) -> str:
+    return f"platform {name!r} is unusable: {with_cure(reason)}" if name in _table() else reason
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("accel").warning(message)

@@ -1,6 +1,5 @@
 """Ranks find each other through a TCP store, with a deadline, and name those that are missing."""
 
-import contextlib
 import functools
 import socket
 import time
@@ -9,8 +8,9 @@ from datetime import timedelta
 import torch.distributed as dist
 
 from . import network
-from .errors import AccelError, CollectiveTimeoutError, PeerLostError
-from .members import name_ranks
+from .errors import AccelError, CollectiveTimeoutError
+from .members import Members
+from .store_gather import await_all
 
 _POLL_SECONDS = 0.02
 
@@ -20,7 +20,8 @@ def serve(host: str, port: int) -> dist.TCPStore:
     try:
         listener = network.listen(host, port)
     except OSError as error:
-        raise AccelError(f"cannot listen on port {port} of {host}: {error.strerror}") from error
+        cause = str(error.strerror).partition(" (while")[0]
+        raise AccelError(f"cannot listen on port {port} of {host}: {cause}") from error
     port = listener.getsockname()[1]
     # Left to itself, torch would listen on every interface.
     start = functools.partial(
@@ -38,10 +39,7 @@ def serve(host: str, port: int) -> dist.TCPStore:
 
 
 def join(host: str, port: int, rank: int, size: int, timeout: timedelta, prefix: str) -> dist.Store:
-    """Returns the store at `host:port` once all ranks have reached it.
-
-    torch's own waits ignore Ctrl-C and name nobody, so this polls.
-    """
+    """Returns the store at `host:port` once all ranks have reached it."""
     where = f"{host}:{port}"
     deadline = time.monotonic() + timeout.total_seconds()
     while (store := _enter(host, port, rank, size, timeout, prefix)) is None:
@@ -53,27 +51,9 @@ def join(host: str, port: int, rank: int, size: int, timeout: timedelta, prefix:
             )
         time.sleep(_POLL_SECONDS)
 
-    missing = unseen = list(range(size))
-    try:
-        while missing := _not_joined(store, size):
-            # Ranks that came and then gave up waiting are not the cause.
-            unseen = [peer for peer in unseen if peer in missing] or missing
-            if time.monotonic() > deadline:
-                raise CollectiveTimeoutError(
-                    f"{name_ranks(unseen)} did not join at {where}"
-                    f" within {timeout.total_seconds():g} s",
-                    unseen,
-                )
-            time.sleep(_POLL_SECONDS)
-    except dist.DistError as error:
-        raise PeerLostError(
-            f"the rendezvous at {where} closed before {name_ranks(unseen)} joined", unseen
-        ) from error
-    finally:
-        if missing:
-            # Withdraw, so that the others do not count on this rank, and it can try again.
-            with contextlib.suppress(dist.DistError):
-                store.delete_key(_joined(rank))
+    keys = [_joined(peer) for peer in range(size)]
+    members = Members(rank, size, None)
+    await_all(store, keys, members, timeout.total_seconds(), f"join at {where}", deadline)
     return store
 
 
@@ -100,12 +80,6 @@ def _enter(
     except (OSError, dist.DistError):
         return None
     return store
-
-
-def _not_joined(store: dist.Store, size: int) -> list[int]:
-    if store.check([_joined(peer) for peer in range(size)]):
-        return []
-    return [peer for peer in range(size) if not store.check([_joined(peer)])]
 
 
 def _joined(rank: int) -> str:

@@ -1,10 +1,12 @@
 """Each group's reducers: finding them, choosing among them, and closing them."""
 
+import contextlib
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,6 +15,7 @@ from torch.distributed import ProcessGroup
 from . import forks, registry, torch_internals
 from .errors import AccelError, PlatformError
 from .launcher import launch_info
+from .platform import Platform
 from .reducer import Call, Reducer, Shortcut
 
 
@@ -42,6 +45,26 @@ def _no_shortcut(data: object, op: object, deterministic: object, in_place: bool
     return None
 
 
+def _either(first: Shortcut, second: Shortcut) -> Shortcut:
+    def either(data: object, op: object, deterministic: object, in_place: bool) -> Any:
+        result = first(data, op, deterministic, in_place)
+        return second(data, op, deterministic, in_place) if result is None else result
+
+    return first if second is _no_shortcut else either
+
+
+def choose(call: Call, reducers: Sequence[Reducer]) -> tuple[Reducer, dict[str, str]]:
+    """The first that accepts `call`, and why each before it declined."""
+    declined: dict[str, str] = {}
+    for reducer in reducers:
+        reason = reducer.declines(call)
+        if reason is None:
+            return reducer, declined
+        declined[reducer.name] = reason
+    reasons = [f"{name}: {reason}" for name, reason in declined.items()]
+    raise PlatformError("; ".join([f"no reducer can run {call.signature}", *reasons]))
+
+
 class Route:
     """What accel keeps for one group. It lives no longer than the group."""
 
@@ -50,51 +73,54 @@ class Route:
         #: Held around all but the shortcut, so that threads take turns.
         self.lock = threading.RLock()
         self.shortcut: Shortcut = _no_shortcut
+        #: The device, other than the CPU, that the group has been used with.
+        self.accelerator: torch.device | None = None
         #: Called once, when the group is destroyed.
         self.on_destroy: list[Callable[[], None]] = []
         self._group = None if group is None else weakref.ref(group)
-        self._reducers: dict[str, Sequence[Reducer]] = {}
+        self._by_device_type: dict[str, Sequence[Reducer]] = {}
+        self._by_platform: dict[str, Sequence[Reducer]] = {}
         self._closed: str | None = None
 
     @property
     def group(self) -> ProcessGroup | None:
         return None if self._group is None else self._group()
 
-    def reducers(self, device_type: str) -> Sequence[Reducer]:
+    def reducers(self, device: torch.device) -> Sequence[Reducer]:
         """The first call for a device type is collective."""
         if self._closed:
             raise AccelError(self._closed)
-        if device_type not in self._reducers:
-            self._reducers[device_type] = self._set_up(device_type)
-        return self._reducers[device_type]
+        found = self._by_device_type.get(device.type)
+        if found is None:
+            found = self._by_device_type[device.type] = self._set_up(device)
+        return found
 
-    def _set_up(self, device_type: str) -> Sequence[Reducer]:
-        group = self.group
-        if group is None:
+    def reducers_of(self, platform: Platform) -> Sequence[Reducer]:
+        """For one platform's reducers to build on another's. The first call is collective."""
+        if platform.name not in self._by_platform:
+            assert self.group is not None
+            self._by_platform[platform.name] = platform.reducers(self.group)
+        return self._by_platform[platform.name]
+
+    def _set_up(self, device: torch.device) -> Sequence[Reducer]:
+        if self.group is None:
             return [_Local()]
-        platform = registry.find_platform(
-            lambda platform: platform.device_type == device_type, f"{device_type} tensors"
-        )
-        reducers = platform.reducers(group)
+        platform = registry.platform_for(device.type)
+        select = getattr(getattr(torch, device.type, None), "device", None)
+        with select(device.index) if select and device.type != "cpu" else contextlib.nullcontext():
+            reducers = self.reducers_of(platform)
+        if device.type != "cpu":
+            self.accelerator = device
         if reducers and reducers[0].shortcut:
-            self.shortcut = reducers[0].shortcut
+            self.shortcut = _either(reducers[0].shortcut, self.shortcut)
         return reducers
-
-    def choose(self, call: Call, device_type: str) -> tuple[Reducer, dict[str, str]]:
-        declined: dict[str, str] = {}
-        for reducer in self.reducers(device_type):
-            reason = reducer.declines(call)
-            if reason is None:
-                return reducer, declined
-            declined[reducer.name] = reason
-        reasons = [f"{name}: {reason}" for name, reason in declined.items()]
-        raise PlatformError("; ".join([f"no reducer can run {call.signature}", *reasons]))
 
     def release(self) -> None:
         """Frees the reducers. A later call sets new ones up."""
         self.shortcut = _no_shortcut
-        while self._reducers:
-            for reducer in self._reducers.popitem()[1]:
+        self._by_device_type.clear()
+        while self._by_platform:
+            for reducer in self._by_platform.popitem()[1]:
                 reducer.close()
 
     def close(self) -> None:

@@ -1,7 +1,6 @@
 """Starting and ending a process's part in a job."""
 
 import atexit
-import itertools
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,9 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from . import network, rendezvous, routing, torch_internals
-from .errors import AccelError
-from .launcher import LaunchInfo, announced_local_rank, launch_info
+from . import network, routing, torch_internals, world
+from .launcher import launch_info, local_rank_in_adopted_world
 from .members import DEFAULT_TIMEOUT, parse_timeout
 from .platform import Platform
 from .registry import current_platform
@@ -33,6 +31,8 @@ class Context:
 class _State:
     context: Context
     owns_world: bool
+    #: False if that is not known.
+    one_host: bool
     #: The rendezvous store, on the rank that serves it.
     server: dist.TCPStore | None
     timeout: timedelta | None
@@ -40,8 +40,6 @@ class _State:
 
 
 _state: _State | None = None
-# A launcher's store outlives a shutdown, so each new world needs keys of its own.
-_generations = itertools.count()
 
 
 def init(timeout: float | timedelta | None = None) -> Context:
@@ -59,9 +57,7 @@ def init(timeout: float | timedelta | None = None) -> Context:
             route = routing.route_for(None)
             route.on_destroy.append(_forget)
             _apply_timeout(_state, limit)
-            # Now, while all ranks are here: later, explain() works on one rank alone.
-            with route.lock:
-                route.reducers(_state.context.device.type)
+            _set_up_reducers(_state, route)
         except BaseException:
             shutdown()
             raise
@@ -71,9 +67,9 @@ def init(timeout: float | timedelta | None = None) -> Context:
 
 
 def shutdown() -> None:
-    """Frees what accel holds for the world and its subgroups, without waiting for other ranks.
+    """Frees what accel holds for the world and its subgroups. Stateless groups are left alone.
 
-    Destroys the world if `init` made it. Stateless groups are left alone.
+    Destroys the world if `init` made it. Only a vendor's library may wait for other ranks then.
     """
     if _state is not None and _state.owns_world:
         dist.destroy_process_group()
@@ -83,8 +79,8 @@ def shutdown() -> None:
 
 def timeout_seconds(backend: Any) -> float:
     """How long a rank waits on `backend`'s group: its own timeout, or init's if it set none."""
-    timeout = torch_internals.timeout_of(backend)
-    if timeout == dist.default_pg_timeout and _state is not None and _state.timeout is not None:
+    timeout, is_default = torch_internals.timeout_of(backend)
+    if is_default and _state is not None and _state.timeout is not None:
         timeout = _state.timeout
     return timeout.total_seconds()
 
@@ -106,57 +102,45 @@ def _start(timeout: timedelta | None) -> _State:
     adopted = dist.is_initialized()
     server = None
     if adopted:
-        # Its ranks may have come from arguments, with only some of a launcher's variables set.
-        local_rank = announced_local_rank(default=dist.get_rank())
-        device = platform.set_device(local_rank)
+        local_rank = local_rank_in_adopted_world(dist.get_rank(), dist.get_world_size())
+        bound = torch_internals.default_group().bound_device_id
+        is_bound = bound is not None and bound.type == platform.device_type
+        device = _set_device(platform, bound.index if is_bound else local_rank)
+        one_host = False
     else:
         launch = launch_info()
-        local_rank = launch.local_rank
-        device = platform.set_device(local_rank)
+        local_rank, one_host = launch.local_rank, world.is_on_one_host(launch)
+        device = _set_device(platform, local_rank)
         timeout = timeout or DEFAULT_TIMEOUT
-        server = _create_world(platform, launch, timeout)
+        server = world.create(platform, launch, timeout)
     context = Context(dist.get_rank(), dist.get_world_size(), local_rank, device, platform)
-    return _State(context, not adopted, server, timeout, os.getpid())
+    return _State(context, not adopted, one_host, server, timeout, os.getpid())
 
 
-def _create_world(
-    platform: Platform, launch: LaunchInfo, timeout: timedelta
-) -> dist.TCPStore | None:
-    rank, size = launch.rank, launch.world_size
-    one_host = launch.local_world_size == size
-    server = None
-    store: dist.Store
-    if size == 1:
-        one_host, store = True, dist.HashStore()
-    else:
-        host, port = _master(launch)
-        if launch.local_world_size is None:
-            one_host = network.is_loopback(host)
-        if not launch.serves_store:
-            host = network.LOOPBACK if one_host else host
-            server = rendezvous.serve(host, port) if rank == 0 else None
-        prefix = f"accel/{launch.attempt}/{next(_generations) if launch.serves_store else 0}"
-        store = rendezvous.join(host, port, rank, size, timeout, prefix)
-
-    variables = platform.loopback_environment if one_host else {}
-    with network.confined(variables):
-        dist.init_process_group(
-            platform.dist_backend, store=store, rank=rank, world_size=size, timeout=timeout
-        )
-    network.confine(variables)
-    return server
+def _set_device(platform: Platform, local_rank: int) -> torch.device:
+    """Ranks take the visible devices in turn. A scheduler may show each rank only its own."""
+    count = 0 if platform.is_cpu() else platform.device_count()
+    return platform.set_device(local_rank % count if count else local_rank)
 
 
-def _master(launch: LaunchInfo) -> tuple[str, int]:
-    if launch.master_addr is None or launch.master_port is None:
-        missing = "MASTER_ADDR" if launch.master_addr is None else "MASTER_PORT"
-        raise AccelError(f"WORLD_SIZE={launch.world_size} is set but {missing} is not")
-    if not 0 < launch.master_port < 65536:
-        raise AccelError(f"MASTER_PORT={launch.master_port} must be from 1 to 65535")
-    return launch.master_addr, launch.master_port
+def _set_up_reducers(state: _State, route: routing.Route) -> None:
+    """Now, while all ranks are here: later, explain() works on one rank alone."""
+    with route.lock:
+        route.reducers(state.context.device)
+        # Between hosts gloo may need settings that a job with no CPU data should not have to make.
+        if state.one_host or _world_serves_cpu():
+            route.reducers(torch.device("cpu"))
+
+
+def _world_serves_cpu() -> bool:
+    return torch_internals.backend_of(torch_internals.default_group(), "cpu") is not None
 
 
 @atexit.register
 def _shut_down_at_exit() -> None:
-    if _state is not None and _state.pid == os.getpid():
-        shutdown()
+    if _state is None or _state.pid != os.getpid():
+        return
+    # Ending a vendor's communicator may wait for the other ranks. If this one is failing, they
+    # will not come, and the launcher would never hear of it.
+    _state.owns_world = _state.owns_world and _world_serves_cpu()
+    shutdown()

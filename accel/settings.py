@@ -6,6 +6,14 @@ from dataclasses import dataclass
 
 from .errors import AccelError
 
+_VARIABLES = (
+    "ACCEL_PLATFORM",
+    "ACCEL_CHECK_CALLS",
+    "ACCEL_CPU_TRANSPORT",
+    "ACCEL_CPU_ISA",
+    "ACCEL_CPU_CHUNK_BYTES",
+)
+
 
 @dataclass(frozen=True)
 class CpuSettings:
@@ -19,6 +27,10 @@ def forced_platform() -> str | None:
     return _read("ACCEL_PLATFORM") or None
 
 
+def checks_calls() -> bool:
+    return _choice("ACCEL_CHECK_CALLS", ("0", "1")) == "1"
+
+
 def cpu() -> CpuSettings:
     return CpuSettings(
         transport=_choice("ACCEL_CPU_TRANSPORT", ("auto", "shm", "gloo")),
@@ -27,7 +39,27 @@ def cpu() -> CpuSettings:
     )
 
 
+def problems() -> list[str]:
+    """What is wrong with the variables that are set, for `accel doctor`."""
+    found = [
+        f"{name} is not a setting of accel's"
+        for name in os.environ
+        if name.startswith("ACCEL_") and name not in _VARIABLES
+    ]
+    for read in (checks_calls, cpu):
+        try:
+            read()
+        except AccelError as error:
+            found.append(str(error))
+    return found
+
+
+def in_force() -> dict[str, str]:
+    return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
 def _read(variable: str) -> str:
+    assert variable in _VARIABLES
     return os.environ.get(variable, "").strip().lower()
 
 

@@ -1,5 +1,6 @@
 """What ranks compare to learn that they are making the same call."""
 
+import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,14 @@ _OPS = tuple(ReduceOp)
 _KINDS = (_REFUSED, NUMBERS, dtypes.SATURATING_E4M3, *dtypes.PLAIN_NAMES.values())
 
 
+class Place(enum.IntEnum):
+    """Where the values are reduced."""
+
+    HOST = 0
+    DEVICE = 1
+    DEVICE_DETERMINISTIC = 2
+
+
 class Signature(NamedTuple):
     op: ReduceOp
     #: A dtype's name, or NUMBERS.
@@ -22,21 +31,25 @@ class Signature(NamedTuple):
     numel: int
     #: For part of a list or tuple, a 32-bit digest of the whole and of its place in it.
     layout: int = 0
+    place: Place = Place.HOST
 
     def pack(self) -> tuple[int, int]:
         """Two integers below 2**63."""
-        return _OPS.index(self.op) | _KINDS.index(self.kind) << 8 | self.layout << 16, self.numel
+        what = _OPS.index(self.op) | _KINDS.index(self.kind) << 8
+        return what | self.layout << 16 | self.place << 48, self.numel
 
     @classmethod
     def unpack(cls, what: int, numel: int) -> "Signature":
-        return cls(_OPS[what & 0xFF], _KINDS[what >> 8 & 0xFF], numel, what >> 16)
+        op, kind = _OPS[what & 0xFF], _KINDS[what >> 8 & 0xFF]
+        return cls(op, kind, numel, what >> 16 & 0xFFFFFFFF, Place(what >> 48))
 
     def __str__(self) -> str:
         if self.kind == _REFUSED:
             return "all_reduce with a bad argument, or no memory for it; see the error raised there"
         elements = f"{self.numel} element{'' if self.numel == 1 else 's'}"
         within = f", as part {self.layout:08x} of a list or tuple" if self.layout else ""
-        return f"all_reduce {self.op.name} of {self.kind}, {elements}{within}"
+        where = ("", ", on the device", ", on the device, deterministic")[self.place]
+        return f"all_reduce {self.op.name} of {self.kind}, {elements}{within}{where}"
 
 
 #: Sent by a rank whose own arguments are bad, so that its peers do not wait for it.

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -10,8 +11,13 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, distributed_c10d
 
+from . import network
+from .errors import PlatformError
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 _untraced: dict[object, object] = {}
+# Of the groups that accel has assembled. Older torch cannot be asked.
+_stores: "weakref.WeakKeyDictionary[ProcessGroup, dist.Store]" = weakref.WeakKeyDictionary()
 
 #: Takes a tuple of tensors. The public `increment_version` costs twice as much.
 bump_versions = torch._C._increment_version
@@ -49,14 +55,63 @@ def backend_of(group: ProcessGroup, device_type: str) -> Any | None:
     return group._get_backend(device) if device in group._device_types else None
 
 
-def timeout_of(backend: Any) -> timedelta:
-    # TORCH_DISTRIBUTED_DEBUG=DETAIL wraps every backend.
-    options = getattr(getattr(backend, "wrapped_pg", backend), "options", None)
-    return getattr(options, "_timeout", dist.default_pg_timeout)
+def any_backend_of(group: ProcessGroup, device_type: str) -> Any | None:
+    """For that device type if there is one, and otherwise for another."""
+    types = [device_type, *(device.type for device in group._device_types)]
+    return next(filter(None, (backend_of(group, name) for name in types)), None)
+
+
+def store_of(group: ProcessGroup) -> dist.Store:
+    entry = distributed_c10d._world.pg_map.get(group)
+    store = entry[1] if entry else _stores.get(group)
+    if store is None and hasattr(group, "get_group_store"):
+        store = group.get_group_store()
+    if store is None:
+        raise PlatformError("this group has no store through which accel could set it up")
+    return store
+
+
+def timeout_of(backend: Any) -> tuple[timedelta, bool]:
+    """The timeout, and whether it is just torch's default."""
+    options = getattr(_unwrapped(backend), "options", None)
+    default = distributed_c10d._get_default_timeout(backend and backend.name())
+    timeout = getattr(options, "_timeout", default)
+    return timeout, timeout == default
 
 
 def set_world_timeout(timeout: timedelta) -> None:
-    distributed_c10d._set_pg_timeout(timeout)
+    world = default_group()
+    for device in world._device_types:
+        backend = _unwrapped(world._get_backend(device))
+        if hasattr(backend, "_set_default_timeout"):
+            backend._set_default_timeout(timeout)
+
+
+def _unwrapped(backend: Any) -> Any:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL wraps every backend."""
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def with_timeout(options: Any, timeout: timedelta) -> Any:
+    options._timeout = timeout
+    return options
+
+
+def create_registered_backend(
+    name: str, store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> Any:
+    """Makes a backend that a vendor's package has registered with torch, as torch would."""
+    plugin = dist.Backend._plugins.get(name.upper())
+    if plugin is None:
+        raise PlatformError(f"no backend {name!r} is registered with torch.distributed")
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, rank, size, timeout)
+    options = distributed_c10d._DistributedBackendOptions()  # type: ignore[attr-defined]
+    options.store, options.timeout = store, timeout
+    options.group_rank, options.group_size = rank, size
+    options.global_ranks_in_group = list(range(size))
+    options.group_id = store.compare_set("group id", "", network.unique_name()).decode()
+    return plugin.creator_fn(options, None)
 
 
 def assemble_group(store: dist.Store, backend: Any, name: str, device_type: str) -> ProcessGroup:
@@ -64,8 +119,46 @@ def assemble_group(store: dist.Store, backend: Any, name: str, device_type: str)
     kind = dist.Backend.backend_type_map.get(name, ProcessGroup.BackendType.CUSTOM)
     group = ProcessGroup(store, backend.rank(), backend.size())
     group._set_default_backend(kind)
-    group._register_backend(torch.device(device_type), kind, backend)
+    for served in {device_type, *dist.Backend.backend_capability.get(name, ())}:
+        group._register_backend(torch.device(served), kind, backend)
+    _stores[group] = store
     return group
+
+
+def disassemble_group(group: ProcessGroup) -> None:
+    """Ends the communicators of a group from `assemble_group`, once. The CPU's need no ending."""
+    if _stores.pop(group, None) is not None and backend_of(group, "cpu") is None:
+        backend = any_backend_of(group, "cpu")
+        end = getattr(backend, "_shutdown", None) or getattr(backend, "shutdown", None)
+        if end is not None:
+            end()
+
+
+def all_reduce_options(op: Any) -> Any:
+    options = distributed_c10d.AllreduceOptions()
+    options.reduceOp = op
+    return _on_callers_stream(options)
+
+
+def all_gather(group: ProcessGroup, out: torch.Tensor, source: torch.Tensor) -> None:
+    options = _on_callers_stream(distributed_c10d.AllgatherOptions())  # type: ignore[attr-defined]
+    _finish(group._allgather_base(out, source, options))
+
+
+def all_to_all(group: ProcessGroup, out: torch.Tensor, source: torch.Tensor) -> None:
+    options = _on_callers_stream(distributed_c10d.AllToAllOptions())
+    _finish(group.alltoall_base(out, source, [], [], options))
+
+
+def _on_callers_stream(options: Any) -> Any:
+    if hasattr(options, "asyncOp"):
+        options.asyncOp = False
+    return options
+
+
+def _finish(work: dist.Work | None) -> None:
+    if work is not None:
+        work.wait()
 
 
 class _WatchedEntry(tuple[Any, ...]):

@@ -5,6 +5,7 @@ import pytest
 
 pytest.register_assert_rewrite("reference")
 
+from machines import Machine  # noqa: E402
 from ranks import Ranks  # noqa: E402
 
 hypothesis.settings.register_profile(
@@ -21,7 +22,7 @@ hypothesis.settings.load_profile("seeded")
 def clean_environment(monkeypatch):
     launcher = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
     for name in list(os.environ):
-        if name.startswith(("ACCEL_", *launcher)):
+        if name.startswith(("ACCEL_", "SLURM_", "OMPI_COMM_", "PMI_", "PMIX_", *launcher)):
             monkeypatch.delenv(name)
 
 
@@ -41,3 +42,8 @@ def pair(transport):
 def trio(transport):
     with Ranks(3, transport) as ranks:
         yield ranks
+
+
+@pytest.fixture
+def machine(monkeypatch, tmp_path):
+    return Machine(monkeypatch, tmp_path)

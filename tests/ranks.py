@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 import accel
+import accelerators
 from accel import rendezvous
 from accel.launcher import launch_environment
 
@@ -30,22 +31,31 @@ class Outcome(NamedTuple):
 
 
 class Ranks:
-    """`size` processes with a launcher's environment, which have called `accel.init` by default."""
+    """`size` processes with a launcher's environment, which have called `accel.init` by default.
+
+    `transport` is "shm", "gloo" or an accelerator. On one of those, once `init` has been called for
+    them, new tensors and those in a function's arguments are on the device.
+    """
 
     def __init__(self, size, transport=None, *, env=None, init=True, timeout=60):
-        self.size = size
+        self.size, self.transport = size, transport
         self._server = rendezvous.serve("127.0.0.1", 0)
         self._pipes, self.processes = [], []
         try:
             for rank in range(size):
                 environment = launch_environment(rank, size, "127.0.0.1", self._server.port)
-                environment |= {"ACCEL_CPU_TRANSPORT": transport} if transport else {}
+                if transport in accelerators.PLATFORMS:
+                    environment |= accelerators.environment(transport, rank)
+                elif transport:
+                    environment["ACCEL_CPU_TRANSPORT"] = transport
                 ours, theirs = _starter.Pipe()
                 process = _starter.Process(target=_serve, args=(theirs, environment | (env or {})))
                 process.start()
                 theirs.close()
                 self._pipes.append(ours)
                 self.processes.append(process)
+            if transport in accelerators.PLATFORMS:
+                self.run(_install, transport)
             if init:
                 self.run(_init, transport, timeout)
         except BaseException:
@@ -111,15 +121,31 @@ class Ranks:
         return range(self.size) if on is None else on
 
 
+def _install(rank, transport):
+    accelerators.install(transport)
+
+
 def _init(rank, transport, timeout):
-    accel.init(timeout=timeout)
-    if transport:
+    ctx = accel.init(timeout=timeout)
+    if transport in accelerators.PLATFORMS:
+        assert ctx.platform.name == accelerators.PLATFORMS[transport]
+        torch.set_default_device(ctx.device)
+        assert accel.explain(torch.zeros(1)).reducer == ctx.platform.dist_backend
+    elif transport:
         assert accel.explain(torch.zeros(1)).reducer == transport
     if transport == "gloo" and rank % 2 == 0:
         from accel.backends.cpu.link import Link  # not preloaded: tests hide the extension
 
         # Ranks spin only where cores are plenty. Half of them always do, so both ways are tested.
         Link.of(torch.distributed.group.WORLD).spin_seconds = 0.0005
+
+
+def _device():
+    return torch.empty(0).device.type
+
+
+def _call_on_device(fn, args):
+    return accelerators.moved(fn(*accelerators.moved(args, _device())), "cpu")
 
 
 def _serve(pipe, environment):
@@ -133,7 +159,8 @@ def _serve(pipe, environment):
         except EOFError:
             return
         try:
-            outcome = Outcome(fn(*args), None, "", time.monotonic())
+            value = fn(*args) if _device() == "cpu" else _call_on_device(fn, args)
+            outcome = Outcome(value, None, "", time.monotonic())
         except BaseException as error:
             ended = time.monotonic()
             # pytest's own failures cannot be pickled.
@@ -141,4 +168,4 @@ def _serve(pipe, environment):
             portable = error if plain else AssertionError(str(error))
             outcome = Outcome(None, portable, traceback.format_exc(), ended)
         pipe.send_bytes(pickle.dumps(outcome))
-        del outcome
+        outcome = value = None

@@ -22,6 +22,7 @@ def ops_for(dtype):
 
 
 def reduce(tensors, op="sum"):
+    tensors = [tensor.cpu() for tensor in tensors]
     dtype, shape = tensors[0].dtype, tensors[0].shape
     if dtype.is_complex:
         return torch.view_as_complex(reduce([torch.view_as_real(t) for t in tensors], op))
@@ -64,7 +65,7 @@ def random_tensor(seed, rank, numel, dtype):
         parts = random_tensor(seed, rank, 2 * numel, dtype.to_real())
         return torch.view_as_complex(parts.view(numel, 2))
     if numel == 0:
-        return torch.empty(0, dtype=dtype)
+        return torch.empty(0, dtype=dtype, device="cpu")
     rng = np.random.default_rng([seed, rank])
     if dtype is torch.bool:
         return torch.from_numpy(rng.random(numel) < rng.choice([0.1, 0.9]))
@@ -89,7 +90,7 @@ def random_tensors(seed, size, numel, dtype):
 
 def raw(tensor):
     """The values' bytes in logical order."""
-    dense = torch.empty(tensor.numel(), dtype=tensor.dtype)
+    dense = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
     dense.view(tensor.shape).copy_(tensor.detach())
     return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
 
@@ -97,6 +98,7 @@ def raw(tensor):
 def assert_same_bits(actual, expected):
     """But for NaN payloads, which need only agree between ranks."""
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    actual, expected = actual.cpu(), expected.cpu()
     if actual.is_complex():
         return assert_same_bits(torch.view_as_real(actual), torch.view_as_real(expected))
     bits = [np.frombuffer(raw(t), f"u{t.dtype.itemsize}") for t in (actual, expected)]
@@ -108,3 +110,22 @@ def assert_same_bits(actual, expected):
         f"{wrong.sum()} of {wrong.size} {actual.dtype} values differ, first at {at}:"
         f" {[hex(x) for x in bits[0][at]]} should be {[hex(x) for x in bits[1][at]]}"
     )
+
+
+def assert_within_rounding(actual, tensors, op):
+    """What any order of addition may give, rounding every step in the tensors' own dtype."""
+    expected = reduce(tensors, op)
+    if op in ("max", "min") or not (tensors[0].is_floating_point() or tensors[0].is_complex()):
+        return assert_same_bits(actual, expected)
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    info, count = torch.finfo(actual.dtype), len(tensors)
+    actual, expected, *rows = (
+        (torch.view_as_real(t.cpu()) if t.is_complex() else t.cpu()).double()
+        for t in (actual, expected, *tensors)
+    )
+    magnitude = sum(row.abs() for row in rows)
+    # Whether a partial sum overflows depends on the order. A mean's must not in float16.
+    safe = magnitude < (np.inf if op == "mean" and info.max < 1e5 else info.max / 2)
+    bound = info.eps * (magnitude + info.smallest_normal) * (count if op == "sum" else 2)
+    assert ((actual - expected).abs() <= bound)[safe].all()
+    assert actual[sum(row.isnan() for row in rows) > 0].isnan().all()

@@ -28,7 +28,9 @@ def test_the_core_reaches_backends_only_through_the_registry():
 
 def test_the_core_tests_no_vendors_name():
     for path in sources("accel"):
-        assert not re.search(r"""(==|!=| in) \(?["'](cuda|rocm|npu|gloo)""", path.read_text()), path
+        assert not re.search(
+            r"""(==|!=| in) \(?["'](cuda|rocm|npu|gloo|nccl|hccl)""", path.read_text()
+        ), path
 
 
 def test_nothing_imports_a_top_level_backends():
@@ -60,5 +62,11 @@ def test_every_public_name_loads_and_is_typed_and_documented():
 
 
 def test_importing_accel_and_detecting_the_platform_do_not_import_torch():
-    program = "import sys, accel; accel.current_platform(); print('torch' in sys.modules)"
+    program = """
+import sys, accel
+assert [name for name in sys.modules if name.startswith("accel")] == ["accel.forks", "accel"]
+accel.current_platform().get_device_name(), accel.launch_info(), accel.select_backend()
+accel.is_torch_cuda_available(), accel.is_torch_npu_available(), accel.is_torch_equal_or_newer("2")
+print("torch" in sys.modules)
+"""
     assert run(sys.executable, "-c", program).stdout == "False\n"

@@ -2,12 +2,13 @@
 
 import os
 import platform
-import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+
+from commands import require
 
 TESTS = Path(__file__).parent
 CSRC = TESTS.parent / "backends/cpu/csrc"
@@ -20,14 +21,8 @@ def execute(*command):
     return done.stdout
 
 
-def need(*programs):
-    for program in programs:
-        if shutil.which(program) is None:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program}")
-
-
 def build(folder, compiler, *flags):
-    need(compiler)
+    require(compiler)
     command = [compiler, "-std=c++17", "-Wall", "-Wextra", "-Werror", "-ffp-contract=off", *flags]
 
     def compile_one(source):
@@ -75,7 +70,7 @@ def test_clean_under_sanitizers(tmp_path, optimised, sanitizers):
 
 
 def test_arm_gives_the_same_bits(tmp_path, optimised):
-    need("qemu-aarch64")
+    require("qemu-aarch64")
     program = ["qemu-aarch64", build(tmp_path, "aarch64-linux-gnu-g++", "-O3", "-static")]
     assert digests(*program) == digests(optimised)
     check_calls(program, 3, 5000)

@@ -9,26 +9,46 @@ from hypothesis import strategies as st
 
 import accel
 import reference
+from accel.backends.gpu import ordered
+from accelerators import needs_gpu
 from ranks import Ranks
 
 LAYOUTS = ["dense", "offset", "every_other", "permuted", "padded", "unaligned", "lazy"]
 
 
-@pytest.fixture(scope="module", params=[(2, 256), (3, 1000), (5, 24_000)], ids=str)
-def ranks(request, transport):
-    size, chunk_bytes = request.param
+ON_CPU = [
+    (transport, *shape)
+    for transport in ("shm", "gloo")
+    for shape in ((2, 256), (3, 1000), (5, 24_000))
+]
+ON_DOUBLES = [("npu-double", 3, 1000), ("gpu-double", 3, 1000), ("gpu-double", 6, 24_000)]
+ON_GPU = [
+    pytest.param(("nccl", *shape), marks=needs_gpu)
+    for shape in ((2, 24_000), (3, 4000), (4, 24_000))
+]
+
+
+@pytest.fixture(scope="module", params=[*ON_CPU, *ON_DOUBLES, *ON_GPU], ids=str)
+def ranks(request):
+    transport, size, chunk_bytes = request.param
     with Ranks(size, transport, env={"ACCEL_CPU_CHUNK_BYTES": str(chunk_bytes)}) as ranks:
+        ranks.run(shrink_gpu_pieces, chunk_bytes)
         yield ranks
 
 
+def shrink_gpu_pieces(rank, chunk_bytes):
+    ordered.PIECE_BYTES, ordered.GATHER_BYTES = chunk_bytes, chunk_bytes // 4
+
+
 def lay_out(values, layout):
-    """A view that holds `values`, and the bytes that it is part of."""
+    """A view on the default device that holds `values`, and the bytes that it is part of."""
     shape, dtype = values.shape, values.dtype
-    memory = bytearray(b"\x01" * (math.prod(n + 2 for n in shape) * 2 + 4) * dtype.itemsize)
-    # torch itself needs complex values aligned.
-    skew = 1 if layout == "unaligned" and not dtype.is_complex else 0
-    count = len(memory) // dtype.itemsize - 1
-    base = torch.frombuffer(memory, dtype=dtype, offset=skew, count=count)
+    count = math.prod(n + 2 for n in shape) * 2 + 3
+    memory = torch.ones((count + 1) * dtype.itemsize, dtype=torch.uint8)
+    base = memory.view(dtype)
+    # torch itself needs complex values aligned, and a device needs all of them so.
+    if layout == "unaligned" and memory.is_cpu and not dtype.is_complex:
+        base = torch.frombuffer(memory.numpy(), dtype=dtype, offset=1, count=count)
     numel = values.numel()
     if layout == "every_other":
         view = base[: 2 * numel : 2].view(shape)
@@ -47,19 +67,23 @@ def lay_out(values, layout):
     return view.copy_(values), memory
 
 
-def reduce_and_compare(rank, size, dtype, op, shape, layouts, in_place, seed):
+def reduce_and_compare(rank, size, dtype, op, shape, layouts, in_place, deterministic, seed):
     tensors = [t.view(shape) for t in reference.random_tensors(seed, size, math.prod(shape), dtype)]
     expected = reference.reduce(tensors, op)
     view, memory = lay_out(tensors[rank], layouts[rank])
-    before = bytes(memory)
+    before = memory.clone()
     if in_place and expected.dtype == dtype:
-        assert accel.all_reduce_(view, op) is view
-        result = view.resolve_conj().resolve_neg().clone()
+        assert accel.all_reduce_(view, op, deterministic=deterministic) is view
+        result = torch.empty(shape, dtype=dtype, device="cpu").copy_(view)
         view.copy_(tensors[rank])
     else:
-        result = accel.all_reduce(view, op)
-    assert memory == before, "something outside the view, or the input, was written"
-    reference.assert_same_bits(result, expected)
+        result = accel.all_reduce(view, op, deterministic=deterministic)
+        assert result.device == view.device
+    assert torch.equal(memory, before), "something outside the view, or the input, was written"
+    if deterministic or view.is_cpu:
+        reference.assert_same_bits(result, expected)
+    else:
+        reference.assert_within_rounding(result, tensors, op)
     return reference.raw(result)
 
 
@@ -76,5 +100,6 @@ def test_any_call_equals_the_reference(ranks, data):
     shape = data.draw(near_a_border | st.lists(st.integers(0, 14), max_size=3))
     layouts = data.draw(st.tuples(*[st.sampled_from(LAYOUTS)] * ranks.size))
     in_place, seed = data.draw(st.booleans()), data.draw(st.integers(0, 2**32))
-    results = ranks.run(reduce_and_compare, ranks.size, dtype, op, shape, layouts, in_place, seed)
+    call = dtype, op, shape, layouts, in_place, data.draw(st.sampled_from([None, True]))
+    results = ranks.run(reduce_and_compare, ranks.size, *call, seed)
     assert len(set(results)) == 1

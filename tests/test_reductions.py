@@ -1,4 +1,4 @@
-"""Ordinary inputs that break other libraries, on both reducers."""
+"""Ordinary inputs that break other libraries, on the CPU's reducers and on accelerators."""
 
 import collections
 import ctypes
@@ -12,11 +12,24 @@ import torch.distributed as dist
 
 import accel
 import reference
+from accelerators import ACCELERATORS
 from ranks import Ranks
 
 
-def reduce_own(rank, values, op="sum"):
-    return accel.all_reduce(values[rank], op)
+@pytest.fixture(scope="module", params=["shm", "gloo", *ACCELERATORS])
+def transport(request):
+    return request.param
+
+
+def reduce_own(rank, values, op="sum", deterministic=None):
+    result = accel.all_reduce(values[rank], op, deterministic=deterministic)
+    assert not isinstance(result, torch.Tensor) or result.device == values[rank].device
+    return result
+
+
+def exactly(ranks):
+    """The CPU keeps the numeric promise without being asked."""
+    return None if ranks.transport in ("shm", "gloo") else True
 
 
 def tensors(*values, dtype=torch.float32):
@@ -36,18 +49,21 @@ def test_float16_mean_neither_overflows_nor_underflows(trio, value):
 
 
 def test_bfloat16_is_rounded_once(trio):
-    results = trio.run(reduce_own, tensors(256, 1, 1, dtype=torch.bfloat16))
+    results = trio.run(reduce_own, tensors(256, 1, 1, dtype=torch.bfloat16), "sum", exactly(trio))
     assert [result.item() for result in results] == [258] * 3
 
 
-def cancel_everywhere(rank):
+def cancel_everywhere(rank, deterministic):
     value = [1e8, 1.0, -1e8][rank]
-    sums = [accel.all_reduce(torch.full((numel,), value)) for numel in (1, 1001, 1_000_003)]
+    sums = [
+        accel.all_reduce(torch.full((numel,), value), deterministic=deterministic)
+        for numel in (1, 1001, 1_000_003)
+    ]
     return torch.cat(sums).view(torch.int32).unique().tolist()
 
 
 def test_the_order_does_not_depend_on_size_or_offset(trio):
-    assert trio.run(cancel_everywhere) == [[0]] * 3  # (1e8 + 1) - 1e8
+    assert trio.run(cancel_everywhere, exactly(trio)) == [[0]] * 3  # (1e8 + 1) - 1e8
 
 
 @pytest.mark.parametrize(
@@ -239,15 +255,24 @@ def differentiate(rank):
     for op, right in (("sum", 30.0), ("mean", 15.0)):
         (gradient,) = torch.autograd.grad(accel.all_reduce(x, op).sum() * 10 * (rank + 1), x)
         assert gradient.tolist() == [right] * 3
-    table = torch.ones(3, 2, requires_grad=True)
-    row = torch.nn.functional.embedding(torch.tensor([rank]), accel.all_reduce(table), sparse=True)
-    assert torch.autograd.grad(row.sum(), table)[0].tolist() == [[1, 1], [1, 1], [0, 0]]
     with pytest.raises(accel.AccelError, match="MAX has no gradient"):
         accel.all_reduce(x, "max").sum().backward()
 
 
 def test_gradients_are_the_adjoints(pair):
     pair.run(differentiate)
+
+
+def differentiate_sparsely(rank):
+    table = torch.ones(3, 2, requires_grad=True)
+    row = torch.nn.functional.embedding(torch.tensor([rank]), accel.all_reduce(table), sparse=True)
+    assert torch.autograd.grad(row.sum(), table)[0].tolist() == [[1, 1], [1, 1], [0, 0]]
+
+
+def test_a_sparse_gradient(pair):
+    if pair.transport.endswith("double"):
+        pytest.skip("the stand-in has no sparse tensors")
+    pair.run(differentiate_sparsely)
 
 
 def modify_saved_tensors(rank):
@@ -278,7 +303,7 @@ def test_torch_modes_do_not_matter(pair):
     pair.run(reduce_under_torch_modes)
 
 
-def reduce_in_a_strange_float_mode(rank):
+def reduce_in_a_strange_float_mode(rank, deterministic):
     libc = ctypes.CDLL(None)
     upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
     cases = [
@@ -287,13 +312,14 @@ def reduce_in_a_strange_float_mode(rank):
         for numel, op in ((200, "mean"), (200, "max"), (150_000, "sum"), (150_000, "mean"))
     ]
     expected = [reference.reduce(parts, op) for parts, op in cases]
+    mine = [(parts[rank].to(torch.get_default_device()), op) for parts, op in cases]
     third = 1 / 3
 
     libc.fesetround(upward)
     torch.set_flush_denormal(True)
     torch.set_num_threads(3)
-    torch.ones(1_000_000).sum()  # torch's threads start now, and inherit the mode
-    results = [accel.all_reduce(parts[rank], op) for parts, op in cases]
+    torch.ones(1_000_000, device="cpu").sum()  # torch's threads start now, and inherit the mode
+    results = [accel.all_reduce(x, op, deterministic=deterministic) for x, op in mine]
     local = accel.pairwise_sum(cases[2][0])
     mean = accel.all_reduce(float(rank == 0), "mean")
     assert libc.fegetround() == upward, "the caller's mode was not put back"
@@ -307,8 +333,10 @@ def reduce_in_a_strange_float_mode(rank):
 
 
 def test_the_callers_float_mode_does_not_matter(transport):
+    if transport == "gpu-double":
+        pytest.skip("this device is the CPU, and shares its mode")
     with Ranks(3, transport) as ranks:
-        ranks.run(reduce_in_a_strange_float_mode)
+        ranks.run(reduce_in_a_strange_float_mode, exactly(ranks))
 
 
 def reduce_within_compiled_code(rank):

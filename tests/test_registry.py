@@ -1,5 +1,7 @@
 """The platform table, and routing through a third party's reducers."""
 
+import os
+
 import pytest
 import torch
 
@@ -95,3 +97,34 @@ def reduce_through_the_toy(rank):
 def test_calls_are_routed_through_a_platforms_reducers():
     with Ranks(2, init=False) as ranks:
         assert ranks.run(reduce_through_the_toy) == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("installed", "wanted", "right"),
+    [
+        ("2.10.0+cpu", "2.9", True),
+        ("2.9.0+cu128", "2.9.0", True),
+        ("2.9.0.dev20250801+rocm6.4", "2.9.0.dev", True),
+        ("2.9.0a0+git1234abc", "2.9.0.dev", True),
+        ("2.9.0.dev20250801", "2.9.0", False),
+        ("2.8.1", "2.9.0.dev", False),
+    ],
+)
+def test_torch_versions_compare_as_in_pip(monkeypatch, installed, wanted, right):
+    monkeypatch.setattr(torch.version, "__version__", installed)
+    assert accel.is_torch_equal_or_newer(wanted) is right
+
+
+@pytest.mark.parametrize(("version", "error"), [(2.10, TypeError), ("latest", ValueError)])
+def test_a_bad_version_is_named(version, error):
+    with pytest.raises(error, match=repr(version)):
+        accel.is_torch_equal_or_newer(version)
+
+
+def test_the_cpu_describes_itself():
+    cpu = accel.get_platform("cpu")
+    assert (cpu.is_cpu(), cpu.is_cuda_alike(), cpu.device_count()) == (True, False, 1)
+    assert cpu.get_device_architecture() == os.uname().machine
+    assert cpu.get_device_total_memory() > 1 << 28
+    assert (cpu.get_device_capability(), cpu.has_device_capability(50)) == (None, False)
+    assert cpu.set_device(5) == torch.device("cpu")

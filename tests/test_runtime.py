@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 import accel
-from commands import ROOT, run, torchrun
+from commands import run
 from ranks import Ranks
 
 
@@ -33,13 +33,6 @@ def test_a_launched_rank_without_a_group_raises(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(accel.AccelError, match=r"2 ranks .* accel.init\(\)"):
         accel.all_reduce(1)
-
-
-def test_the_example_runs_alone_and_under_torchrun():
-    example = ROOT / "examples/hello.py"
-    assert run(sys.executable, example).stdout == "rank 0 of 1: 1.0\n"
-    lines = torchrun(3, example).stdout.splitlines()
-    assert sorted(lines) == [f"rank {rank} of 3: 2.0" for rank in range(3)]
 
 
 def serve_from_rank_0(rank, port):
@@ -119,7 +112,7 @@ TWO = {"RANK": "0", "WORLD_SIZE": "2"}
         ({"ACCEL_CPU_TRANSPORT": "rdma"}, "ACCEL_CPU_TRANSPORT='rdma' .* auto, shm, gloo"),
         ({"ACCEL_CPU_ISA": "sse"}, "ACCEL_CPU_ISA='sse' .* auto, avx512, avx2, portable"),
         ({"ACCEL_CPU_CHUNK_BYTES": "1"}, "ACCEL_CPU_CHUNK_BYTES='1' .* from 64"),
-        ({"ACCEL_PLATFORM": "tpu"}, "ACCEL_PLATFORM=tpu: .* use one of cpu"),
+        ({"ACCEL_PLATFORM": "tpu"}, "ACCEL_PLATFORM=tpu: .* use one of cuda, rocm, npu, cpu"),
     ],
 )
 def test_a_bad_variable_is_named(monkeypatch, environment, message):

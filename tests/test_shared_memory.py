@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import accel
 import reference
-from accel import routing
+from accel import host, routing
 from accel.launcher import launch_environment
 from ranks import Ranks
 
@@ -147,9 +147,7 @@ def ask_for_gloo(rank):
 
 
 def move_to_another_host(rank):
-    from accel.backends.cpu import negotiation
-
-    negotiation._host = lambda: "elsewhere"
+    host.identity = lambda: "elsewhere"
 
 
 def fall_back(rank):

@@ -19,7 +19,7 @@ NUMELS = [1, 300_001, 0, 256, 257, 32_768, 7, 32_769, 1000, 700_003, 16, 4099]
 
 def activity():
     """The reducer's name, and a number that grows only when it runs."""
-    reducer = routing.route_for(None).reducers("cpu")[-1]
+    reducer = routing.route_for(None).reducers(torch.device("cpu"))[-1]
     if reducer.name == "shm":
         return "shm", reducer.channel.steps()
     if not isinstance(reducer.all_reduce, mock.Mock):

@@ -15,8 +15,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     summary = "check all_reduce on this machine, and time it beside torch's own"
     bench_options.add_to(commands.add_parser("bench", help=summary, description=summary))
+    summary = "say which platform is used here, why not another, and how to cure each problem"
+    doctor = commands.add_parser("doctor", help=summary, description=summary)
+    doctor.add_argument("--json", action="store_true", help="print JSON instead of text")
+    doctor.add_argument(
+        "--check", action="store_true", help="also reduce on several ranks; exit 1 if that fails"
+    )
     options = parser.parse_args(argv)
     try:
+        if options.command == "doctor":
+            from .doctor import run
+
+            return run(options)
         from . import bench  # imports torch, which --help has no need of
 
         bench.run(options)

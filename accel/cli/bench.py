@@ -15,7 +15,7 @@ from ..errors import AccelError
 from ..launcher import launch_info
 from ..ops import ReduceOp
 from ..processes import spawn
-from ..runtime import Context, init
+from ..runtime import Context, init, shutdown
 from . import timing
 from .bench_options import format_size
 
@@ -28,10 +28,11 @@ def run(options: argparse.Namespace) -> None:
         if nbytes % itemsize:
             raise AccelError(f"{nbytes} bytes is not a whole number of {options.dtype} values")
     launch = launch_info()
-    if launch.master_addr is None:
+    if launch.world_size == 1 and not launch.serves_store:
         report = spawn(_measure, options.ranks or 2, options)[0]
     elif options.ranks in (None, launch.world_size):
         report = _measure(init(), options)
+        shutdown()
     else:
         raise AccelError(f"--ranks {options.ranks}, but the launcher started {launch.world_size}")
     if launch.rank == 0:
@@ -49,7 +50,8 @@ def _measure(ctx: Context, options: argparse.Namespace) -> dict[str, Any]:
         "ranks": ctx.world_size,
         "dtype": options.dtype,
         "op": options.op,
-        "torch_backend": ctx.platform.dist_backend,
+        "device": None if ctx.platform.is_cpu() else ctx.platform.get_device_name(ctx.device),
+        "torch_backend": str(dist.get_backend()),
         "host": timing.describe_host(),
         "results": results,
     }
@@ -60,16 +62,16 @@ def _measure_size(ctx: Context, options: argparse.Namespace, nbytes: int) -> dic
     numel = nbytes // dtype.itemsize
     values = timing.rank_data(ctx.rank, numel, dtype)
     tensor = values.to(ctx.device, copy=True)
-    right = torch.equal(
-        all_reduce_(tensor, op).cpu(), timing.expected(ctx.world_size, numel, dtype, op)
-    )
+    right = timing.is_right(all_reduce_(tensor, op), ctx.world_size, op, ctx.platform.name == "cpu")
     timing.check(right, f"all_reduce of {format_size(nbytes)}")
 
     calls = {
         "accel": functools.partial(all_reduce_, tensor, op),
         "torch": functools.partial(dist.all_reduce, tensor, getattr(dist.ReduceOp, op.name)),
     }
-    seconds = timing.compare(calls, functools.partial(tensor.copy_, values), options.rounds)
+    reset = functools.partial(tensor.copy_, values)
+    synchronize = torch.get_device_module(ctx.device).synchronize
+    seconds = timing.compare(calls, reset, options.rounds, synchronize)
     return {
         "bytes": nbytes,
         "reducer": explain(tensor, op=op).reducer,
@@ -83,9 +85,10 @@ def _measure_size(ctx: Context, options: argparse.Namespace, nbytes: int) -> dic
 
 def _table(report: dict[str, Any]) -> str:
     host, theirs = report["host"], report["torch_backend"]
+    hardware = report["device"] or f"{host['cores']} cores of {host['processor']}"
     lines = [
         f"all_reduce {report['op'].upper()} of {report['dtype']}, {report['ranks']} ranks,"
-        f" {host['cores']} cores of {host['processor']}, torch {host['torch']}",
+        f" {hardware}, torch {host['torch']}",
         f"{'size':>9} {'reducer':>8} {'accel us':>11} {'GB/s':>7}"
         f" {theirs + ' us':>11} {'GB/s':>7} {'speedup':>8}",
     ]
@@ -95,4 +98,5 @@ def _table(report: dict[str, Any]) -> str:
         f" {row['torch_us']:>11,.1f} {row['torch_gb_per_s']:>7.3f} {row['speedup']:>7.1f}x"
         for row in report["results"]
     ]
-    return "\n".join([*lines, "Every result was checked, bit for bit, on every rank."])
+    how = "to within rounding" if report["device"] else "bit for bit"
+    return "\n".join([*lines, f"Every result was checked, {how}, on every rank."])

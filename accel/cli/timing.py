@@ -1,18 +1,14 @@
 """Times competing all-reduces fairly, across ranks."""
 
-import contextlib
-import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from pathlib import Path
 
 import torch
 
-from .. import __version__, numerics
+from .. import __version__, host, numerics
 from ..collectives import all_reduce, all_reduce_
 from ..errors import AccelError
-from ..host import usable_cores
 from ..ops import ReduceOp
 
 _BATCH_SECONDS = 0.02
@@ -24,7 +20,7 @@ def rank_data(rank: int, numel: int, dtype: torch.dtype) -> torch.Tensor:
     """Random values that any rank can work out again. A prime period keeps that cheap."""
     generator = torch.Generator().manual_seed(rank)
     period = (torch.randn(min(numel, _PERIOD), generator=generator) * 100).to(dtype)
-    return period.repeat(-(-numel // period.numel()))[:numel]
+    return _repeat(period, numel)
 
 
 def expected(size: int, numel: int, dtype: torch.dtype, op: ReduceOp) -> torch.Tensor:
@@ -32,6 +28,23 @@ def expected(size: int, numel: int, dtype: torch.dtype, op: ReduceOp) -> torch.T
     parts = [rank_data(rank, min(numel, _PERIOD), dtype) for rank in range(size)]
     period = torch.empty_like(parts[0])
     numerics.reduce_into(op, parts, period)
+    return _repeat(period, numel)
+
+
+def is_right(result: torch.Tensor, size: int, op: ReduceOp, exact: bool) -> bool:
+    """Whether it is `expected`, or unless `exact`, is what rounding in another order could give."""
+    result = result.cpu()
+    right = expected(size, result.numel(), result.dtype, op)
+    if exact or not result.is_floating_point() or op in (ReduceOp.MAX, ReduceOp.MIN):
+        return torch.equal(result, right)
+    numel = min(result.numel(), _PERIOD)
+    magnitude = sum(rank_data(rank, numel, result.dtype).double().abs() for rank in range(size))
+    bound = torch.finfo(result.dtype).eps * (size if op is ReduceOp.SUM else 2) * magnitude
+    errors = (result.double() - right.double()).abs()
+    return bool((errors <= _repeat(torch.as_tensor(bound), result.numel())).all())
+
+
+def _repeat(period: torch.Tensor, numel: int) -> torch.Tensor:
     return period.repeat(-(-numel // period.numel()))[:numel]
 
 
@@ -42,43 +55,50 @@ def check(right: bool, what: str) -> None:
 
 
 def compare(
-    calls: Mapping[str, Callable[[], object]], reset: Callable[[], object], rounds: int
+    calls: Mapping[str, Callable[[], object]],
+    reset: Callable[[], object],
+    rounds: int,
+    synchronize: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
     """Seconds per call: the median over rounds of the slowest rank's mean over a batch.
 
-    The contenders take turns within each round, so that all meet the same noise.
+    The contenders take turns within each round, so that all meet the same noise. `synchronize`
+    waits for a device to finish.
     """
     counts = {}
     for name, call in calls.items():
-        guess = _time_batch(call, reset, 1)
+        guess = _time_batch(call, reset, synchronize, 1)
         if guess < _BATCH_SECONDS / 10:
-            guess = _time_batch(call, reset, 10)
+            guess = _time_batch(call, reset, synchronize, 10)
         counts[name] = max(1, min(_MOST_CALLS, round(_BATCH_SECONDS / guess)))
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            times[name].append(_time_batch(call, reset, counts[name]))
+            times[name].append(_time_batch(call, reset, synchronize, counts[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
-def _time_batch(call: Callable[[], object], reset: Callable[[], object], count: int) -> float:
+def _time_batch(
+    call: Callable[[], object],
+    reset: Callable[[], object],
+    synchronize: Callable[[], object],
+    count: int,
+) -> float:
     reset()
     all_reduce_(torch.zeros(1))  # start together
     call()  # untimed: wakes the contender's threads and fills the caches
+    synchronize()
     start = time.perf_counter()
     for _ in range(count):
         call()
+    synchronize()
     return all_reduce((time.perf_counter() - start) / count, ReduceOp.MAX)
 
 
 def describe_host() -> dict[str, object]:
-    processor = platform.machine()
-    with contextlib.suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        processor = next(line for line in lines if line.startswith("model name")).split(": ")[-1]
     return {
-        "processor": processor,
-        "cores": len(usable_cores()),
+        "processor": host.processor(),
+        "cores": len(host.usable_cores()),
         "accel": __version__,
         "torch": torch.__version__,
     }

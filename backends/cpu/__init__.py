@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import os
+import platform
 import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from accel import host, settings
+from accel.devices import DeviceInfo
 from accel.platform import Platform
+from accel.problem import Problem
 
 if TYPE_CHECKING:
     from datetime import timedelta
 
-    import torch
     from torch.distributed import ProcessGroup, Store
 
     from accel.reducer import Reducer
@@ -28,10 +32,17 @@ class CpuPlatform(Platform):
     def unusable_reason(self) -> str | None:
         return None
 
-    def set_device(self, index: int) -> torch.device:
-        import torch
+    def visible_devices(self) -> Sequence[int | str]:
+        return [0]
 
-        return torch.device("cpu")
+    def describe_device(self, index: int) -> DeviceInfo:
+        return DeviceInfo(
+            name=host.processor(),
+            architecture=platform.machine(),
+            memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
+            dtypes=("bfloat16", "float16", "float32", "float64"),
+            fp8_dtype="float8_e4m3fn",
+        )
 
     def reducers(self, group: ProcessGroup) -> Sequence[Reducer]:
         from .negotiation import negotiate
@@ -42,3 +53,13 @@ class CpuPlatform(Platform):
         from torch.distributed import ProcessGroupGloo
 
         return ProcessGroupGloo(store, rank, size, timeout)
+
+    def details(self) -> Mapping[str, str]:
+        from . import extension
+
+        details = {"cores": str(len(host.usable_cores()))}
+        if extension.missing_reason:
+            cure = "Reinstall accel with a C++17 compiler at hand. Until then it uses gloo."
+            return details | {"extension": Problem(extension.missing_reason, cure)}
+        instruction_set = extension.pick_instruction_set(settings.cpu().isa)
+        return details | {"extension": "loaded", "instruction set": str(instruction_set)}

@@ -2,10 +2,11 @@
 
 import contextlib
 import enum
+import functools
 import json
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -13,9 +14,10 @@ import torch
 from torch.distributed import ProcessGroup
 
 from accel import runtime, torch_internals
-from accel.errors import AccelError, PlatformError
+from accel.errors import AccelError
 from accel.members import Members
 
+from . import side_gloo
 from .faults import Fault, fault_error
 from .helper_thread import TICK_SECONDS, HelperThread, Job
 from .roll_call import RollCall
@@ -59,17 +61,17 @@ class Link:
     @staticmethod
     def of(group: ProcessGroup) -> "Link":
         if group not in _links:
+            members, own = Members.of(group), torch_internals.any_backend_of(group, "cpu")
+            timeout = functools.partial(runtime.timeout_seconds, own)
             backend = torch_internals.backend_of(group, "cpu")
             if backend is None or backend.name() != "gloo":
-                raise PlatformError(
-                    "accel reduces CPU tensors on groups that have a gloo backend for the CPU,"
-                    " and this one has none: make it with backend='gloo' or 'cpu:gloo,...'"
-                )
-            _links[group] = Link(backend, Members.of(group))
+                backend = side_gloo.connect(group, members, timeout())
+            _links[group] = Link(backend, members, timeout)
         return _links[group]
 
-    def __init__(self, backend: Any, members: Members) -> None:
+    def __init__(self, backend: Any, members: Members, timeout: Callable[[], float]) -> None:
         self.members = members
+        self.timeout = timeout
         #: How long a wait spins before it sleeps.
         self.spin_seconds = 0.0
         self._backend = backend
@@ -80,9 +82,6 @@ class Link:
         self._awaited: Transfer | None = None
         self._ticks_waited = 0
         self._probe = torch.zeros(1, dtype=torch.uint8, device="cpu")
-
-    def timeout(self) -> float:
-        return runtime.timeout_seconds(self._backend)
 
     def __enter__(self) -> None:
         if self._verdict:

@@ -1,45 +1,24 @@
-"""The C++ extension, which may be missing, and what it needs to know about torch."""
+"""The C++ kernels, and what they need to know about torch."""
 
 from __future__ import annotations
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
-import torch.distributed as dist
 
 from accel import dtypes, numerics, torch_internals
-from accel.arguments import is_integer_mean, parse_op
-from accel.errors import AccelError
+from accel.arguments import COMMON_SPELLINGS, is_integer_mean
 from accel.ops import ReduceOp
 from accel.signature import Signature
 
-ReduceInto: TypeAlias = Callable[[ReduceOp, Sequence[torch.Tensor], torch.Tensor], None]
+from . import extension
 
-#: Why the extension cannot be used, or None if it can.
-missing_reason: str | None = None
-try:
+if not extension.missing_reason:
     from . import _native
-except ImportError as error:
-    missing_reason = (
-        "accel's C++ extension is not available; on Linux, reinstall accel with a C++17 compiler"
-        f" ({error})"
-    )
 
-
-def pick_instruction_set(setting: str) -> str | None:
-    """The instruction set that ACCEL_CPU_ISA selects, or None without the extension."""
-    if missing_reason:
-        return None
-    usable = _native.instruction_sets()
-    if setting != "auto" and setting not in usable:
-        raise AccelError(
-            f"ACCEL_CPU_ISA={setting}: this processor cannot run that; use one of"
-            f" auto, {', '.join(usable)}"
-        )
-    return usable[0] if setting == "auto" else setting
+ReduceInto: TypeAlias = Callable[[ReduceOp, Sequence[torch.Tensor], torch.Tensor], None]
 
 
 @functools.cache
@@ -86,15 +65,7 @@ def torch_table(instruction_set: str) -> TorchTable:
         }
         for op in ReduceOp
     }
-    # Matched by identity. String literals are interned; any other spelling takes the general path.
-    names = ("sum", "mean", "avg", "max", "min")
-    spellings = (
-        *ReduceOp,
-        *(dist.ReduceOp.SUM, dist.ReduceOp.AVG, dist.ReduceOp.MAX, dist.ReduceOp.MIN),
-        *names,
-        *(sys.intern(name.upper()) for name in names),
-    )
     return TorchTable(
-        plans=tuple((spelling, plans[parse_op(spelling)]) for spelling in spellings),
+        plans=tuple((spelling, plans[op]) for spelling, op in COMMON_SPELLINGS),
         dlpack_api=getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
     )

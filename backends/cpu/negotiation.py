@@ -1,26 +1,22 @@
 """Ranks agree, once per group, on which CPU reducers they all can run."""
 
-import contextlib
 import functools
 import logging
 import operator
 import os
-import socket
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.distributed import ProcessGroup
 
 import accel
-from accel import routing, settings
+from accel import host, routing, settings
 from accel.errors import AccelError
-from accel.host import usable_cores
 from accel.members import Members
 from accel.reducer import Call, Reducer
 
-from . import native
+from . import extension
 from .gloo import GlooReducer
 from .link import Link
 from .segment import Address, Segment
@@ -91,9 +87,12 @@ def _agree(link: Link) -> list[Reducer]:
     members = link.members
     offer, instruction_set, segment = _make_offer(members.rank)
     replies = link.gather(offer)
-    _check_versions(replies, members)
+    try:
+        members.check_versions([reply[0] for reply in replies])
+    except AccelError as error:
+        raise _Impasse(str(error)) from None
     offers = [Offer(*reply) for reply in replies]
-    if errors := _summarise([offer.error for offer in offers], members):
+    if errors := members.summarise([offer.error for offer in offers]):
         raise _Impasse(errors, (rank for rank, offer in enumerate(offers) if offer.error))
     chunk_bytes = min((offer.chunk_bytes for offer in offers if offer.chunk_bytes), default=None)
 
@@ -117,11 +116,11 @@ def _agree(link: Link) -> list[Reducer]:
 def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
     """Problems go into the offer: raising here would leave the peers waiting."""
     error = instruction_set = segment = chunk_bytes = None
-    transport, obstacle = "auto", native.missing_reason
+    transport, obstacle = "auto", extension.missing_reason
     try:
         chosen = settings.cpu()
         transport, chunk_bytes = chosen.transport, chosen.chunk_bytes
-        instruction_set = native.pick_instruction_set(chosen.isa)
+        instruction_set = extension.pick_instruction_set(chosen.isa)
     except AccelError as invalid:
         error = str(invalid)
     if rank == 0 and not obstacle and transport != "gloo":
@@ -135,36 +134,23 @@ def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
         obstacle=obstacle and obstacle[:_LONGEST_REASON],
         transport=transport,
         chunk_bytes=chunk_bytes,
-        host=_host(),
+        host=host.identity(),  # only ever used to rule shared memory out
         pid=os.getpid(),
-        cores=f"{sum(1 << core for core in usable_cores()):x}",
+        cores=f"{sum(1 << core for core in host.usable_cores()):x}",
         segment=segment.address if segment else None,
     )
     return offer, instruction_set, segment
 
 
-def _host() -> str:
-    """Only ever used to rule shared memory out."""
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text()
-    return socket.gethostname()
-
-
-def _cores_per_rank(offers: Sequence[Offer], host: str) -> float:
-    masks = [int(offer.cores, 16) for offer in offers if offer.host == host]
+def _cores_per_rank(offers: Sequence[Offer], machine: str) -> float:
+    masks = [int(offer.cores, 16) for offer in offers if offer.host == machine]
     return functools.reduce(operator.or_, masks).bit_count() / len(masks)
-
-
-def _check_versions(replies: Sequence[Sequence[Any]], members: Members) -> None:
-    versions = [f"accel {reply[0]}" for reply in replies]
-    if len(set(versions)) > 1:
-        raise _Impasse(f"ranks run different versions: {_summarise(versions, members)}")
 
 
 def _rule_out_shm(offers: Sequence[Offer], members: Members) -> _Fallback | None:
     if asking := [rank for rank, offer in enumerate(offers) if offer.transport == "gloo"]:
         return _Fallback(f"ACCEL_CPU_TRANSPORT=gloo is set on {members.name(asking)}", False)
-    if obstacles := _summarise([offer.obstacle for offer in offers], members):
+    if obstacles := members.summarise([offer.obstacle for offer in offers]):
         return _Fallback(obstacles, True)
     if (hosts := len({offer.host for offer in offers})) > 1:
         return _Fallback(f"the ranks are on {hosts} hosts", False)
@@ -193,16 +179,8 @@ def _try_shm(
         reducer = ShmReducer(watcher, chunk_bytes, crowded, instruction_set)
     except OSError as failure:
         problem = f"cannot map rank 0's memory: {failure}"[:_LONGEST_REASON]
-    problems = _summarise(link.gather(problem), members)
+    problems = members.summarise(link.gather(problem))
     return _Fallback(problems, True) if problems or reducer is None else reducer
-
-
-def _summarise(by_rank: Sequence[str | None], members: Members) -> str:
-    ranks_of: dict[str, list[int]] = {}
-    for rank, text in enumerate(by_rank):
-        if text:
-            ranks_of.setdefault(text, []).append(rank)
-    return "; ".join(f"{members.name(ranks)}: {text}" for text, ranks in ranks_of.items())
 
 
 def _report(fallback: _Fallback, members: Members) -> None:

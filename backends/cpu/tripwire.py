@@ -8,7 +8,7 @@ spares a sleep, and waking from one takes longer than a small message does.
 import ctypes
 import time
 
-from . import native
+from . import extension
 
 # Arbitrary. Data that happens to equal it costs a longer wait, and nothing else.
 _UNTOUCHED = 0xACCE_15EE_DF00_D5A1
@@ -43,7 +43,7 @@ def _wait_in_python(address: int, old: int, seconds: float, /) -> bool:
 
 # Unlike os.sched_yield, this releases the GIL in every Python.
 _sched_yield = ctypes.CDLL(None).sched_yield
-if native.missing_reason:
+if extension.missing_reason:
     _wait_for_change = _wait_in_python
 else:
     from ._native import wait_for_change as _wait_for_change

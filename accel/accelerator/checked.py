@@ -1,0 +1,31 @@
+"""ACCEL_CHECK_CALLS: the hosts compare each call before the devices begin it."""
+
+import torch
+
+from ..ops import ReduceOp
+from ..reducer import Call, Reducer
+from ..signature import REFUSAL, Place
+
+_NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
+
+
+class Checked(Reducer):
+    """An empty reduction on the CPU carries the signature, and names a dead or absent rank too."""
+
+    def __init__(self, reducer: Reducer, host: Reducer) -> None:
+        self.name = reducer.name
+        self._reducer, self._host = reducer, host
+
+    def declines(self, call: Call) -> str | None:
+        return self._reducer.declines(call)
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if call.signature == REFUSAL:
+            return self._host.all_reduce(call, _NOTHING, _NOTHING)
+        place = Place.DEVICE_DETERMINISTIC if call.deterministic else Place.DEVICE
+        check = Call(ReduceOp.SUM, torch.int64, 0, False, call.signature._replace(place=place))
+        self._host.all_reduce(check, _NOTHING, _NOTHING)
+        self._reducer.all_reduce(call, source, out)
+
+    def close(self) -> None:
+        self._reducer.close()

@@ -1,0 +1,96 @@
+"""Ranks agree, once per group, on how its device tensors are reduced."""
+
+import functools
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch.distributed import ProcessGroup
+
+import accel
+
+from .. import routing, runtime, settings, store_gather, torch_internals
+from ..errors import AccelError
+from ..members import Members
+from ..platform import Platform
+from ..sharing import device_fingerprint, ranks_that_share
+
+_log = logging.getLogger("accel")
+
+
+@dataclass(frozen=True)
+class Terms:
+    platform: Platform
+    route: routing.Route
+    #: Why the vendor's library cannot be used on this group, or None if it can.
+    obstacle: str | None
+    checks_calls: bool
+
+    @property
+    def group(self) -> ProcessGroup:
+        group = self.route.group
+        assert group is not None  # the caller of a collective holds it
+        return group
+
+
+class _Offer(NamedTuple):
+    version: str
+    error: str | None
+    checks_calls: bool
+    device: str | None
+
+
+def agree(platform: Platform, group: ProcessGroup) -> Terms:
+    """Through the store: the library would hang on a missing rank, or fail on a shared device."""
+    members = Members.of(group)
+    replies = store_gather.gather(
+        torch_internals.store_of(group),
+        f"begin to reduce {platform.device_type} tensors",
+        members,
+        _make_offer(platform),
+        runtime.timeout_seconds(torch_internals.any_backend_of(group, platform.device_type)),
+    )
+    members.check_versions([reply[0] for reply in replies])
+    offers = [_Offer(*reply) for reply in replies]
+    if errors := members.summarise([offer.error for offer in offers]):
+        raise AccelError(errors, (rank for rank, offer in enumerate(offers) if offer.error))
+    return Terms(
+        platform,
+        routing.route_for(group),
+        _obstacle(platform, group, members, offers),
+        any(offer.checks_calls for offer in offers),
+    )
+
+
+def _make_offer(platform: Platform) -> _Offer:
+    """Problems go into the offer: raising here would leave the peers waiting."""
+    try:
+        checks_calls, device = settings.checks_calls(), device_fingerprint(platform)
+    except Exception as error:
+        return _Offer(accel.__version__, str(error) or repr(error), False, None)
+    return _Offer(accel.__version__, None, checks_calls, device)
+
+
+def _obstacle(
+    platform: Platform, group: ProcessGroup, members: Members, offers: Sequence[_Offer]
+) -> str | None:
+    library = platform.dist_backend
+    backend = torch_internals.backend_of(group, platform.device_type)
+    if sharing := ranks_that_share([offer.device for offer in offers]):
+        obstacle = f"{members.name(sharing)} share a device, which {library} does not allow"
+    elif backend is None or backend.name() != library:
+        obstacle = f"the group has no {library} backend"
+    else:
+        return None
+    notice = f"accel reduces {platform.device_type} tensors through host memory: {obstacle}"
+    if sharing and members.rank == 0:
+        _warn_once(notice)
+    else:
+        _log.info(notice)
+    return obstacle
+
+
+@functools.cache
+def _warn_once(notice: str) -> None:
+    _log.warning(notice)

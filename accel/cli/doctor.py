@@ -1,0 +1,143 @@
+"""`accel doctor`: what accel finds here, and the cure for each problem.
+
+This process never needs torch. What does is done in a child, which may fail, crash or hang.
+"""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import os
+import platform
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from .. import __version__, registry, settings, torch_build
+from ..errors import AccelError
+from ..launcher import launch_info
+from ..platform import Platform
+from ..problem import Problem
+from .doctor_text import to_text
+
+_IMPORT_SECONDS = 120
+_CHECK_SECONDS = 300
+_IMPORT_TORCH = "import torch, torch.distributed as dist; assert dist.is_available(), {!r}".format(
+    "this build has no torch.distributed"
+)
+
+
+def run(options: argparse.Namespace) -> int:
+    # A vendor's package may print as it loads.
+    with contextlib.redirect_stdout(sys.stderr):
+        report = Examination().report(options.check)
+    sys.stdout.write((json.dumps(report, indent=2) if options.json else to_text(report)) + "\n")
+    return int(options.check and not report["check"]["passed"])
+
+
+class Examination:
+    def __init__(self) -> None:
+        self._problems: list[dict[str, str]] = []
+
+    def report(self, check: bool) -> dict[str, Any]:
+        report: dict[str, Any] = {
+            "accel": __version__,
+            "python": platform.python_version(),
+            "torch": self._torch(),
+            "platform": None,
+            "platforms": {name: self._platform(name) for name in registry.names()},
+            "launcher": None,
+            "settings": settings.in_force(),
+        }
+        for problem in registry.plugin_problems():
+            self._note(problem)
+        for text in settings.problems():
+            self._note(Problem(text, "Correct it, or unset it."))
+        with self._noting("Correct that, or choose another platform with ACCEL_PLATFORM."):
+            report["platform"] = registry.current_platform().name
+        with self._noting("Correct it, or unset it if no launcher is meant."):
+            launch = dataclasses.asdict(launch_info())
+            del launch["serves_store"], launch["attempt"]
+            report["launcher"] = launch
+        if check:
+            report["check"] = _self_test()
+        return report | {"problems": self._problems}
+
+    def _torch(self) -> dict[str, Any]:
+        _, error = _run_python(["-c", _IMPORT_TORCH], _IMPORT_SECONDS)
+        if error is not None:
+            cure = "Reinstall torch." if torch_build.version() else "Install torch."
+            if "TORCH_DEVICE_BACKEND_AUTOLOAD" in error:
+                cure = "Mend or uninstall that extension, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+            self._note(Problem(f"`import torch` fails: {error}", cure))
+        return {"version": torch_build.version(), "imports": error is None, "error": error}
+
+    def _platform(self, name: str) -> dict[str, Any]:
+        reason = registry.unusable_reason(name)
+        self._note(reason)
+        entry: dict[str, Any] = {"available": reason is None, "reason": reason}
+        entry |= {"cure": getattr(reason, "cure", None), "masks": {}, "details": {}, "devices": []}
+        try:
+            found = registry.get_platform(name)
+        except AccelError:
+            return entry
+        with self._noting(f"Check the installation of the platform {name!r}."):
+            entry |= {"device_type": found.device_type, "backend": found.dist_backend}
+            entry["masks"] = {mask: os.environ[mask] for mask in found.masks if mask in os.environ}
+            entry["details"] = dict(found.details())
+            for value in entry["details"].values():
+                self._note(value)
+            entry["devices"] = _devices(found) if reason is None else []
+        return entry
+
+    def _note(self, problem: object) -> None:
+        if isinstance(problem, Problem) and not self._is_known(problem):
+            self._problems.append({"problem": problem, "cure": problem.cure})
+
+    def _is_known(self, text: str) -> bool:
+        return any(known["problem"] in text for known in self._problems)
+
+    @contextlib.contextmanager
+    def _noting(self, cure: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._note(Problem(str(error) if isinstance(error, AccelError) else repr(error), cure))
+
+
+def _devices(found: Platform) -> list[dict[str, Any]]:
+    return [
+        {"index": index, "physical": physical, **dataclasses.asdict(found.describe_device(index))}
+        for index, physical in enumerate(found.visible_devices())
+    ]
+
+
+def _self_test() -> dict[str, Any]:
+    print("Running the self-test...", file=sys.stderr)
+    output, error = _run_python(["-m", f"{__package__}.self_test"], _CHECK_SECONDS)
+    for line in output.splitlines():
+        if line.startswith('{"passed"'):
+            outcome: dict[str, Any] = json.loads(line)
+            return outcome
+    return {"passed": False, "summary": error or "it gave no result"}
+
+
+def _run_python(arguments: list[str], seconds: int) -> tuple[str, str | None]:
+    """Its output, and the last line of its errors if it failed."""
+    try:
+        child = subprocess.run(
+            [sys.executable, *arguments],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=seconds,
+        )
+    except subprocess.TimeoutExpired:
+        return "", f"it did not end within {seconds} s"
+    if child.returncode < 0:
+        return child.stdout, f"it was killed: {signal.strsignal(-child.returncode)}"
+    last_line = child.stderr.strip().rpartition("\n")[2] or f"exit code {child.returncode}"
+    return child.stdout, last_line if child.returncode else None

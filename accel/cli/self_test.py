@@ -1,0 +1,60 @@
+"""The program behind `accel doctor --check`. It prints one line of JSON."""
+
+import json
+
+import torch
+
+from ..collectives import all_reduce, explain
+from ..errors import AccelError
+from ..launcher import launch_info
+from ..ops import ReduceOp
+from ..processes import spawn
+from ..registry import current_platform
+from ..runtime import Context, init, shutdown
+from . import timing
+
+_MOST_RANKS = 8
+_TIMEOUT_SECONDS = 120
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int16, torch.int64)
+
+
+def main() -> None:
+    try:
+        if launch_info().world_size > 1:
+            summary = _check(init(_TIMEOUT_SECONDS))
+            shutdown()
+        else:
+            summary = spawn(_check, max(2, min(current_platform().device_count(), _MOST_RANKS)))[0]
+        outcome = {"passed": True, "summary": summary}
+    except AccelError as error:
+        outcome = {"passed": False, "summary": str(error)}
+    print("\n" + json.dumps(outcome), flush=True)
+
+
+def _check(ctx: Context) -> str:
+    init(_TIMEOUT_SECONDS)
+    reducers: dict[str, None] = {}
+    cases = [
+        (dtype, op, numel, deterministic)
+        for dtype in _DTYPES
+        for op in ReduceOp
+        for numel, deterministic in ((7, False), (7, True), (300_001, False), (300_001, True))
+        if dtype.is_floating_point or op is not ReduceOp.MEAN
+    ]
+    for dtype, op, numel, deterministic in cases:
+        values = timing.rank_data(ctx.rank, numel, dtype).to(ctx.device)
+        reducer = explain(values, op=op, deterministic=deterministic).reducer
+        result = all_reduce(values, op, deterministic=deterministic)
+        right = timing.is_right(result, ctx.world_size, op, exact=deterministic)
+        timing.check(right, f"{op.name} of {numel} {dtype} values on {reducer}")
+        reducers[reducer] = None
+    total = all_reduce(ctx.rank + 0.5)
+    timing.check(total == ctx.world_size**2 / 2, "SUM of Python numbers")
+    return (
+        f"{len(cases) + 1} reductions were right on {ctx.world_size} ranks"
+        f" ({ctx.platform.name}, through {', '.join(reducers)})"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,58 @@
+"""srun's variables."""
+
+import itertools
+import re
+
+from ..errors import AccelError
+from .info import LaunchInfo, integer, local_rank, master_port, place, text
+
+# The steps that SLURM makes for itself, such as salloc's shell, have ids from here up.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
+_NODE_LISTS = ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+
+
+def read() -> LaunchInfo | None:
+    size_variable = "SLURM_STEP_NUM_TASKS" if text("SLURM_STEP_NUM_TASKS") else "SLURM_NTASKS"
+    found = None if _is_outside_srun() else place("SLURM_PROCID", size_variable)
+    if found is None:
+        return None
+    rank, size = found
+    job = text("SLURM_JOB_ID") and f"{text('SLURM_JOB_ID')}.{text('SLURM_STEP_ID') or 0}"
+    return LaunchInfo(
+        rank=rank,
+        world_size=size,
+        local_rank=local_rank("SLURM_LOCALID", default=rank),
+        local_world_size=_tasks_on_this_node(),
+        master_addr=text("MASTER_ADDR") or _first_node(),
+        master_port=master_port(job),
+        launcher="slurm",
+        attempt=job or "0",
+    )
+
+
+def _is_outside_srun() -> bool:
+    """A batch script or salloc's shell is told of all the job's tasks, but is one process."""
+    step = text("SLURM_STEP_ID")
+    if step is None:
+        return text("ENVIRONMENT") == "BATCH"
+    return not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP
+
+
+def _first_node() -> str | None:
+    """Of a list such as `gpu-[08-10,12],login`."""
+    variable = next((name for name in _NODE_LISTS if text(name)), None)
+    if variable is None:
+        return None
+    nodes = text(variable) or ""
+    first = re.sub(r"\[([0-9]+)[-,0-9]*\]", r"\1", nodes).partition(",")[0]
+    if not re.fullmatch(r"[\w.-]+", first):
+        raise AccelError(f"{variable}={nodes!r} is not a list of nodes: set MASTER_ADDR")
+    return first
+
+
+def _tasks_on_this_node() -> int | None:
+    """From counts by node such as `4(x2),3`."""
+    counts = text("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE") or ""
+    runs = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", counts)
+    by_node = (int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1)))
+    return next(itertools.islice(by_node, integer("SLURM_NODEID", least=0) or 0, None), None)

@@ -1,0 +1,147 @@
+"""NVIDIA's GPUs. Importing this does not import torch."""
+
+import ctypes
+import os
+from collections.abc import Mapping, Sequence
+
+from accel import host, torch_build
+from accel.devices import Capability, DeviceInfo
+from accel.problem import Problem
+
+from ..gpu import GpuPlatform, torch_view
+from ..gpu.torch_view import Gpu
+from . import mask, nvml
+
+_PCI_VENDOR, _PCI_DISPLAY_CLASS = 0x10DE, 0x03
+
+
+class CudaPlatform(GpuPlatform):
+    name = "cuda"
+    masks = (mask.VARIABLE,)
+
+    def is_cuda(self) -> bool:
+        return True
+
+    def unusable_reason(self) -> str | None:
+        if not _is_cuda_build():
+            reason = f"{torch_build.describe()} is not a CUDA build"
+            if not _has_hardware():
+                return reason
+            return Problem(
+                f"{reason}, though this host has an NVIDIA GPU",
+                "Install a CUDA build of torch: see https://pytorch.org/get-started/locally/.",
+            )
+        return None if self.device_count() else _why_none_is_visible()
+
+    def device_count(self) -> int:
+        return len(_visible(in_order=False))
+
+    def visible_devices(self) -> Sequence[int | str]:
+        installed = nvml.inventory()
+        if isinstance(installed, str):
+            return [f"GPU-{gpu.uuid}" for gpu in _visible()]
+        numbers = {gpu.uuid: number for number, gpu in installed.gpus.items()}
+        return [numbers.get(gpu.uuid, f"MIG-{gpu.uuid}") for gpu in _visible()]
+
+    def describe_device(self, index: int) -> DeviceInfo:
+        gpu = _visible()[index]
+        installed = nvml.inventory()
+        if not isinstance(installed, str):
+            # torch leaves out the driver's own memory. The answer should not change when it starts.
+            gpu = next((same for same in installed.gpus.values() if same.uuid == gpu.uuid), gpu)
+        capability = Capability(gpu.major, gpu.minor)
+        bfloat16 = ("bfloat16",) if capability >= (8, 0) else ()
+        return DeviceInfo(
+            name=gpu.name,
+            architecture=f"sm_{gpu.major}{gpu.minor}",
+            memory=gpu.memory,
+            dtypes=(*bfloat16, "float16", "float32", "float64"),
+            fp8_dtype="float8_e4m3fn" if capability >= (8, 9) else None,
+            capability=capability,
+        )
+
+    def details(self) -> Mapping[str, str]:
+        details = {}
+        if build := torch_build.field("cuda"):
+            details["torch's CUDA"] = build
+        if not isinstance(installed := nvml.inventory(), str):
+            details["driver"] = installed.driver
+            details["driver's CUDA"] = "{}.{}".format(*installed.cuda)
+        return details
+
+
+def _is_cuda_build() -> bool:
+    return bool(torch_build.field("cuda")) and not torch_build.field("hip")
+
+
+def _has_hardware() -> bool:
+    has_driver = (host.ROOT / "proc/driver/nvidia").exists()
+    return has_driver or host.has_pci_device(_PCI_VENDOR, _PCI_DISPLAY_CLASS)
+
+
+def _has_driver_library() -> bool:
+    """Loading it starts nothing."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return False
+    return True
+
+
+def _is_too_old(installed: nvml.Inventory) -> bool:
+    return installed.cuda[0] < int((torch_build.field("cuda") or "0").split(".")[0])
+
+
+def _visible(in_order: bool = True) -> list[Gpu]:
+    if not _is_cuda_build():
+        return []
+    if torch_view.has_started():
+        return torch_view.gpus()
+    installed = nvml.inventory()
+    if isinstance(installed, str):  # Jetson boards have CUDA without it
+        return torch_view.gpus() if _has_driver_library() else []
+    gpus = list(installed.gpus.values())
+    # CUDA numbers unlike GPUs by its own guess at their speed.
+    shuffled = len({gpu.name for gpu in gpus}) > 1
+    shuffled &= os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
+    # An old driver may yet work, through NVIDIA's forward-compatibility package.
+    if installed.partitioned or _is_too_old(installed) or (in_order and shuffled):
+        return torch_view.gpus()
+    chosen = mask.select(os.environ.get(mask.VARIABLE), [gpu.uuid for gpu in gpus])
+    return [gpus[position] for position in chosen]
+
+
+def _why_none_is_visible() -> str:
+    installed, value = nvml.inventory(), os.environ.get(mask.VARIABLE)
+    in_container = "In a container, pass the GPUs in, as with `docker run --gpus all`."
+    if isinstance(installed, str):
+        if "version mismatch" in installed:
+            return Problem(
+                f"the NVIDIA driver was updated while in use ({installed})", "Restart this host."
+            )
+        if not _has_hardware():
+            return "this host has no NVIDIA GPU or driver"
+        return Problem(
+            f"this host has an NVIDIA GPU but no working driver ({installed})",
+            f"Install NVIDIA's driver, so that nvidia-smi works. {in_container}",
+        )
+    if not installed.gpus:
+        return Problem(
+            "the NVIDIA driver offers this process no GPU",
+            f"Ask the scheduler for one, as with `srun --gpus 1`. {in_container}",
+        )
+    if _is_too_old(installed):
+        return Problem(
+            f"driver {installed.driver} runs CUDA up to {installed.cuda[0]}.{installed.cuda[1]},"
+            f" and torch needs {torch_build.field('cuda')}",
+            f"Update the driver, or install a build of torch for CUDA {installed.cuda[0]}.",
+        )
+    if value is None:
+        return Problem(
+            "the GPUs are in MIG mode, and have no instance",
+            "Create one with `nvidia-smi mig`, or turn MIG off.",
+        )
+    return Problem(
+        f"every GPU is masked by {mask.VARIABLE}={value!r}; this host has {len(installed.gpus)}",
+        f"Unset {mask.VARIABLE}, or list numbers or UUIDs from `nvidia-smi -L` in it, each once.",
+    )

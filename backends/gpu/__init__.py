@@ -1,0 +1,51 @@
+"""What CUDA and ROCm share. Importing it does not import torch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from accel.errors import PlatformError
+from accel.platform import Platform
+
+from . import torch_view
+
+if TYPE_CHECKING:
+    from datetime import timedelta
+
+    from torch.distributed import ProcessGroup, Store
+
+    from accel.reducer import Reducer
+
+
+class GpuPlatform(Platform):
+    device_type = "cuda"
+    dist_backend = "nccl"
+    # Not float8: the library would round it after every addition.
+    library_dtypes = (
+        *("float16", "bfloat16", "float32", "float64"),
+        *("int8", "uint8", "int32", "int64"),
+    )
+    loopback_environment: ClassVar[Mapping[str, str]] = {"NCCL_SOCKET_IFNAME": "lo"}
+
+    def current_device_identity(self) -> str:
+        # The library takes ranks with different host ids for different machines.
+        return f"{os.environ.get('NCCL_HOSTID', '')}/{torch_view.current_device_identity()}"
+
+    def reducers(self, group: ProcessGroup) -> Sequence[Reducer]:
+        from accel import accelerator
+
+        from .ordered import OrderedReducer
+
+        return accelerator.reducers(self, group, OrderedReducer)
+
+    def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
+        import torch.distributed as dist
+
+        from accel import torch_internals
+
+        if not dist.is_nccl_available():
+            raise PlatformError("this build of torch has no NCCL: use backend='gloo'")
+        options = torch_internals.with_timeout(dist.ProcessGroupNCCL.Options(), timeout)
+        return dist.ProcessGroupNCCL(store, rank, size, options)

@@ -1,0 +1,79 @@
+"""Huawei's Ascend NPUs, through torch_npu. Importing this imports neither that nor torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
+
+from accel import host
+from accel.devices import DeviceInfo
+from accel.errors import PlatformError
+from accel.platform import Platform
+from accel.problem import Problem, with_cure
+
+from . import adapter, mask
+
+_PCI_VENDOR, _PCI_ACCELERATOR_CLASS = 0x19E5, 0x12
+
+
+class NpuPlatform(Platform):
+    name = "npu"
+    device_type = "npu"
+    dist_backend = "hccl"
+    # torch_npu takes uint8 too, but by way of a cast that need not wrap.
+    library_dtypes = ("float16", "bfloat16", "float32", "int8", "int16", "int32", "int64")
+    masks: ClassVar[Sequence[str]] = (mask.VARIABLE,)
+
+    def is_npu(self) -> bool:
+        return True
+
+    def unusable_reason(self) -> str | None:
+        if not adapter.is_installed():
+            if not _has_hardware():
+                return "torch_npu is not installed"
+            return Problem(
+                "torch_npu is not installed, though this host has an Ascend NPU",
+                "Install the CPU build of torch, and the torch-npu of the same version.",
+            )
+        if problem := adapter.import_problem() or mask.problem():
+            return problem
+        if self.device_count():
+            return None
+        if mask.VARIABLE in os.environ and _has_hardware():
+            return Problem(
+                f"every NPU is masked by {mask.VARIABLE}={os.environ[mask.VARIABLE]!r}",
+                f"Unset {mask.VARIABLE}, or list numbers from `npu-smi info` in it.",
+            )
+        return Problem(
+            "the Ascend driver offers this process no NPU",
+            "Get `npu-smi info` to work. In a container, pass in /dev/davinci* and the driver.",
+        )
+
+    def visible_devices(self) -> Sequence[int | str]:
+        if problem := mask.problem():
+            raise PlatformError(with_cure(problem))
+        if not adapter.is_installed() or adapter.import_problem():
+            return []
+        count = self._device_module().device_count()  # unlike is_available, starts no runtime
+        listed = mask.numbers() or []
+        return listed[:count] if len(listed) >= count else list(range(count))
+
+    def describe_device(self, index: int) -> DeviceInfo:
+        """This starts the runtime: torch_npu has no other way."""
+        npu = self._device_module()
+        properties = npu.get_device_properties(index)
+        bfloat16 = ("bfloat16",) if npu.is_bf16_supported() else ()
+        return DeviceInfo(
+            name=properties.name,
+            architecture=properties.name,
+            memory=properties.total_memory,
+            dtypes=(*bfloat16, "float16", "float32"),
+        )
+
+    def details(self) -> Mapping[str, str]:
+        details = {"torch_npu": adapter.version(), "CANN": os.environ.get("ASCEND_HOME_PATH")}
+        return {name: value for name, value in details.items() if value}
+
+
+def _has_hardware() -> bool:
+    has_files = any(host.ROOT.glob("dev/davinci[0-9]*"))
+    return has_files or host.has_pci_device(_PCI_VENDOR, _PCI_ACCELERATOR_CLASS)

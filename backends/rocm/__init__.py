@@ -1,0 +1,112 @@
+"""AMD's GPUs. Importing this does not import torch."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+from accel import host, torch_build
+from accel.devices import DeviceInfo
+from accel.problem import Problem
+
+from ..gpu import GpuPlatform, torch_view
+from . import kfd, mask
+
+_FP8_DTYPES = {"gfx942": "float8_e4m3fnuz", "gfx950|gfx120.": "float8_e4m3fn"}
+_WITHOUT_BFLOAT16 = "gfx90[0-6c]|gfx10.."
+# Under WSL, GPUs come through this file, and the kernel has no list of them.
+_WSL_DEVICE_FILE = "dev/dxg"
+
+
+class RocmPlatform(GpuPlatform):
+    name = "rocm"
+    masks = (mask.LOWER, mask.UPPER, mask.UPPER_ALIAS)
+
+    def is_rocm(self) -> bool:
+        return True
+
+    def unusable_reason(self) -> str | None:
+        if not torch_build.field("hip"):
+            reason = f"{torch_build.describe()} is not a ROCm build"
+            # Many a processor has a small AMD GPU within it, beside the NVIDIA one that is meant.
+            if not kfd.gpus() or torch_build.field("cuda"):
+                return reason
+            return Problem(
+                f"{reason}, though this host has an AMD GPU",
+                "Install a ROCm build of torch: see https://pytorch.org/get-started/locally/.",
+            )
+        return None if self.device_count() else _why_none_is_visible()
+
+    def visible_devices(self) -> Sequence[int | str]:
+        if not torch_build.field("hip"):
+            return []
+        chosen = _select(_usable())
+        # The masks may have changed since the runtime read them.
+        count = len(torch_view.gpus()) if _must_ask_torch() else len(chosen)
+        return chosen if len(chosen) == count else list(range(count))
+
+    def describe_device(self, index: int) -> DeviceInfo:
+        found: torch_view.Gpu | kfd.Node
+        if _must_ask_torch():
+            found = torch_view.gpus()[index]
+            architecture = found.gcn_architecture.partition(":")[0]
+        else:
+            found = _usable()[_select(_usable())[index]]
+            architecture = found.architecture
+        bfloat16 = () if re.fullmatch(_WITHOUT_BFLOAT16, architecture) else ("bfloat16",)
+        fp8 = (dtype for form, dtype in _FP8_DTYPES.items() if re.fullmatch(form, architecture))
+        return DeviceInfo(
+            name=found.name,
+            architecture=architecture,
+            memory=found.memory,
+            dtypes=(*bfloat16, "float16", "float32", "float64"),
+            fp8_dtype=next(fp8, None),
+        )
+
+    def details(self) -> Mapping[str, str]:
+        details = {
+            "torch's HIP": torch_build.field("hip"),
+            "driver": host.read("sys/module/amdgpu/version"),
+        }
+        return {name: value for name, value in details.items() if value}
+
+
+def _must_ask_torch() -> bool:
+    under_wsl = not kfd.has_topology() and (host.ROOT / _WSL_DEVICE_FILE).exists()
+    return under_wsl or torch_view.has_started()
+
+
+def _usable() -> list[kfd.Node]:
+    if not kfd.can_open(kfd.DEVICE_FILE):
+        return []
+    return [node for node in kfd.gpus() if kfd.can_open(node.device_file)]
+
+
+def _select(nodes: Sequence[kfd.Node]) -> list[int]:
+    return [] if mask.is_refused_by_torch() else mask.select([node.uuid for node in nodes])
+
+
+def _why_none_is_visible() -> str:
+    nodes = kfd.gpus()
+    if not nodes:
+        return Problem(
+            "the amdgpu driver offers this process no GPU",
+            "If this host has one, install AMD's driver, or ask the scheduler for a GPU.",
+        )
+    if not _usable():
+        needed = [kfd.DEVICE_FILE, *(node.device_file for node in nodes)]
+        closed = next(path for path in needed if not kfd.can_open(path))
+        if (host.ROOT / closed).exists():
+            return Problem(
+                f"this user may not open /{closed}",
+                "Join the groups render and video, and log in again.",
+            )
+        return Problem(
+            f"/{closed} is missing",
+            "In a container, pass the GPUs in: `docker run --device /dev/kfd --device /dev/dri`.",
+        )
+    masks = mask.in_force()
+    settings = " and ".join(f"{name}={value!r}" for name, value in masks.items())
+    cure = f"Unset {' and '.join(masks)}, or list numbers from 0 to {len(_usable()) - 1}."
+    if len(masks) > 1:
+        first, second = masks
+        cure = f"Set only one: {second} counts from 0 among the GPUs that {first} leaves."
+    return Problem(f"every GPU is masked by {settings}; this host has {len(_usable())}", cure)

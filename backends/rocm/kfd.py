@@ -1,0 +1,54 @@
+"""AMD's GPUs, from the files of the kernel's compute driver. Reading them starts nothing."""
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from accel import host
+
+DEVICE_FILE = "dev/kfd"
+_NODES = "sys/class/kfd/kfd/topology/nodes"
+
+
+class Node(NamedTuple):
+    name: str
+    architecture: str
+    memory: int | None
+    #: Sixteen hexadecimal digits, or "" for a card that has none.
+    uuid: str
+    #: The file that a process must be able to open, to use the GPU.
+    device_file: str
+
+
+def has_topology() -> bool:
+    return (host.ROOT / _NODES).is_dir()
+
+
+def gpus() -> list[Node]:
+    """In the runtime's order. Those that a cgroup hides cannot be read, and are left out."""
+    folders = sorted(host.ROOT.glob(f"{_NODES}/[0-9]*"), key=lambda folder: int(folder.name))
+    return [node for node in map(_read, folders) if node is not None]
+
+
+def can_open(device_file: str) -> bool:
+    return os.access(host.ROOT / device_file, os.R_OK | os.W_OK)
+
+
+def _read(folder: Path) -> Node | None:
+    pairs = (line.partition(" ") for line in host.read(folder / "properties").splitlines())
+    properties = {key: int(value) for key, _, value in pairs if value.isdecimal()}
+    target = properties.get("gfx_target_version")
+    if not target:  # a CPU
+        return None
+    architecture = f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}"
+    render = f"renderD{properties.get('drm_render_minor')}"
+    card = f"sys/class/drm/{render}/device"
+    memory = host.read(f"{card}/mem_info_vram_total")
+    unique_id = properties.get("unique_id")
+    return Node(
+        name=host.read(f"{card}/product_name") or f"AMD {architecture}",
+        architecture=architecture,
+        memory=int(memory) if memory.isdecimal() else None,
+        uuid=f"{unique_id:016x}" if unique_id else "",
+        device_file=f"dev/dri/{render}",
+    )

@@ -1,0 +1,91 @@
+"""How long a call on a GPU tensor keeps the host busy, beside the same call in plain torch.
+
+    python benchmarks/host_time.py --ranks 2
+
+Ranks may share a GPU: each is then given a host id of its own, so that NCCL accepts them.
+"""
+
+import argparse
+import os
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+import accel
+from accel.runtime import Context
+
+ROUNDS, BATCH = 15, 20
+Call = Callable[[], object]
+
+
+def contenders(x: torch.Tensor, group: dist.ProcessGroup) -> dict[str, tuple[Call, Call]]:
+    total, mean, largest = dist.ReduceOp.SUM, dist.ReduceOp.AVG, dist.ReduceOp.MAX
+    half, brain, whole, parameter = x.half(), x.bfloat16(), x.long(), torch.nn.Parameter(x.clone())
+
+    def in_place(tensor: torch.Tensor, op: object, exact: bool | None = None) -> tuple[Call, Call]:
+        plain = tensor.detach()
+        return (
+            lambda: dist.all_reduce(plain, op, group),
+            lambda: accel.all_reduce_(tensor, op, group, deterministic=exact),
+        )
+
+    return {
+        "float32 SUM": in_place(x, total),
+        "bfloat16 SUM": in_place(brain, total),
+        "float32 SUM, out of place": (
+            lambda: dist.all_reduce(x.clone(), total, group),
+            lambda: accel.all_reduce(x, total, group),
+        ),
+        "float32 SUM of a Parameter": in_place(parameter, total),
+        "float32 MEAN": in_place(x, mean),
+        "int64 MAX": in_place(whole, largest),
+        "float16 MEAN": in_place(half, mean),
+        "float32 MAX": in_place(x, largest),
+        "float32 SUM, deterministic": in_place(x, total, True),
+    }
+
+
+def microseconds(call: Call) -> list[float]:
+    """Batches are short, so that no call waits for room in the GPU's queue."""
+    times = []
+    for _ in range(BATCH):
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    torch.cuda.synchronize()
+    return times
+
+
+def measure(ctx: Context, port: int) -> dict[str, list[float]]:
+    if ctx.world_size > ctx.platform.device_count():
+        os.environ.update(NCCL_HOSTID=f"host-{ctx.rank}", NCCL_IB_DISABLE="1")
+    group = accel.stateless_group("localhost", port, ctx.rank, ctx.world_size, "nccl")
+    x = torch.randn(1024, device=ctx.device)
+    assert accel.explain(x, group).reducer == "nccl"
+    medians = {}
+    for name, calls in contenders(x, group).items():
+        samples: tuple[list[float], ...] = ([], [])
+        for _ in range(ROUNDS):
+            for call, times in zip(calls, samples, strict=True):
+                times += microseconds(call)
+        medians[name] = [accel.all_reduce(statistics.median(times), "max") for times in samples]
+    accel.destroy_group(group)
+    return medians
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--ranks", type=int, default=2)
+    ranks = parser.parse_args().ranks
+    medians = accel.spawn(measure, ranks, accel.find_available_port())[0]
+    print(f"{ranks} ranks, {accel.current_platform().get_device_name()}, torch {torch.__version__}")
+    print("| Call | torch, us | accel, us | Added |\n|---|---|---|---|")
+    for name, (theirs, ours) in medians.items():
+        print(f"| {name} | {theirs:.1f} | {ours:.1f} | {ours - theirs:+.1f} |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""The accelerators that multi-rank tests run on: a real GPU if there is one, and two stand-ins."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import accel
+from accel.backends.gpu import GpuPlatform
+from accel.backends.npu import NpuPlatform
+
+DOUBLES = Path(__file__).parent / "doubles"
+#: By name, the platform that each makes accel choose.
+PLATFORMS = {"npu-double": "npu", "gpu-double": "double", "nccl": "cuda"}
+
+# Tests see no GPU unless they ask for it. Workers inherit the first value that this has had.
+_GPU = os.environ.setdefault(
+    "TESTS_GPU",
+    os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    if accel.get_platform("cuda").unusable_reason() is None
+    else "",
+)
+os.environ["CUDA_VISIBLE_DEVICES"] = ""
+WITH_GPU = {"CUDA_VISIBLE_DEVICES": _GPU}
+
+needs_gpu = pytest.mark.skipif(not _GPU, reason="needs an NVIDIA GPU")
+NCCL = pytest.param("nccl", marks=needs_gpu)
+ACCELERATORS = ["npu-double", "gpu-double", NCCL]
+
+
+class GpuDouble(NpuPlatform):
+    """The GPUs' reducers, on the stand-in device."""
+
+    name = "double"
+    library_dtypes = GpuPlatform.library_dtypes
+    reducers = GpuPlatform.reducers
+
+
+def environment(kind, rank):
+    if kind != "nccl":
+        return {"ASCEND_RT_VISIBLE_DEVICES": str(rank)}
+    # NCCL lets ranks share a GPU if it takes them for different hosts.
+    over_loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+    return WITH_GPU | over_loopback | {"NCCL_HOSTID": f"host-{rank}"}
+
+
+def install(kind):
+    """In a worker, before accel first looks for a platform."""
+    if kind == "nccl":
+        return
+    sys.path.insert(0, str(DOUBLES))
+    from torch_npu import hccl, kernels
+
+    if kind == "gpu-double":
+        kernels.storage_only.clear()
+        hccl.reducible ^= {torch.int16, torch.uint8, torch.float64}
+        accel.register_platform("double", GpuDouble)
+
+
+def moved(data, device):
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), data)

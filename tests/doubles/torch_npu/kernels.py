@@ -1,0 +1,131 @@
+"""Runs torch's operators on "npu" tensors with the CPU's kernels, within a device's limits."""
+
+import ctypes
+
+import torch
+from torch.utils import dlpack
+from torch.utils._pytree import tree_leaves, tree_map
+
+from . import npu
+
+aten = torch.ops.aten
+
+#: These can be stored and copied, and no more.
+storage_only = {
+    *(torch.float64, torch.complex128, torch.uint16, torch.uint32, torch.uint64),
+    *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
+}
+#: Addresses of tensors in a private memory format, for which a change of shape is a copy.
+private_format = set()
+
+_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_DLPACK_EXTENSION_DEVICE = 12
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _allocate(size, stride, dtype=None, layout=None, device=None, pin_memory=None):
+    like = torch.empty_strided(size, stride, dtype=dtype, device="cpu")
+    nbytes = max(16, like.untyped_storage().nbytes())
+    capsule = dlpack.to_dlpack(torch.empty(nbytes, dtype=torch.uint8, device="cpu"))
+    where = (ctypes.c_int * 2).from_address(_capsule_pointer(capsule, b"dltensor") + 8)
+    where[:] = _DLPACK_EXTENSION_DEVICE, npu._current if device.index is None else device.index
+    whole = dlpack.from_dlpack(capsule).view(like.dtype)
+    return whole.as_strided(size, stride).detach()
+
+
+def _empty(size, dtype=None, layout=None, device=None, pin_memory=None, memory_format=None):
+    like = torch.empty(size, device="meta", memory_format=memory_format)
+    return _allocate(size, like.stride(), dtype, device=device)
+
+
+def on_host(value):
+    """A CPU tensor over the same memory."""
+    if isinstance(value, torch.device):
+        return torch.device("cpu")
+    if not isinstance(value, torch.Tensor) or value.is_cpu:
+        return value
+    storage = value.untyped_storage()
+    memory = (ctypes.c_char * storage.nbytes()).from_address(storage.data_ptr())
+    memory.owner = storage
+    alias = torch.frombuffer(memory, dtype=value.dtype)
+    alias = alias.as_strided(value.shape, value.stride(), value.storage_offset())
+    alias = alias.conj() if value.is_conj() else alias
+    return torch._neg_view(alias) if value.is_neg() else alias
+
+
+def _copy(source, target, non_blocking=False):
+    if source.dtype is not target.dtype:
+        _check_dtypes("a cast", [tensor for tensor in (source, target) if not tensor.is_cpu])
+    on_host(target).copy_(on_host(source))
+    return target
+
+
+def _check_dtypes(operator, tensors):
+    for tensor in tensors:
+        if tensor.dtype in storage_only:
+            raise RuntimeError(f"{operator} is not implemented for {tensor.dtype} on this device")
+
+
+def _as_strided(tensor, *arguments):
+    if tensor.data_ptr() in private_format:
+        tensor = _copy(tensor, torch.empty_like(tensor))
+    return aten.as_strided.default.redispatch(_CPU, tensor, *arguments)
+
+
+def _resize(tensor, size, memory_format=None):
+    if tensor.shape != tuple(size):
+        tensor.data = torch.empty(size, dtype=tensor.dtype, device=tensor.device)
+    return tensor
+
+
+def _fall_back(operator, *arguments, **options):
+    if operator.is_view:
+        return operator.redispatch(_CPU, *arguments, **options)
+    tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
+    ours = [tensor for tensor in tensors if not tensor.is_cpu]
+    if any(tensor.is_cpu and tensor.dim() for tensor in tensors):
+        raise RuntimeError(f"{operator} was given tensors of two devices")
+    if operator not in (aten._local_scalar_dense.default, aten.fill_.Scalar, aten.zero_.default):
+        _check_dtypes(operator, ours)
+    if operator is aten.div.out and getattr(arguments[1], "is_cpu", True):
+        # As GPUs do, and not exactly.
+        operator, arguments = aten.mul.out, (arguments[0], 1 / float(arguments[1]))
+
+    arguments = [
+        torch.tensor(value, device="cpu", dtype=torch.double if type(value) is float else None)
+        if str(formal.type) == "Tensor" and not isinstance(value, torch.Tensor)
+        else value
+        for formal, value in zip(operator._schema.arguments, arguments, strict=False)
+    ]
+    aliases = {id(tensor): on_host(tensor) for tensor in ours}
+    on_cpu = tree_map(lambda leaf: aliases.get(id(leaf), on_host(leaf)), (arguments, options))
+    out = options.get("out")
+    if out is not None and not out.numel():  # it may have to grow
+        on_cpu[1]["out"] = torch.empty(0, dtype=out.dtype, device="cpu")
+        result = operator(*on_cpu[0], **on_cpu[1])
+        return _copy(result, _resize(out, result.shape))
+    originals = {id(aliases[id(tensor)]): tensor for tensor in ours}
+    device = ours[0].device if ours else options["device"]
+
+    def back(result):
+        if not isinstance(result, torch.Tensor):
+            return result
+        return originals[id(result)] if id(result) in originals else result.to(device)
+
+    return tree_map(back, operator(*on_cpu[0], **on_cpu[1]))
+
+
+_operators = torch.library.Library("aten", "IMPL", "PrivateUse1")
+_operators.impl("empty_strided", _allocate)
+_operators.impl("empty.memory_format", _empty)
+_operators.impl("_copy_from", _copy)
+_operators.impl("as_strided", _as_strided)
+_operators.impl("resize_", _resize)
+_everything_else = torch.library.Library("_", "IMPL")
+_everything_else.fallback(_fall_back, "PrivateUse1")
+# torch would resolve these flags by copying, which comes back here.
+_flags = [torch.library.Library("aten", "IMPL", key) for key in ("Conjugate", "Negative")]
+for _library in _flags:
+    _library.impl("_copy_from", torch.library.fallthrough_kernel)

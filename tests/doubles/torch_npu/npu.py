@@ -1,0 +1,80 @@
+"""`torch.npu`: only the public names that accel may use. test_npu_wheel.py checks each one."""
+
+import contextlib as _contextlib
+import os as _os
+import types as _types
+
+_INSTALLED = int(_os.environ.get("DOUBLE_NPUS", "8"))
+_current = 0
+_started = False
+
+
+def device_count():
+    mask = _os.environ.get("ASCEND_RT_VISIBLE_DEVICES", ",".join(map(str, range(_INSTALLED))))
+    count = 0
+    for entry in mask.split(","):
+        if not entry.isdecimal() or int(entry) >= _INSTALLED:
+            break
+        count += 1
+    return count
+
+
+def set_device(device, /):
+    global _current
+    _start()
+    assert 0 <= device < device_count()
+    _current = device
+
+
+def current_device():
+    _start()
+    return _current
+
+
+@_contextlib.contextmanager
+def device(device, /):
+    before = _current
+    set_device(device)
+    try:
+        yield
+    finally:
+        set_device(before)
+
+
+def get_device_properties(device, /):
+    _start()
+    return _types.SimpleNamespace(name="Ascend910B3", total_memory=61 << 30)
+
+
+def is_bf16_supported():
+    _start()
+    return True
+
+
+def synchronize():
+    _start()
+
+
+def _start():
+    global _started
+    _started = True
+
+
+# For torch, which asks these of any device.
+
+
+def is_available():
+    _start()
+    return device_count() > 0
+
+
+def is_initialized():
+    return _started
+
+
+def manual_seed_all(seed):
+    pass
+
+
+def _is_in_bad_fork():
+    return False

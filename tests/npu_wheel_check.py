@@ -1,0 +1,69 @@
+"""The part of test_npu_wheel.py that runs with the real torch_npu loaded."""
+
+import inspect
+import os
+import runpy
+import sys
+from datetime import timedelta
+
+import accel
+
+MASK = "ASCEND_RT_VISIBLE_DEVICES"
+npu = accel.current_platform()
+
+import torch  # noqa: E402
+import torch.distributed as dist  # noqa: E402
+import torch_npu  # noqa: E402
+
+from accel import torch_internals  # noqa: E402
+
+
+def detection():
+    assert (npu.name, npu.device_count(), accel.is_torch_npu_available()) == ("npu", 8, True)
+    assert npu.details()["torch_npu"] == torch_npu.__version__.partition("+")[0]
+    assert torch.device(npu.device_type).type == "npu"
+    assert not torch.npu.is_initialized()
+
+
+def masks():
+    for mask in ("0", "2,5", "3,9", "0,", "0, 1", "1,2x,3", "-1", "", ",1", "0,,1"):
+        os.environ[MASK] = mask
+        listed = [number for number in torch.npu._parse_visible_devices() if number < 8]
+        assert npu.visible_devices() == listed, mask
+    for mask in ("1,0", "0,0"):
+        os.environ[MASK] = mask
+        assert torch.npu.device_count() == 0
+        assert "ascending" in npu.unusable_reason()
+    del os.environ[MASK]
+
+
+def names():
+    """accel's tests pass on the stand-in, so its names are all that accel uses."""
+    double = runpy.run_path(f"{sys.argv[1]}/torch_npu/npu.py")
+    public = {name: value for name, value in double.items() if not name.startswith("_")}
+    assert {"set_device", "device", "get_device_properties"} < set(public)
+    for name, function in public.items():
+        arguments = inspect.signature(function).parameters
+        inspect.signature(getattr(torch.npu, name)).bind(*arguments)
+    assert hasattr(torch.npu.device, "__exit__")
+    for field in vars(public["get_device_properties"](0)):
+        assert hasattr(torch_npu._C._NPUDeviceProperties, field)
+    for operator in ("allreduce_", "_allgather_base_"):
+        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{operator}", "PrivateUse1")
+
+
+def backend():
+    assert dist.Backend.default_device_backend_map["npu"] == accel.select_backend()
+    group = accel.stateless_group("localhost", accel.find_available_port(), 0, 1, timeout=77)
+    hccl = torch_internals.backend_of(group, "npu")
+    assert (type(hccl).__name__, hccl.name()) == ("ProcessGroupHCCL", npu.dist_backend)
+    assert torch_internals.timeout_of(hccl) == (timedelta(seconds=77), False)
+    assert hccl.options.global_ranks_in_group == [0]
+    assert hccl.options.group_id.startswith("accel-")
+    assert accel.all_reduce(2.5, group=group) == 2.5
+    accel.destroy_group(group)
+
+
+for check in (detection, masks, names, backend):
+    check()
+    print(check.__name__, flush=True)

@@ -1,0 +1,131 @@
+"""Detecting and setting up Ascend NPUs, on a stand-in for torch_npu."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel
+from ranks import Ranks
+
+MASK = "ASCEND_RT_VISIBLE_DEVICES"
+
+
+def detect(rank):
+    del os.environ[MASK]
+    torch.cuda.is_available = lambda: True  # as after transfer_to_npu
+    npu = accel.current_platform()
+    assert (npu.name, npu.device_type, accel.select_backend()) == ("npu", "npu", "hccl")
+    assert (npu.is_npu(), accel.is_torch_npu_available()) == (True, True)
+    assert not any([npu.is_cuda_alike(), npu.is_cpu(), accel.is_torch_cuda_available()])
+    assert npu.visible_devices() == list(range(8))
+    os.environ[MASK] = "2,5,9"
+    assert (npu.visible_devices(), npu.device_count()) == ([2, 5], 2)
+    assert not torch.npu.is_initialized()
+
+    assert npu.get_device_name(1) == npu.get_device_architecture() == "Ascend910B3"
+    assert npu.get_device_total_memory() == 61 << 30
+    assert npu.supported_dtypes() == [torch.bfloat16, torch.float16, torch.float32]
+    assert (npu.fp8_dtype(), npu.get_device_capability()) == (None, None)
+    assert not npu.has_device_capability(10)
+
+
+def mask_wrongly(rank):
+    npu = accel.get_platform("npu")
+    for mask in ("1,0", "0,0"):
+        os.environ[MASK] = mask
+        for call in (accel.current_platform, accel.init, npu.device_count):
+            with pytest.raises(accel.PlatformError, match=f"{MASK}='{mask}' .* ascending"):
+                call()
+    assert accel.all_reduce(torch.ones(1), group=alone()) == 1
+    os.environ[MASK] = ""
+    assert accel.current_platform().name == "cpu"
+
+
+def alone():
+    return accel.stateless_group("localhost", accel.find_available_port(), 0, 1, "gloo")
+
+
+@pytest.mark.parametrize("check", [detect, mask_wrongly])
+def test_detection(check):
+    with Ranks(1, "npu-double", init=False) as ranks:
+        ranks.run(check)
+
+
+def set_up(rank, mask):
+    os.environ[MASK] = mask
+    ctx = accel.init(timeout=60)
+    assert accel.init() is ctx
+    assert torch.npu.current_device() == ctx.device.index
+    total = accel.all_reduce(torch.tensor([rank + 1.0], device=ctx.device))
+    assert total.device == ctx.device
+    return str(ctx.device), dist.get_backend(), total.item()
+
+
+def test_each_rank_gets_the_device_of_its_local_rank():
+    with Ranks(3, "npu-double", init=False) as ranks:
+        assert ranks.run(set_up, "1,4,6,7") == [(f"npu:{rank}", "hccl", 6) for rank in range(3)]
+
+
+def set_up_under_srun(rank, port):
+    del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
+    os.environ.update(SLURM_PROCID=str(rank), SLURM_NTASKS="2", SLURM_LOCALID=str(2 + rank))
+    os.environ["MASTER_PORT"] = str(port)
+    return set_up(rank, str(rank)), accel.init().local_rank
+
+
+def test_a_rank_that_sees_one_device_uses_it_whatever_its_local_rank():
+    with Ranks(2, "npu-double", init=False) as ranks:
+        results = ranks.run(set_up_under_srun, accel.find_available_port())
+    assert results == [(("npu:0", "hccl", 3), 2), (("npu:0", "hccl", 3), 3)]
+
+
+def log_hccl_calls(rank, dtype, op):
+    from torch_npu import hccl
+
+    hccl.log.clear()
+    tensor = torch.zeros(8, dtype=torch.uint8).view(dtype)
+    accel.all_reduce(tensor, op)
+    return hccl.log, accel.explain(tensor, op=op).reducer
+
+
+def test_hccl_is_given_what_it_can_do_and_no_more():
+    f16, f32 = torch.float16, torch.float32
+    plans = {
+        (f16, "sum"): [f16],
+        (f16, "mean"): [f32],
+        (torch.bfloat16, "mean"): [torch.bfloat16],
+        (f32, "max"): [torch.int32],
+        (torch.int16, "min"): [torch.int16],
+        (torch.int8, "mean"): [torch.int64],
+        (torch.complex64, "sum"): [f32],
+        (torch.float64, "sum"): [],
+        (torch.float8_e5m2, "max"): [],
+        (torch.bool, "sum"): [],
+    }
+    with Ranks(2, "npu-double") as ranks:
+        for call, log in plans.items():
+            assert ranks.run(log_hccl_calls, *call) == [(log, "hccl" if log else "host")] * 2, call
+
+
+def reduce_in_a_private_format(rank):
+    from torch_npu import kernels
+
+    tensor = torch.full((2, 3), rank + 1.0)
+    kernels.private_format.add(tensor.data_ptr())
+    accel.all_reduce_(tensor, "max")
+    kernels.private_format.clear()
+    return tensor.tolist()
+
+
+def test_in_place_reaches_a_tensor_that_flattening_copies():
+    with Ranks(2, "npu-double") as ranks:
+        assert ranks.run(reduce_in_a_private_format) == [[[2] * 3] * 2] * 2
+
+
+def test_an_npu_without_torch_npu(machine):
+    npu = accel.get_platform("npu")
+    assert (npu.unusable_reason(), npu.device_count()) == ("torch_npu is not installed", 0)
+    machine.write("dev/davinci3")
+    assert "torch-npu of the same version" in npu.unusable_reason().cure
