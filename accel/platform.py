@@ -33,6 +33,8 @@ class Platform(abc.ABC):
     dist_backend: ClassVar[str]
     #: The dtypes, by name, that the backend reduces with SUM, MAX and MIN. accel does the rest.
     library_dtypes: ClassVar[Collection[str]] = ("float32",)
+    #: Whether it has AVG too, which spares a pass over the tensor.
+    library_averages: ClassVar[bool] = False
     #: The environment variables that hide devices.
     masks: ClassVar[Sequence[str]] = ()
     #: Environment variables that keep the backend's sockets on the loopback interface.

@@ -41,6 +41,15 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return overrides or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def gpu_properties() -> list[Any]:
+    """From the runtime, which this starts. torch's own count may follow a mask that came later."""
+    if not torch.cuda.is_initialized() and not torch.cuda.is_available():
+        return []
+    torch.cuda.init()
+    count = torch._C._cuda_getDeviceCount()
+    return [torch.cuda._get_device_properties(index) for index in range(count)]  # type: ignore[attr-defined]
+
+
 def is_in_world(group: ProcessGroup) -> bool:
     return group in distributed_c10d._world.pg_map
 
@@ -140,14 +149,14 @@ def all_reduce_options(op: Any) -> Any:
     return _on_callers_stream(options)
 
 
-def all_gather(group: ProcessGroup, out: torch.Tensor, source: torch.Tensor) -> None:
+def all_gather(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:
     options = _on_callers_stream(distributed_c10d.AllgatherOptions())  # type: ignore[attr-defined]
-    _finish(group._allgather_base(out, source, options))
+    _finish(backend._allgather_base(out, source, options))
 
 
-def all_to_all(group: ProcessGroup, out: torch.Tensor, source: torch.Tensor) -> None:
+def all_to_all(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:
     options = _on_callers_stream(distributed_c10d.AllToAllOptions())
-    _finish(group.alltoall_base(out, source, [], [], options))
+    _finish(backend.alltoall_base(out, source, [], [], options))
 
 
 def _on_callers_stream(options: Any) -> Any:

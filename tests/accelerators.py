@@ -36,6 +36,7 @@ class GpuDouble(NpuPlatform):
 
     name = "double"
     library_dtypes = GpuPlatform.library_dtypes
+    library_averages = GpuPlatform.library_averages
     reducers = GpuPlatform.reducers
 
 

@@ -78,8 +78,9 @@ class Machine:
         """From now on torch answers for itself."""
         self._patch.setattr(torch.cuda, "is_initialized", lambda: True)
         self._patch.setattr(torch.cuda, "is_available", lambda: True)
-        self._patch.setattr(torch.cuda, "device_count", lambda: len(properties))
-        self._patch.setattr(torch.cuda, "get_device_properties", properties.__getitem__)
+        self._patch.setattr(torch.cuda, "init", lambda: None)
+        self._patch.setattr(torch._C, "_cuda_getDeviceCount", properties.__len__, raising=False)
+        self._patch.setattr(torch.cuda, "_get_device_properties", properties.__getitem__, False)
 
     def _open(self, name):
         if name not in self._libraries:

@@ -1,5 +1,6 @@
 """The part of test_npu_wheel.py that runs with the real torch_npu loaded."""
 
+import contextlib
 import inspect
 import os
 import runpy
@@ -48,8 +49,6 @@ def names():
     assert hasattr(torch.npu.device, "__exit__")
     for field in vars(public["get_device_properties"](0)):
         assert hasattr(torch_npu._C._NPUDeviceProperties, field)
-    for operator in ("allreduce_", "_allgather_base_"):
-        assert torch._C._dispatch_has_kernel_for_dispatch_key(f"c10d::{operator}", "PrivateUse1")
 
 
 def backend():
@@ -60,6 +59,8 @@ def backend():
     assert torch_internals.timeout_of(hccl) == (timedelta(seconds=77), False)
     assert hccl.options.global_ranks_in_group == [0]
     assert hccl.options.group_id.startswith("accel-")
+    with contextlib.suppress(RuntimeError):  # for the CPU tensor; a wrong signature is a TypeError
+        hccl.allreduce([torch.ones(1)], torch_internals.all_reduce_options(dist.ReduceOp.SUM))
     assert accel.all_reduce(2.5, group=group) == 2.5
     accel.destroy_group(group)
 

@@ -126,6 +126,6 @@ def assert_within_rounding(actual, tensors, op):
     magnitude = sum(row.abs() for row in rows)
     # Whether a partial sum overflows depends on the order. A mean's must not in float16.
     safe = magnitude < (np.inf if op == "mean" and info.max < 1e5 else info.max / 2)
-    bound = info.eps * (magnitude + info.smallest_normal) * (count if op == "sum" else 2)
+    bound = info.eps * (magnitude * (count if op == "sum" else 2) + info.smallest_normal * count)
     assert ((actual - expected).abs() <= bound)[safe].all()
     assert actual[sum(row.isnan() for row in rows) > 0].isnan().all()

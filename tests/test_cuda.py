@@ -187,9 +187,10 @@ if os.fork() == 0:
     os._exit(0)
 assert os.wait()[1] == 0
 torch.ones(1, device="cuda")
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+mask, os.environ["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"], ""
 assert early == (platform.visible_devices(), platform.describe_device(0))
 assert from_child == torch_view.gpus()
+os.environ["CUDA_VISIBLE_DEVICES"] = mask
 assert platform.get_device_capability() == torch.cuda.get_device_capability()
 assert platform.get_device_name() == torch.cuda.get_device_name()
 """

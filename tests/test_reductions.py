@@ -303,7 +303,7 @@ def test_torch_modes_do_not_matter(pair):
     pair.run(reduce_under_torch_modes)
 
 
-def reduce_in_a_strange_float_mode(rank, deterministic):
+def reduce_in_a_strange_float_mode(rank, deterministic=None):
     libc = ctypes.CDLL(None)
     upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
     cases = [

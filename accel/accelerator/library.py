@@ -1,18 +1,20 @@
 """The vendor's own all-reduce, and the little that it takes to make it mean what the CPU's does."""
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
 
 from .. import dtypes, numerics, torch_internals
-from ..arguments import COMMON_SPELLINGS
+from ..arguments import COMMON_SPELLINGS, is_integer_mean
 from ..ops import ReduceOp
 from ..reducer import Call, Reducer
 from .terms import Terms
 
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _TORCH_OPS = {
     ReduceOp.SUM: dist.ReduceOp.SUM,
-    # Not AVG, which multiplies by a rounded reciprocal before it adds.
-    ReduceOp.MEAN: dist.ReduceOp.SUM,
+    ReduceOp.MEAN: dist.ReduceOp.AVG,
     ReduceOp.MAX: dist.ReduceOp.MAX,
     ReduceOp.MIN: dist.ReduceOp.MIN,
 }
@@ -20,73 +22,90 @@ _TORCH_OPS = {
 
 class LibraryReducer(Reducer):
     def __init__(self, terms: Terms) -> None:
-        self.name = terms.platform.dist_backend
-        self._terms = terms
-        self._device_type = terms.platform.device_type
-        self._dtypes = {getattr(torch, name) for name in terms.platform.library_dtypes}
+        platform, size = terms.platform, terms.route.size
+        self.name = platform.dist_backend
+        self._backend, self._obstacle, self._size = terms.backend, terms.obstacle, size
+        self._device_type = platform.device_type
         self._options = {op: torch_internals.all_reduce_options(_TORCH_OPS[op]) for op in ReduceOp}
-        #: By the op's identity and the dtype: the calls that need no other dtype on the way.
-        self._plain = {
-            (id(spelling), dtype): op
-            for spelling, op in COMMON_SPELLINGS
-            for dtype in self._dtypes
-            if _carrier(dtype, op) is dtype and (dtype.is_floating_point or op is not ReduceOp.MEAN)
+        # AVG multiplies by a reciprocal, and only a power of two has an exact one.
+        self._divides = not platform.library_averages or size.bit_count() > 1
+        if self._divides:
+            self._options[ReduceOp.MEAN] = self._options[ReduceOp.SUM]
+
+        reducible = {getattr(torch, name) for name in platform.library_dtypes}
+        self._carriers = {
+            (dtype, op): carrier
+            for dtype in reducible
+            for op in ReduceOp
+            if (carrier := _carrier(dtype, op)) in reducible and not is_integer_mean(dtype, op)
         }
+        self._ops = {id(spelling): op for spelling, op in COMMON_SPELLINGS}
         if terms.obstacle is None:
             self.shortcut = self._run_if_plain
 
     def declines(self, call: Call) -> str | None:
-        if self._terms.obstacle or not call.numel:
-            return self._terms.obstacle
-        for dtype in (call.dtype, _carrier(call.dtype, call.op)):
-            if dtype not in self._dtypes:
-                return f"it has no exact {call.op.name} of {dtypes.PLAIN_NAMES[call.dtype]}"
+        if self._obstacle or not call.numel:
+            return self._obstacle
+        if (call.dtype, call.op) not in self._carriers:
+            return f"it has no exact {call.op.name} of {dtypes.PLAIN_NAMES[call.dtype]}"
         if call.deterministic and call.dtype.is_floating_point:
             return "its order and rounding are its own, and the call is deterministic"
         return None
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        if not call.numel:
-            return
-        op, carrier = call.op, _carrier(call.dtype, call.op)
-        # Inference mode lets this write to any tensor, as the CPU's reducers do.
-        with torch.inference_mode():
-            if carrier is call.dtype:
-                self._reduce(out if out is source else out.copy_(source), op)
-            elif carrier.is_floating_point:
-                out.copy_(self._reduce(source.to(carrier), op))
-            else:
-                values = source.to(dtypes.accumulator(call.dtype))
-                limits = torch.iinfo(carrier)
-                keys = _reorder(values.view(carrier))
-                keys.masked_fill_(values.isnan(), limits.max if op is ReduceOp.MAX else limits.min)
-                out.copy_(_reorder(self._reduce(keys, op)).view(values.dtype))
-
-    def _reduce(self, tensor: torch.Tensor, op: ReduceOp) -> torch.Tensor:
-        work = self._terms.group.allreduce([tensor], self._options[op])
-        if work is not None:
-            work.wait()
-        if op is ReduceOp.MEAN:
-            tensor.div_(numerics.divisor(self._terms.route.size, tensor))
-        return tensor
+        if call.numel:
+            # Inference mode lets this write to any tensor, as the CPU's reducers do.
+            with torch.inference_mode():
+                self._reduce(source, call.op, self._carriers[call.dtype, call.op], out)
 
     def _run_if_plain(
-        self, data: object, spelling: object, deterministic: object, in_place: bool
+        self, data: Any, spelling: object, deterministic: object, in_place: bool
     ) -> torch.Tensor | None:
-        if type(data) is not torch.Tensor or torch.compiler.is_dynamo_compiling():
+        if type(data) not in _PLAIN_TYPES or torch.compiler.is_dynamo_compiling():
             return None
-        op = self._plain.get((id(spelling), data.dtype))
+        op = self._ops.get(id(spelling))
+        if op is None or (carrier := self._carriers.get((data.dtype, op))) is None:
+            return None
         if deterministic is None:
             deterministic = torch.are_deterministic_algorithms_enabled()
-        if op is None or deterministic is not False or not _is_plain(data, self._device_type):
+        if deterministic is not False or not _is_plain(data, self._device_type):
             return None
         if not in_place:
-            return self._reduce(data.clone(), op)
-        if op is ReduceOp.MEAN and data.is_inference():  # only inference mode may divide it
+            return None if data.requires_grad else self._reduce(data, op, carrier, None)
+        if data.is_inference() and not torch.is_inference_mode_enabled():
             return None
-        self._reduce(data, op)
+        values = data.detach() if data.requires_grad else data
+        self._reduce(values, op, carrier, values)
         torch_internals.bump_versions((data,))
-        return data
+        return data  # type: ignore[no-any-return]
+
+    def _reduce(
+        self, source: torch.Tensor, op: ReduceOp, carrier: torch.dtype, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Into `out`, or else a new tensor."""
+        dtype = source.dtype
+        if carrier is dtype:
+            if out is not source:
+                out = source.clone() if out is None else out.copy_(source)
+            return self._call_library(out, op)
+
+        wide = dtypes.accumulator(dtype)
+        result = source if dtype is wide else source.to(wide)
+        if carrier is wide:
+            self._call_library(result, op)
+        else:
+            keys, limits = _reorder(result.view(carrier)), torch.iinfo(carrier)
+            keys.masked_fill_(result.isnan(), limits.max if op is ReduceOp.MAX else limits.min)
+            result = _reorder(self._call_library(keys, op)).view(wide)
+        return result.to(dtype) if out is None else out.copy_(result)
+
+    def _call_library(self, tensor: torch.Tensor, op: ReduceOp) -> torch.Tensor:
+        work = self._backend.allreduce([tensor], self._options[op])
+        if work is not None:
+            work.wait()
+        if op is ReduceOp.MEAN and self._divides:
+            tensor.div_(numerics.divisor(self._size, tensor))
+        return tensor
 
 
 def _is_plain(tensor: torch.Tensor, device_type: str) -> bool:
@@ -97,7 +116,7 @@ def _is_plain(tensor: torch.Tensor, device_type: str) -> bool:
     return (
         tensor.device.type == device_type
         and tensor.is_contiguous()
-        and not (tensor.requires_grad or tensor.is_nested or tensor.is_neg())
+        and not (tensor.is_nested or tensor.is_neg())
         # A view of freed storage has its offset for an address, and an empty tensor has none.
         and address != tensor.storage_offset() * tensor.itemsize
         and tensor.numel() > 0

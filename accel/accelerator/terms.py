@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.distributed import ProcessGroup
 
@@ -23,15 +23,11 @@ _log = logging.getLogger("accel")
 class Terms:
     platform: Platform
     route: routing.Route
+    #: The group's backend for the device. Calling it directly saves microseconds.
+    backend: Any
     #: Why the vendor's library cannot be used on this group, or None if it can.
     obstacle: str | None
     checks_calls: bool
-
-    @property
-    def group(self) -> ProcessGroup:
-        group = self.route.group
-        assert group is not None  # the caller of a collective holds it
-        return group
 
 
 class _Offer(NamedTuple):
@@ -55,10 +51,12 @@ def agree(platform: Platform, group: ProcessGroup) -> Terms:
     offers = [_Offer(*reply) for reply in replies]
     if errors := members.summarise([offer.error for offer in offers]):
         raise AccelError(errors, (rank for rank, offer in enumerate(offers) if offer.error))
+    backend = torch_internals.backend_of(group, platform.device_type)
     return Terms(
         platform,
         routing.route_for(group),
-        _obstacle(platform, group, members, offers),
+        backend,
+        _obstacle(platform, backend, members, offers),
         any(offer.checks_calls for offer in offers),
     )
 
@@ -73,10 +71,9 @@ def _make_offer(platform: Platform) -> _Offer:
 
 
 def _obstacle(
-    platform: Platform, group: ProcessGroup, members: Members, offers: Sequence[_Offer]
+    platform: Platform, backend: Any, members: Members, offers: Sequence[_Offer]
 ) -> str | None:
     library = platform.dist_backend
-    backend = torch_internals.backend_of(group, platform.device_type)
     if sharing := ranks_that_share([offer.device for offer in offers]):
         obstacle = f"{members.name(sharing)} share a device, which {library} does not allow"
     elif backend is None or backend.name() != library:

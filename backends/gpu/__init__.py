@@ -27,6 +27,7 @@ class GpuPlatform(Platform):
         *("float16", "bfloat16", "float32", "float64"),
         *("int8", "uint8", "int32", "int64"),
     )
+    library_averages = True
     loopback_environment: ClassVar[Mapping[str, str]] = {"NCCL_SOCKET_IFNAME": "lo"}
 
     def current_device_identity(self) -> str:

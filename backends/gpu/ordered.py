@@ -23,10 +23,10 @@ class OrderedReducer(Reducer):
     name = "ordered"
 
     def __init__(self, terms: Terms) -> None:
-        self._terms, self._size = terms, terms.route.size
+        self._backend, self._obstacle, self._size = terms.backend, terms.obstacle, terms.route.size
 
     def declines(self, call: Call) -> str | None:
-        return self._terms.obstacle
+        return self._obstacle
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         itemsize = call.dtype.itemsize
@@ -42,14 +42,14 @@ class OrderedReducer(Reducer):
 
     def _by_spans(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
         spans = source.new_empty(source.nbytes, dtype=torch.uint8)
-        torch_internals.all_to_all(self._terms.group, spans, source.view(torch.uint8))
+        torch_internals.all_to_all(self._backend, spans, source.view(torch.uint8))
         mine = out.new_empty(out.numel() // self._size)
         self._reduce_rows(op, spans, mine)
-        torch_internals.all_gather(self._terms.group, out.view(torch.uint8), mine.view(torch.uint8))
+        torch_internals.all_gather(self._backend, out.view(torch.uint8), mine.view(torch.uint8))
 
     def _by_gathering(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
         everyone = source.new_empty(self._size * source.nbytes, dtype=torch.uint8)
-        torch_internals.all_gather(self._terms.group, everyone, source.view(torch.uint8))
+        torch_internals.all_gather(self._backend, everyone, source.view(torch.uint8))
         self._reduce_rows(op, everyone, out)
 
     def _reduce_rows(self, op: ReduceOp, by_rank: torch.Tensor, out: torch.Tensor) -> None:

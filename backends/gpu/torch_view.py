@@ -45,19 +45,20 @@ def gpus() -> list[Gpu]:
 def current_device_identity() -> str:
     import torch
 
-    properties = torch.cuda.get_device_properties(torch.cuda.current_device())
+    from accel import torch_internals
+
+    properties = torch_internals.gpu_properties()[torch.cuda.current_device()]
     # Some of AMD's cards have no UUID, and the partitions of a card have one address.
     parts = ("uuid", "pci_domain_id", "pci_bus_id", "pci_device_id")
     return "/".join([host.identity(), *(str(getattr(properties, part, "")) for part in parts)])
 
 
 def _ask() -> list[Gpu]:
-    import torch
+    from accel import torch_internals
 
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     return [
         Gpu(p.name, p.major, p.minor, p.total_memory, str(p.uuid), getattr(p, "gcnArchName", ""))
-        for p in map(torch.cuda.get_device_properties, range(count))
+        for p in torch_internals.gpu_properties()
     ]
 
 
