@@ -47,14 +47,13 @@ class Platform(abc.ABC):
         """Why this platform cannot be used here, or None if it can. Starts no driver."""
 
     def visible_devices(self) -> Sequence[int | str]:
-        """For each of torch's device indices, the device's number on this host, or else its id."""
+        """For each of torch's device indices, the device's number with no mask set, or its id."""
         module = self._device_module()
         return list(range(module.device_count())) if module else []
 
     def describe_device(self, index: int) -> DeviceInfo:
         """`index` is that of a visible device."""
-        ask = getattr(self._device_module(), "get_device_properties", None)
-        properties = ask(index) if ask else None
+        properties = self._properties(index)
         return DeviceInfo(
             name=getattr(properties, "name", self.name),
             memory=getattr(properties, "total_memory", None),
@@ -77,9 +76,11 @@ class Platform(abc.ABC):
         """
         if self.is_cpu():
             return None
+        index = self._device_module().current_device()
+        uuid = str(getattr(self._properties(index), "uuid", "")).strip("0-")
         # A device's number means something only among processes that see the same devices.
-        physical = self.visible_devices()[self._device_module().current_device()]
-        return f"{host.device_namespace()}/{physical}"
+        scope = f"{host.identity()}/{uuid}" if uuid else host.device_namespace()
+        return f"{scope}/{self.visible_devices()[index]}"
 
     def reducers(self, group: ProcessGroup) -> Sequence[Reducer]:
         """This platform's reducers for `group`, best first.
@@ -188,6 +189,10 @@ class Platform(abc.ABC):
             why = self.unusable_reason() or f"it has {count}"
             raise PlatformError(f"platform {self.name!r} has no device {index}: {why}")
         return index
+
+    def _properties(self, index: int) -> Any:
+        ask = getattr(self._device_module(), "get_device_properties", None)
+        return ask(index) if ask else None
 
     def _device_module(self) -> Any:
         import torch

@@ -2,11 +2,10 @@
 
 import functools
 import importlib
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from importlib import metadata
 
-from . import settings
+from . import log, settings
 from .errors import PlatformError
 from .platform import Platform
 from .problem import Problem, with_cure
@@ -23,6 +22,7 @@ _BUILT_IN = {
 
 _registered: dict[str, str | type[Platform]] = {}
 _loaded: dict[str, Platform] = {}
+_ruled_out: dict[str, Problem] = {}
 
 
 def register_platform(name: str, platform: str | type[Platform]) -> None:
@@ -46,6 +46,8 @@ def get_platform(name: str) -> Platform:
     table = _table()
     if name not in table:
         raise PlatformError(f"unknown platform {name!r}: use one of {', '.join(table)}")
+    if name in _ruled_out:
+        raise PlatformError(_ruled_out[name])
     if name not in _loaded:
         _loaded[name] = _load(name, table[name])
     return _loaded[name]
@@ -93,16 +95,23 @@ def names() -> list[str]:
 
 def unusable_reason(name: str) -> str | None:
     """The platform's own reason, or what went wrong in asking for it."""
+    if name in _ruled_out:
+        return _ruled_out[name]
     try:
         return get_platform(name).unusable_reason()
     except PlatformError as error:
         reason = str(error)
     except Exception as error:
         reason = f"its detection raised {error!r}"
-    if name in _BUILT_IN or name not in _table():
+    if name not in _table():
         return reason
-    _warn_once(f"accel passes over the platform {name!r}: {reason}")
-    return Problem(reason, "Update or uninstall the package that provides this platform.")
+    log.warn_once(f"accel passes over the platform {name!r}: {reason}")
+    return Problem(reason, f"Mend or uninstall what the platform {name!r} needs.")
+
+
+def rule_out(name: str, reason: Problem) -> None:
+    """Keeps this process from loading a platform that would crash it."""
+    _ruled_out[name] = reason
 
 
 def plugin_problems() -> list[Problem]:
@@ -132,7 +141,7 @@ def _plugins() -> tuple[Mapping[str, str], list[Problem]]:
         else:
             found[name] = target
     for problem in problems:
-        _warn_once(f"accel: {problem}")
+        log.warn_once(f"accel: {problem}")
     return found, problems
 
 
@@ -179,8 +188,3 @@ def _spelling(target: str | type[Platform]) -> str:
 
 def _unusable(name: str, reason: str) -> str:
     return f"platform {name!r} is unusable: {with_cure(reason)}" if name in _table() else reason
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("accel").warning(message)

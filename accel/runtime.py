@@ -103,9 +103,8 @@ def _start(timeout: timedelta | None) -> _State:
     server = None
     if adopted:
         local_rank = local_rank_in_adopted_world(dist.get_rank(), dist.get_world_size())
-        bound = torch_internals.default_group().bound_device_id
-        is_bound = bound is not None and bound.type == platform.device_type
-        device = _set_device(platform, bound.index if is_bound else local_rank)
+        chosen = _device_chosen_by_user(platform)
+        device = _set_device(platform, local_rank if chosen is None else chosen)
         one_host = False
     else:
         launch = launch_info()
@@ -115,6 +114,16 @@ def _start(timeout: timedelta | None) -> _State:
         server = world.create(platform, launch, timeout)
     context = Context(dist.get_rank(), dist.get_world_size(), local_rank, device, platform)
     return _State(context, not adopted, one_host, server, timeout, os.getpid())
+
+
+def _device_chosen_by_user(platform: Platform) -> int | None:
+    bound = torch_internals.default_group().bound_device_id
+    if bound is not None and bound.type == platform.device_type:
+        return int(bound.index)
+    module = None if platform.is_cpu() else getattr(torch, platform.device_type, None)
+    if module is None or not getattr(module, "is_initialized", bool)():
+        return None
+    return module.current_device() or None  # device 0 is current without anyone choosing it
 
 
 def _set_device(platform: Platform, local_rank: int) -> torch.device:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from . import host
 from .errors import CollectiveTimeoutError, PeerLostError
 from .members import Members
 
@@ -19,8 +20,8 @@ def gather(
     store: dist.Store, topic: str, members: Members, value: object, seconds: float
 ) -> list[Any]:
     """Every rank's `value`, by way of JSON. `topic` completes "rank 1 did not ..." in errors."""
-    # A store may outlive a group, and see the same topic again.
-    prefix = f"accel/{topic}/{members.size}"
+    # A store may outlive a group and see the same topic again. Groups split from one may share it.
+    prefix = f"accel/{topic}/{host.fingerprint(str(members.global_ranks or members.size))}"
     turns = f"{prefix}/turns/{members.rank}"
     try:
         prefix += f"/{store.add(turns, 0)}"

@@ -53,9 +53,10 @@ class Machine:
         self.write("sys/bus/pci/devices/0000:18:00.0/vendor", f"{vendor}\n")
         self.write("sys/bus/pci/devices/0000:18:00.0/class", f"{pci_class}\n")
 
-    def install_nvidia(self, *cards, cuda=13000, error=0):
+    def install_nvidia(self, *cards, cuda=13000, error=0, libcuda=True):
         self.plug_in("0x10de", "0x030200")
-        self._libraries["libcuda.so.1"] = object()
+        if libcuda:
+            self._libraries["libcuda.so.1"] = object()
         if cards != (None,):
             self._libraries["libnvidia-ml.so.1"] = _Nvml(cards, cuda, error)
 

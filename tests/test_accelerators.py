@@ -11,7 +11,8 @@ import torch.distributed as dist
 
 import accel
 import reference
-from accel import host
+from accel import host, store_gather
+from accel.members import Members
 from accelerators import NCCL, needs_gpu
 from ranks import Ranks
 
@@ -84,6 +85,17 @@ def use_subgroups(rank):
 
 def test_the_world_and_subgroups(trio):
     trio.run(use_subgroups)
+
+
+def gather_beside_a_sibling(rank):
+    siblings = [0, 1] if rank < 2 else [2, 3]
+    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    return store_gather.gather(store, "meet", Members(rank % 2, 2, siblings), rank, 20)
+
+
+def test_groups_that_were_split_from_one_may_share_its_store():
+    with Ranks(4, init=False) as ranks:
+        assert ranks.run(gather_beside_a_sibling) == [[0, 1], [0, 1], [2, 3], [2, 3]]
 
 
 def use_a_plain_world(rank, backend):

@@ -116,6 +116,13 @@ def test_once_the_runtime_has_started_the_mask_no_longer_counts(three_gpus):
         ("13.0", lambda m: None, "no NVIDIA GPU or driver", None),
         ("13.0", lambda m: m.set(CUDA_VISIBLE_DEVICES=""), "no NVIDIA GPU or driver", None),
         ("13.0", lambda m: m.plug_in("0x10de", "0x030000"), "no working driver", "--gpus all"),
+        ("13.0", lambda m: m.install_nvidia(*CARDS, libcuda=False), "libcuda", "CAPABILITIES"),
+        (
+            "13.0",
+            lambda m: [m.install_nvidia(None), m.set(**{cuda.masks[0]: ""})],
+            "masked",
+            "Unset",
+        ),
         ("13.0", lambda m: m.install_nvidia(error=18), "updated while in use", "Restart"),
         ("13.0", lambda m: m.install_nvidia(Card("a", permitted=False)), "no GPU", "scheduler"),
         ("13.0", lambda m: m.install_nvidia(*CARDS, cuda=12040), "up to 12.4", "for CUDA 12"),

@@ -93,7 +93,7 @@ def test_it_runs_where_torch_cannot_be_imported(tmp_path, code, error):
 def test_the_check_passes_on_an_accelerator():
     output = run(*DOCTOR, "--check", env={"PYTHONPATH": str(DOUBLES), "DOUBLE_NPUS": "2"}).stdout
     assert "device 1: Ascend910B3, 61.0 GiB" in output
-    assert "passed: 89 reductions were right on 2 ranks (npu, through hccl, host)" in output
+    assert "passed: all results were right on 2 ranks (npu, through hccl, host)" in output
 
 
 @needs_gpu
@@ -106,3 +106,21 @@ def test_under_a_launcher_the_check_uses_its_ranks():
     output = torchrun(2, "-m", "accel", "doctor", "--check").stdout
     assert output.count("were right on 2 ranks (cpu, through shm)") == 2
     assert "Launcher: torchrun, rank 1 of 2" in output
+
+
+def test_it_runs_where_a_vendors_package_crashes(tmp_path):
+    (tmp_path / "torch_npu.py").write_text("import os; os.abort()")
+    program = "from accel.cli import doctor, main; doctor._IMPORT_TORCH = ''; main(['doctor'])"
+    text = run(
+        sys.executable, "-c", program, env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path
+    ).stdout
+    assert "Platform: cpu" in text
+    assert "- detecting npu fails: it was killed: Abort" in text
+
+
+def test_a_probe_that_fails_is_a_problem(machine, here, caplog):
+    machine.build(cuda="13.0")
+    machine.install_nvidia(Card("a", mig=True))
+    machine.torch_sees = "it did not end"
+    assert "  - torch could not list the GPUs: it did not end" in here()
+    assert "passes over the platform 'cuda'" in caplog.text

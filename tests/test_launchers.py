@@ -130,6 +130,20 @@ def test_a_port_in_use_is_named(monkeypatch):
             accel.init()
 
 
+@pytest.mark.parametrize(
+    ("task", "size"), [("/bin/bash\0-l\0", 1), ("bash\0job.sh\0", 11), ("python\0-u\0", 11)]
+)
+def test_a_prompt_under_srun_is_a_job_of_one(launch, machine, task, size):
+    machine.write("proc/42/cmdline", task)
+    assert launch(SRUN | {"SLURM_TASK_PID": "42"}).world_size == 11
+    assert launch(SRUN | {"SLURM_TASK_PID": "42", "SLURM_PTY_PORT": "1"}).world_size == size
+
+
+def test_a_preset_world_of_one_under_mpiexec_gives_a_warning(launch, caplog):
+    assert launch(MPICH | {"RANK": "0", "WORLD_SIZE": "1"}).world_size == 1
+    assert "6 ranks that mpich started, unset RANK and WORLD_SIZE" in caplog.text
+
+
 @pytest.fixture
 def example(tmp_path):
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]

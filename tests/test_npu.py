@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 import accel
+from accel import host
 from ranks import Ranks
 
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
@@ -79,6 +80,31 @@ def test_a_rank_that_sees_one_device_uses_it_whatever_its_local_rank():
     with Ranks(2, "npu-double", init=False) as ranks:
         results = ranks.run(set_up_under_srun, accel.find_available_port())
     assert results == [(("npu:0", "hccl", 3), 2), (("npu:0", "hccl", 3), 3)]
+
+
+def adopt_after_choosing_a_device(rank):
+    del os.environ[MASK]
+    torch.npu.set_device(4 + rank)
+    dist.init_process_group("hccl")
+    return accel.init().device.index, torch.npu.current_device()
+
+
+def test_an_adopted_world_keeps_the_users_device():
+    with Ranks(2, "npu-double", init=False) as ranks:
+        assert ranks.run(adopt_after_choosing_a_device) == [(4, 4), (5, 5)]
+
+
+def set_up_in_a_cgroup(rank, uuids):
+    os.environ.update({MASK: "0", "DOUBLE_UUID": uuids[rank]})
+    host.device_namespace = lambda: f"task {rank}"
+    accel.init(timeout=60)
+    return dist.get_backend()
+
+
+@pytest.mark.parametrize(("uuids", "backend"), [("aa", "gloo"), ("ab", "hccl"), ("00", "hccl")])
+def test_tasks_that_each_see_a_device_0_share_it_only_if_its_uuid_says_so(uuids, backend):
+    with Ranks(2, "npu-double", init=False) as ranks:
+        assert ranks.run(set_up_in_a_cgroup, uuids) == [backend] * 2
 
 
 def log_hccl_calls(rank, dtype, op):

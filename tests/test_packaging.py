@@ -61,6 +61,10 @@ def test_a_wheel_built_from_the_source_archive(repository, tmp_path):
     (wheel,) = tmp_path.glob("accel_hal-*-cp310-abi3-*.whl")
     assert "accel/py.typed" in zipfile.ZipFile(wheel).namelist()
     assert install_and_bench(wheel, tmp_path)[0] == "shm"
+    # Where the README leaves a user, beside a source folder that is also called accel.
+    assert (
+        "Self-test passed" in run(tmp_path / "venv/bin/accel", "doctor", "--check", cwd=ROOT).stdout
+    )
 
 
 def test_an_install_from_a_git_url(repository, tmp_path):

@@ -1,7 +1,5 @@
 """Ranks agree, once per group, on how its device tensors are reduced."""
 
-import functools
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,13 +8,11 @@ from torch.distributed import ProcessGroup
 
 import accel
 
-from .. import routing, runtime, settings, store_gather, torch_internals
+from .. import log, routing, runtime, settings, store_gather, torch_internals
 from ..errors import AccelError
 from ..members import Members
 from ..platform import Platform
 from ..sharing import device_fingerprint, ranks_that_share
-
-_log = logging.getLogger("accel")
 
 
 @dataclass(frozen=True)
@@ -82,12 +78,7 @@ def _obstacle(
         return None
     notice = f"accel reduces {platform.device_type} tensors through host memory: {obstacle}"
     if sharing and members.rank == 0:
-        _warn_once(notice)
+        log.warn_once(notice)
     else:
-        _log.info(notice)
+        log.logger.info(notice)
     return obstacle
-
-
-@functools.cache
-def _warn_once(notice: str) -> None:
-    _log.warning(notice)

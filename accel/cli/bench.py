@@ -39,7 +39,18 @@ def run(options: argparse.Namespace) -> None:
         print(json.dumps(report, indent=2) if options.json else _table(report))
 
 
+def _is_exact(ctx: Context) -> bool:
+    return ctx.platform.name == "cpu"
+
+
 def _measure(ctx: Context, options: argparse.Namespace) -> dict[str, Any]:
+    try:
+        dist.all_reduce(torch.zeros(1, dtype=getattr(torch, options.dtype), device=ctx.device))
+    except RuntimeError as error:
+        raise AccelError(
+            f"there is nothing to compare with: torch cannot reduce {options.dtype} on"
+            f" {ctx.device.type} over {dist.get_backend()} ({error})"
+        ) from None
     start = time.monotonic()
     results = []
     for index, nbytes in enumerate(options.sizes, 1):
@@ -50,7 +61,7 @@ def _measure(ctx: Context, options: argparse.Namespace) -> dict[str, Any]:
         "ranks": ctx.world_size,
         "dtype": options.dtype,
         "op": options.op,
-        "device": None if ctx.platform.is_cpu() else ctx.platform.get_device_name(ctx.device),
+        "device": None if _is_exact(ctx) else ctx.platform.get_device_name(ctx.device),
         "torch_backend": str(dist.get_backend()),
         "host": timing.describe_host(),
         "results": results,
@@ -62,7 +73,7 @@ def _measure_size(ctx: Context, options: argparse.Namespace, nbytes: int) -> dic
     numel = nbytes // dtype.itemsize
     values = timing.rank_data(ctx.rank, numel, dtype)
     tensor = values.to(ctx.device, copy=True)
-    right = timing.is_right(all_reduce_(tensor, op), ctx.world_size, op, ctx.platform.name == "cpu")
+    right = timing.is_right(all_reduce_(tensor, op), ctx.world_size, op, _is_exact(ctx))
     timing.check(right, f"all_reduce of {format_size(nbytes)}")
 
     calls = {

@@ -1,6 +1,6 @@
 """`accel doctor`: what accel finds here, and the cure for each problem.
 
-This process never needs torch. What does is done in a child, which may fail, crash or hang.
+This process never needs torch. Whatever may crash or hang is tried in a child first.
 """
 
 import argparse
@@ -9,13 +9,13 @@ import dataclasses
 import json
 import os
 import platform
-import signal
-import subprocess
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 from .. import __version__, registry, settings, torch_build
+from ..children import run_python
 from ..errors import AccelError
 from ..launcher import launch_info
 from ..platform import Platform
@@ -27,6 +27,12 @@ _CHECK_SECONDS = 300
 _IMPORT_TORCH = "import torch, torch.distributed as dist; assert dist.is_available(), {!r}".format(
     "this build has no torch.distributed"
 )
+_DETECT = """
+from accel import registry
+for name in {!r}:
+    print("\\ndetecting", name, flush=True)
+    registry.unusable_reason(name)
+"""
 
 
 def run(options: argparse.Namespace) -> int:
@@ -42,6 +48,7 @@ class Examination:
         self._problems: list[dict[str, str]] = []
 
     def report(self, check: bool) -> dict[str, Any]:
+        _rule_out_what_crashes()
         report: dict[str, Any] = {
             "accel": __version__,
             "python": platform.python_version(),
@@ -66,7 +73,7 @@ class Examination:
         return report | {"problems": self._problems}
 
     def _torch(self) -> dict[str, Any]:
-        _, error = _run_python(["-c", _IMPORT_TORCH], _IMPORT_SECONDS)
+        _, error = run_python(_IMPORT_TORCH, _IMPORT_SECONDS)
         if error is not None:
             cure = "Reinstall torch." if torch_build.version() else "Install torch."
             if "TORCH_DEVICE_BACKEND_AUTOLOAD" in error:
@@ -107,6 +114,19 @@ class Examination:
             self._note(Problem(str(error) if isinstance(error, AccelError) else repr(error), cure))
 
 
+def _rule_out_what_crashes() -> None:
+    """Importing a vendor's package may end the process."""
+    names = registry.names()
+    while names:
+        output, error = run_python(_DETECT.format(names), _IMPORT_SECONDS)
+        begun = re.findall(r"^detecting (.*)$", output, re.MULTILINE)
+        if error is None or not begun or begun[-1] not in names:
+            return
+        cure = "Reinstall or uninstall the vendor's package."
+        registry.rule_out(begun[-1], Problem(f"detecting {begun[-1]} fails: {error}", cure))
+        names = names[names.index(begun[-1]) + 1 :]
+
+
 def _devices(found: Platform) -> list[dict[str, Any]]:
     return [
         {"index": index, "physical": physical, **dataclasses.asdict(found.describe_device(index))}
@@ -116,28 +136,9 @@ def _devices(found: Platform) -> list[dict[str, Any]]:
 
 def _self_test() -> dict[str, Any]:
     print("Running the self-test...", file=sys.stderr)
-    output, error = _run_python(["-m", f"{__package__}.self_test"], _CHECK_SECONDS)
+    output, error = run_python(f"from {__package__}.self_test import main; main()", _CHECK_SECONDS)
     for line in output.splitlines():
         if line.startswith('{"passed"'):
             outcome: dict[str, Any] = json.loads(line)
             return outcome
     return {"passed": False, "summary": error or "it gave no result"}
-
-
-def _run_python(arguments: list[str], seconds: int) -> tuple[str, str | None]:
-    """Its output, and the last line of its errors if it failed."""
-    try:
-        child = subprocess.run(
-            [sys.executable, *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=seconds,
-        )
-    except subprocess.TimeoutExpired:
-        return "", f"it did not end within {seconds} s"
-    if child.returncode < 0:
-        return child.stdout, f"it was killed: {signal.strsignal(-child.returncode)}"
-    last_line = child.stderr.strip().rpartition("\n")[2] or f"exit code {child.returncode}"
-    return child.stdout, last_line if child.returncode else None

@@ -3,7 +3,9 @@
 import json
 
 import torch
+import torch.distributed as dist
 
+from .. import dtypes
 from ..collectives import all_reduce, explain
 from ..errors import AccelError
 from ..launcher import launch_info
@@ -48,13 +50,33 @@ def _check(ctx: Context) -> str:
         right = timing.is_right(result, ctx.world_size, op, exact=deterministic)
         timing.check(right, f"{op.name} of {numel} {dtype} values on {reducer}")
         reducers[reducer] = None
+    # Three ranks, because dividing by a power of two is exact however it is done.
+    group = dist.new_group([0, 1, 2]) if ctx.world_size > 3 else None
+    rounds_alike = True
+    if group is None or ctx.rank < 3:
+        for dtype in dtypes.FLOATS:
+            rounds_alike &= _rounds_as_the_cpu(ctx, dtype, group)
+    timing.check(rounds_alike, "a deterministic reduction of subnormals, infinities and NaN")
     total = all_reduce(ctx.rank + 0.5)
     timing.check(total == ctx.world_size**2 / 2, "SUM of Python numbers")
-    return (
-        f"{len(cases) + 1} reductions were right on {ctx.world_size} ranks"
-        f" ({ctx.platform.name}, through {', '.join(reducers)})"
-    )
+
+    summary = f"all results were right on {ctx.world_size} ranks"
+    summary += f" ({ctx.platform.name}, through {', '.join(reducers)})"
+    if list(reducers) == ["host"]:
+        summary += f"; {ctx.platform.dist_backend} was not tried: it needs a device for each rank"
+    return summary
 
 
-if __name__ == "__main__":
-    main()
+def _rounds_as_the_cpu(ctx: Context, dtype: torch.dtype, group: dist.ProcessGroup | None) -> bool:
+    """On arbitrary bits, half of them with the smallest exponents."""
+    generator = torch.Generator().manual_seed(ctx.rank)
+    noise = torch.randint(256, (4096, dtype.itemsize), generator=generator, dtype=torch.uint8)
+    noise[::2, -1] &= 0x83 if dtype.itemsize == 1 else 0x80
+    same = True
+    for op in ReduceOp:
+        results = [
+            all_reduce(noise.to(device).view(dtype), op, group, deterministic=True)
+            for device in (ctx.device, "cpu")
+        ]
+        same &= torch.equal(*(result.view(torch.uint8).cpu() for result in results))
+    return same

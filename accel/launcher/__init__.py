@@ -2,6 +2,7 @@
 
 import contextlib
 
+from .. import log
 from ..errors import AccelError
 from . import mpi, slurm, torchrun
 from .info import LaunchInfo as LaunchInfo
@@ -20,6 +21,7 @@ def launch_info() -> LaunchInfo:
     """
     for read in _READERS:
         if launch := read():
+            _warn_if_overruled(launch)
             return launch
     torchrun.refuse_half_a_launch()
     return LaunchInfo()
@@ -35,3 +37,17 @@ def local_rank_in_adopted_world(rank: int, world_size: int) -> int:
         if (launch.rank, launch.world_size) == (rank, world_size):
             return launch.local_rank
     return rank
+
+
+def _warn_if_overruled(launch: LaunchInfo) -> None:
+    """Some clusters preset RANK=0 and WORLD_SIZE=1. Any other stale pair fails loudly."""
+    if launch.launcher != "torchrun" or launch.world_size > 1 or launch.serves_store:
+        return
+    with contextlib.suppress(AccelError):
+        outer = next(filter(None, (read() for read in _READERS[1:])), launch)
+        if outer.world_size > 1:
+            log.warn_once(
+                "accel runs this process alone, because WORLD_SIZE=1 is set. To join the"
+                f" {outer.world_size} ranks that {outer.launcher} started, unset RANK and"
+                " WORLD_SIZE"
+            )

@@ -3,6 +3,7 @@
 import itertools
 import re
 
+from .. import host
 from ..errors import AccelError
 from .info import LaunchInfo, integer, local_rank, master_port, place, text
 
@@ -35,7 +36,14 @@ def _is_outside_srun() -> bool:
     step = text("SLURM_STEP_ID")
     if step is None:
         return text("ENVIRONMENT") == "BATCH"
-    return not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP
+    return not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or _task_is_a_prompt()
+
+
+def _task_is_a_prompt() -> bool:
+    """As after `srun --ntasks 4 --pty bash`: only the first task's shell runs what is typed."""
+    task = text("SLURM_PTY_PORT") and text("SLURM_TASK_PID")
+    program, *arguments = host.read(f"proc/{task}/cmdline").rstrip("\0").split("\0")
+    return program.endswith("sh") and all(word.startswith("-") for word in arguments)
 
 
 def _first_node() -> str | None:

@@ -54,7 +54,7 @@ class CudaPlatform(GpuPlatform):
         return DeviceInfo(
             name=gpu.name,
             architecture=f"sm_{gpu.major}{gpu.minor}",
-            memory=gpu.memory,
+            memory=gpu.memory or None,
             dtypes=(*bfloat16, "float16", "float32", "float64"),
             fp8_dtype="float8_e4m3fn" if capability >= (8, 9) else None,
             capability=capability,
@@ -97,9 +97,11 @@ def _visible(in_order: bool = True) -> list[Gpu]:
         return []
     if torch_view.has_started():
         return torch_view.gpus()
+    if not _has_driver_library():
+        return []
     installed = nvml.inventory()
     if isinstance(installed, str):  # Jetson boards have CUDA without it
-        return torch_view.gpus() if _has_driver_library() else []
+        return torch_view.gpus()
     gpus = list(installed.gpus.values())
     # CUDA numbers unlike GPUs by its own guess at their speed.
     shuffled = len({gpu.name for gpu in gpus}) > 1
@@ -119,11 +121,18 @@ def _why_none_is_visible() -> str:
             return Problem(
                 f"the NVIDIA driver was updated while in use ({installed})", "Restart this host."
             )
+        if value is not None and _has_hardware() and _has_driver_library():
+            return _masked(value)
         if not _has_hardware():
             return "this host has no NVIDIA GPU or driver"
         return Problem(
             f"this host has an NVIDIA GPU but no working driver ({installed})",
             f"Install NVIDIA's driver, so that nvidia-smi works. {in_container}",
+        )
+    if not _has_driver_library():
+        return Problem(
+            "nvidia-smi works, but the driver's libcuda.so.1 cannot be loaded",
+            "In a container, add `compute` to NVIDIA_DRIVER_CAPABILITIES. Otherwise install it.",
         )
     if not installed.gpus:
         return Problem(
@@ -141,7 +150,11 @@ def _why_none_is_visible() -> str:
             "the GPUs are in MIG mode, and have no instance",
             "Create one with `nvidia-smi mig`, or turn MIG off.",
         )
+    return _masked(value, f"; this host has {len(installed.gpus)}")
+
+
+def _masked(value: str, remark: str = "") -> Problem:
     return Problem(
-        f"every GPU is masked by {mask.VARIABLE}={value!r}; this host has {len(installed.gpus)}",
+        f"every GPU is masked by {mask.VARIABLE}={value!r}{remark}",
         f"Unset {mask.VARIABLE}, or list numbers or UUIDs from `nvidia-smi -L` in it, each once.",
     )

@@ -66,7 +66,7 @@ def _describe(library: ctypes.CDLL, handle: ctypes.c_void_p) -> Gpu:
     capability = ctypes.byref(major), ctypes.byref(minor)
     _call(library, "nvmlDeviceGetCudaComputeCapability", handle, *capability)
     memory = (ctypes.c_ulonglong * 3)()  # total, free, used
-    _call(library, "nvmlDeviceGetMemoryInfo", handle, memory)
+    library.nvmlDeviceGetMemoryInfo(handle, memory)  # fails where the GPU shares the host's
     name = _text(library, "nvmlDeviceGetName", handle)
     uuid = _text(library, "nvmlDeviceGetUUID", handle).removeprefix("GPU-")
     return Gpu(name, major.value, minor.value, memory[0], uuid)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from accel import host
 from accel.errors import PlatformError
 from accel.platform import Platform
 
@@ -31,8 +32,12 @@ class GpuPlatform(Platform):
     loopback_environment: ClassVar[Mapping[str, str]] = {"NCCL_SOCKET_IFNAME": "lo"}
 
     def current_device_identity(self) -> str:
+        address, uuid = torch_view.current_card()
+        # NCCL goes by the address alone, even for MIG instances. AMD's partitions share the part
+        # of it that torch shows, and some of AMD's cards have no UUID.
+        card = (address or uuid) if self.is_cuda() else f"{address}/{uuid}"
         # The library takes ranks with different host ids for different machines.
-        return f"{os.environ.get('NCCL_HOSTID', '')}/{torch_view.current_device_identity()}"
+        return f"{os.environ.get('NCCL_HOSTID', '')}/{host.identity()}/{card}"
 
     def reducers(self, group: ProcessGroup) -> Sequence[Reducer]:
         from accel import accelerator

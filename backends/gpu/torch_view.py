@@ -6,11 +6,10 @@ Asking starts the GPU runtime. So unless this process has already started it, a 
 import functools
 import json
 import os
-import subprocess
 import sys
 from typing import NamedTuple
 
-from accel import host
+from accel.children import run_python
 from accel.errors import PlatformError
 
 _CHILD_SECONDS = 120
@@ -37,20 +36,24 @@ def gpus() -> list[Gpu]:
     if has_started():
         return _ask()
     choices = ("_VISIBLE_DEVICES", "_DEVICE_ORDER")
-    return _ask_in_child(
-        frozenset(item for item in os.environ.items() if item[0].endswith(choices))
+    found = _ask_in_child(
+        frozenset(pair for pair in os.environ.items() if pair[0].endswith(choices))
     )
+    if isinstance(found, str):
+        raise PlatformError(f"torch could not list the GPUs: {found}")
+    return found
 
 
-def current_device_identity() -> str:
+def current_card() -> tuple[str | None, str]:
+    """The current device's PCI address, if this torch tells it, and its UUID."""
     import torch
 
     from accel import torch_internals
 
-    properties = torch_internals.gpu_properties()[torch.cuda.current_device()]
-    # Some of AMD's cards have no UUID, and the partitions of a card have one address.
-    parts = ("uuid", "pci_domain_id", "pci_bus_id", "pci_device_id")
-    return "/".join([host.identity(), *(str(getattr(properties, part, "")) for part in parts)])
+    found = torch_internals.gpu_properties()[torch.cuda.current_device()]
+    if not hasattr(found, "pci_bus_id"):
+        return None, str(found.uuid)
+    return f"{found.pci_domain_id}:{found.pci_bus_id}:{found.pci_device_id}", str(found.uuid)
 
 
 def _ask() -> list[Gpu]:
@@ -63,22 +66,10 @@ def _ask() -> list[Gpu]:
 
 
 @functools.cache
-def _ask_in_child(settings: object) -> list[Gpu]:
-    """`settings` only keys the cache: the child inherits them."""
-    try:
-        child = subprocess.run(
-            [sys.executable, "-c", _CHILD],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_CHILD_SECONDS,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))},
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise PlatformError(f"torch could not list the GPUs: {error}") from error
-    if child.returncode:
-        cause = child.stderr.strip().rpartition("\n")[2] or f"exit code {child.returncode}"
-        raise PlatformError(f"torch could not list the GPUs: {cause}")
-    answer = next(line for line in child.stdout.splitlines() if line.startswith(("[[", "[]")))
+def _ask_in_child(settings: object) -> list[Gpu] | str:
+    """Or why not. `settings` only keys the cache: the child inherits them."""
+    output, error = run_python(_CHILD, _CHILD_SECONDS)
+    if error is not None:
+        return error
+    answer = next(line for line in output.splitlines() if line.startswith(("[[", "[]")))
     return [Gpu(*fields) for fields in json.loads(answer)]

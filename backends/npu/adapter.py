@@ -51,7 +51,7 @@ def _cure() -> str:
         cure = f"Install torch-npu {ours} or torch {theirs}: their versions must match."
     else:
         cure = "Install CANN, and source its set_env.sh."
-    return f"{cure} To do without the NPU, uninstall torch-npu or set {_AUTOLOAD}=0."
+    return f"{cure} To do without the NPU, uninstall torch-npu."
 
 
 def _series(version: str | None) -> str:

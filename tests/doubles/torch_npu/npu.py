@@ -43,7 +43,9 @@ def device(device, /):
 
 def get_device_properties(device, /):
     _start()
-    return _types.SimpleNamespace(name="Ascend910B3", total_memory=61 << 30)
+    physical = _os.environ.get("ASCEND_RT_VISIBLE_DEVICES", "0,1,2,3,4,5,6,7").split(",")[device]
+    uuid = _os.environ.get("DOUBLE_UUID", f"card-{physical}-uuid")
+    return _types.SimpleNamespace(name="Ascend910B3", total_memory=61 << 30, uuid=uuid)
 
 
 def is_bf16_supported():
