@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from .errors import CollectiveTimeoutError as CollectiveTimeoutError
     from .errors import PeerLostError as PeerLostError
     from .errors import PlatformError as PlatformError
+    from .graphs import graph_capture as graph_capture
     from .groups import destroy_group as destroy_group
     from .groups import stateless_group as stateless_group
     from .launcher import launch_info as launch_info
@@ -50,6 +51,7 @@ _EXPORTS = {
         "PeerLostError",
         "PlatformError",
     ],
+    "graphs": ["graph_capture"],
     "groups": ["destroy_group", "stateless_group"],
     "launcher": ["launch_info"],
     "network": ["find_available_port"],

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 
-from . import dtypes, torch_internals
+from . import codecs, dtypes, torch_internals
 from .ops import ReduceOp
 
 OpLike: TypeAlias = ReduceOp | str | dist.ReduceOp | dist.ReduceOp.RedOpType
@@ -49,6 +49,29 @@ def check_deterministic(deterministic: object) -> bool:
     if not isinstance(deterministic, bool):
         raise TypeError(f"deterministic must be True, False or None, not {deterministic!r}")
     return deterministic
+
+
+def parse_codec(codec: object, op: ReduceOp, deterministic: bool) -> str | None:
+    if codec is None:
+        return None
+    if not isinstance(codec, str):
+        raise TypeError(f"codec must be a string or None, not {codec!r}")
+    name = codec.lower()
+    if name not in codecs.NAMES:
+        raise ValueError(f"unknown codec {codec!r}: use one of {', '.join(codecs.NAMES)}")
+    if name in codecs.BITS and op in (ReduceOp.MAX, ReduceOp.MIN):
+        raise ValueError(f"codec {name} is lossy, and serves SUM and MEAN only, not {op.name}")
+    if name in codecs.BITS and deterministic:
+        raise ValueError(
+            f"codec {name} is lossy, but determinism is asked for, by deterministic=True or"
+            " torch.use_deterministic_algorithms: use codec='fp', or pass deterministic=False"
+        )
+    return name
+
+
+def check_codec_takes(dtype: torch.dtype, codec: str | None) -> None:
+    if codec in codecs.BITS and dtype not in codecs.DTYPES:
+        raise TypeError(f"codec {codec} takes float16, bfloat16 and float32, not {dtype}")
 
 
 def check_tensor(tensor: torch.Tensor, op: ReduceOp) -> None:

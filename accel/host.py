@@ -57,6 +57,17 @@ def device_namespace() -> str:
     return f"{identity()}/{_namespace('mnt')}/{read('proc/self/cgroup')}"
 
 
+def process_namespace() -> str:
+    """The same for processes that know each other by their ids."""
+    return f"{identity()}/{_namespace('pid')}"
+
+
+def process_start(pid: int) -> str | None:
+    """Tells a process from a later one with its id. None once it has ended."""
+    state, *fields = read(f"proc/{pid}/stat").rpartition(")")[2].split() or ["X"]
+    return None if state in "XZ" else fields[18]
+
+
 def fingerprint(text: str) -> str:
     """Stands for an identity where every rank reads every other's."""
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

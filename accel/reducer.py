@@ -6,10 +6,11 @@ import abc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from .ops import ReduceOp
+
 if TYPE_CHECKING:
     import torch
 
-    from .ops import ReduceOp
     from .signature import Signature
 
 Shortcut: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
@@ -29,6 +30,19 @@ class Call(NamedTuple):
     deterministic: bool
     #: What the user asked for. Reducers that check agreement compare this between ranks.
     signature: Signature
+    #: What the call names: "fp", which comes with `deterministic`, or a lossy codec.
+    codec: str | None = None
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.codec is not None and not self.deterministic
+
+    @classmethod
+    def empty(cls, signature: Signature) -> Call:
+        """A call that carries nothing but a signature."""
+        import torch
+
+        return cls(ReduceOp.SUM, torch.int64, 0, False, signature)
 
 
 class Reducer(abc.ABC):
@@ -40,6 +54,17 @@ class Reducer(abc.ABC):
     #: a common call from the user's raw arguments, or returns None having done nothing. It is
     #: offered any device's tensors, and unlike the methods it is called outside the group's lock.
     shortcut: Shortcut | None = None
+
+    #: Whether it declines every call that names no codec. Then the next reducer's shortcut is used.
+    leaves_plain_calls = False
+
+    def concerns(self, call: Call) -> bool:
+        """Whether it is for such calls at all. If not, it is passed over without a reason."""
+        return not call.is_lossy
+
+    def codec_for(self, call: Call) -> str | None:
+        """The codec with which it would run `call`, if any."""
+        return None
 
     def declines(self, call: Call) -> str | None:
         """Why this reducer will not run `call`, or None if it will."""

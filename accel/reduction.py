@@ -24,6 +24,7 @@ class Reduction(NamedTuple):
     route: Route
     op: ReduceOp
     deterministic: bool
+    codec: str | None = None
     layout: int = 0
 
     def of_tensor(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -62,22 +63,22 @@ class Reduction(NamedTuple):
         else:
             call, tensor = self._number_call(data)
         reducer, declined = choose(call, self.route.reducers(tensor.device))
-        return Explanation(reducer.name, declined)
+        return Explanation(reducer.name, declined, reducer.codec_for(call))
 
     def _call(self, tensor: torch.Tensor) -> Call:
         op, dtype, numel = self.op, tensor.dtype, tensor.numel()
-        signature = Signature(op, dtypes.NAMES[dtype], numel, self.layout)
+        signature = Signature(op, dtypes.NAMES[dtype], numel, self.layout, codec=self.codec)
         if is_integer_mean(dtype, op):
             op, dtype, numel = ReduceOp.SUM, torch.int64, numel * (2 if dtype.itemsize == 8 else 1)
         elif dtype is torch.bool:
             op, dtype = ReduceOp.MIN if op is ReduceOp.MIN else ReduceOp.MAX, torch.uint8
         elif dtype.is_complex:
             dtype, numel = dtype.to_real(), 2 * numel
-        return Call(op, dtype, numel, self.deterministic, signature)
+        return Call(op, dtype, numel, self.deterministic, signature, self.codec)
 
     def _number_call(self, numbers: Sequence[scalars.Number]) -> tuple[Call, torch.Tensor]:
         table = scalars.to_table(numbers, self.route.rank, self.route.size) if numbers else _EMPTY
-        signature = Signature(self.op, NUMBERS, len(numbers), self.layout)
+        signature = Signature(self.op, NUMBERS, len(numbers), self.layout, codec=self.codec)
         return Call(ReduceOp.SUM, torch.int64, table.numel(), self.deterministic, signature), table
 
     def _run(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:

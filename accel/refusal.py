@@ -7,7 +7,6 @@ import torch
 
 from . import nesting, torch_internals
 from .errors import AccelError
-from .ops import ReduceOp
 from .reducer import Call
 from .routing import Route, choose
 from .signature import REFUSAL
@@ -32,7 +31,7 @@ class Preparing:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception) or (device := self._where_peers_wait()) is None:
             return
-        call = Call(ReduceOp.SUM, torch.int64, 0, False, REFUSAL)
+        call = Call.empty(REFUSAL)
         nothing = torch.empty(0, dtype=torch.int64, device=_CPU)
         # This rank's own error is the more useful one, and a lost peer is reported again.
         with contextlib.suppress(AccelError):

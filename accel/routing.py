@@ -25,16 +25,21 @@ class Explanation:
 
     reducer: str
     declined: dict[str, str]
+    codec: str | None = None
 
     def __str__(self) -> str:
         reasons = [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
-        return "\n".join([f"all_reduce runs on {self.reducer}", *reasons])
+        codec = f", with codec {self.codec}" if self.codec else ""
+        return "\n".join([f"all_reduce runs on {self.reducer}{codec}", *reasons])
 
 
 class _Local(Reducer):
     """For a single process with no group."""
 
     name = "local"
+
+    def concerns(self, call: Call) -> bool:
+        return True
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         if out is not source:
@@ -57,6 +62,8 @@ def choose(call: Call, reducers: Sequence[Reducer]) -> tuple[Reducer, dict[str, 
     """The first that accepts `call`, and why each before it declined."""
     declined: dict[str, str] = {}
     for reducer in reducers:
+        if not reducer.concerns(call):
+            continue
         reason = reducer.declines(call)
         if reason is None:
             return reducer, declined
@@ -75,21 +82,37 @@ class Route:
         self.shortcut: Shortcut = _no_shortcut
         #: The device, other than the CPU, that the group has been used with.
         self.accelerator: torch.device | None = None
+        #: Each calls `fail` if work that was queued on a device has failed.
+        self.polls: list[Callable[[], None]] = []
         #: Called once, when the group is destroyed.
         self.on_destroy: list[Callable[[], None]] = []
         self._group = None if group is None else weakref.ref(group)
         self._by_device_type: dict[str, Sequence[Reducer]] = {}
         self._by_platform: dict[str, Sequence[Reducer]] = {}
         self._closed: str | None = None
+        self._failure: AccelError | None = None
 
     @property
     def group(self) -> ProcessGroup | None:
         return None if self._group is None else self._group()
 
+    def fail(self, error: AccelError) -> bool:
+        """From any thread: makes every later call raise `error`. False if one already does."""
+        is_first = self._failure is None
+        self._failure, self.shortcut = self._failure or error, _no_shortcut
+        return is_first
+
+    def check_failure(self) -> None:
+        for poll in self.polls:
+            poll()
+        if self._failure:
+            raise type(self._failure)(str(self._failure), self._failure.ranks)
+
     def reducers(self, device: torch.device) -> Sequence[Reducer]:
         """The first call for a device type is collective."""
         if self._closed:
             raise AccelError(self._closed)
+        self.check_failure()
         found = self._by_device_type.get(device.type)
         if found is None:
             found = self._by_device_type[device.type] = self._set_up(device)
@@ -111,14 +134,16 @@ class Route:
             reducers = self.reducers_of(platform)
         if device.type != "cpu":
             self.accelerator = device
-        if reducers and reducers[0].shortcut:
-            self.shortcut = _either(reducers[0].shortcut, self.shortcut)
+        first = next((reducer for reducer in reducers if not reducer.leaves_plain_calls), None)
+        if first is not None and first.shortcut:
+            self.shortcut = _either(first.shortcut, self.shortcut)
         return reducers
 
     def release(self) -> None:
         """Frees the reducers. A later call sets new ones up."""
         self.shortcut = _no_shortcut
         self._by_device_type.clear()
+        self.polls.clear()
         while self._by_platform:
             for reducer in self._by_platform.popitem()[1]:
                 reducer.close()

@@ -3,12 +3,19 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .errors import AccelError
 
+CODECS = ("fp", "int8", "int6", "int4")
+_LARGEST_SIZE = 1 << 50
 _VARIABLES = (
     "ACCEL_PLATFORM",
     "ACCEL_CHECK_CALLS",
+    "ACCEL_QUICK_REDUCE",
+    "ACCEL_QUICK_REDUCE_MIN_BYTES",
+    "ACCEL_QUICK_REDUCE_MAX_BYTES",
+    "ACCEL_QUICK_REDUCE_LOSSY_BYTES",
     "ACCEL_CPU_TRANSPORT",
     "ACCEL_CPU_ISA",
     "ACCEL_CPU_CHUNK_BYTES",
@@ -22,6 +29,20 @@ class CpuSettings:
     chunk_bytes: int | None
 
 
+class QuickReduce(NamedTuple):
+    #: None if it is off.
+    codec: str | None
+    min_bytes: int
+    max_bytes: int | None
+    #: Smaller tensors go lossless.
+    lossy_bytes: int
+    why_off: str = "ACCEL_QUICK_REDUCE is off, and the call names no codec"
+
+    def __str__(self) -> str:
+        sizes = f"from {self.min_bytes} to {self.max_bytes or 'any'} bytes"
+        return f"{self.codec} {sizes}, lossy from {self.lossy_bytes}" if self.codec else "off"
+
+
 def forced_platform() -> str | None:
     """The registry knows the valid names, and checks this one."""
     return _read("ACCEL_PLATFORM") or None
@@ -29,6 +50,16 @@ def forced_platform() -> str | None:
 
 def checks_calls() -> bool:
     return _choice("ACCEL_CHECK_CALLS", ("0", "1")) == "1"
+
+
+def quick_reduce() -> QuickReduce:
+    codec = _choice("ACCEL_QUICK_REDUCE", ("off", *CODECS))
+    least = _integer("ACCEL_QUICK_REDUCE_MIN_BYTES", 0, _LARGEST_SIZE)
+    most = _integer("ACCEL_QUICK_REDUCE_MAX_BYTES", 0, _LARGEST_SIZE)
+    lossy = _integer("ACCEL_QUICK_REDUCE_LOSSY_BYTES", 0, _LARGEST_SIZE)
+    if codec == "off":
+        return QuickReduce(None, 0, None, 0)
+    return QuickReduce(codec, least or 0, most, 2 << 20 if lossy is None else lossy)
 
 
 def cpu() -> CpuSettings:
@@ -46,7 +77,7 @@ def problems() -> list[str]:
         for name in os.environ
         if name.startswith("ACCEL_") and name not in _VARIABLES
     ]
-    for read in (checks_calls, cpu):
+    for read in (checks_calls, quick_reduce, cpu):
         try:
             read()
         except AccelError as error:

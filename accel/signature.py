@@ -4,7 +4,7 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from . import dtypes
+from . import codecs, dtypes
 from .errors import CollectiveMismatchError
 from .members import Members
 from .ops import ReduceOp
@@ -12,6 +12,7 @@ from .ops import ReduceOp
 NUMBERS = "Python numbers"
 _REFUSED = "refused"
 
+_CODECS = (None, *codecs.NAMES)
 _OPS = tuple(ReduceOp)
 _KINDS = (_REFUSED, NUMBERS, dtypes.SATURATING_E4M3, *dtypes.PLAIN_NAMES.values())
 
@@ -32,16 +33,20 @@ class Signature(NamedTuple):
     #: For part of a list or tuple, a 32-bit digest of the whole and of its place in it.
     layout: int = 0
     place: Place = Place.HOST
+    codec: str | None = None
 
     def pack(self) -> tuple[int, int]:
         """Two integers below 2**63."""
         what = _OPS.index(self.op) | _KINDS.index(self.kind) << 8
-        return what | self.layout << 16 | self.place << 48, self.numel
+        how = self.place | _CODECS.index(self.codec) << 2
+        return what | self.layout << 16 | how << 48, self.numel
 
     @classmethod
     def unpack(cls, what: int, numel: int) -> "Signature":
         op, kind = _OPS[what & 0xFF], _KINDS[what >> 8 & 0xFF]
-        return cls(op, kind, numel, what >> 16 & 0xFFFFFFFF, Place(what >> 48))
+        return cls(
+            op, kind, numel, what >> 16 & 0xFFFFFFFF, Place(what >> 48 & 3), _CODECS[what >> 50]
+        )
 
     def __str__(self) -> str:
         if self.kind == _REFUSED:
@@ -49,7 +54,8 @@ class Signature(NamedTuple):
         elements = f"{self.numel} element{'' if self.numel == 1 else 's'}"
         within = f", as part {self.layout:08x} of a list or tuple" if self.layout else ""
         where = ("", ", on the device", ", on the device, deterministic")[self.place]
-        return f"all_reduce {self.op.name} of {self.kind}, {elements}{within}{where}"
+        codec = f", with codec {self.codec}" if self.codec else ""
+        return f"all_reduce {self.op.name} of {self.kind}, {elements}{within}{codec}{where}"
 
 
 #: Sent by a rank whose own arguments are bad, so that its peers do not wait for it.

@@ -9,7 +9,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import accel
+from accel import accelerator
 from accel.backends.gpu import GpuPlatform
+from accel.backends.gpu.ordered import OrderedReducer
 from accel.backends.npu import NpuPlatform
 
 DOUBLES = Path(__file__).parent / "doubles"
@@ -37,7 +39,9 @@ class GpuDouble(NpuPlatform):
     name = "double"
     library_dtypes = GpuPlatform.library_dtypes
     library_averages = GpuPlatform.library_averages
-    reducers = GpuPlatform.reducers
+
+    def reducers(self, group):
+        return accelerator.reducers(self, group, after=[OrderedReducer])
 
 
 def environment(kind, rank):

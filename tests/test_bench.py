@@ -17,7 +17,19 @@ QUICK = ["bench", "--sizes", "64,300K", "--rounds", "1"]
 
 
 def test_it_starts_its_own_ranks_and_prints_json():
-    output = run(sys.executable, "-m", "accel", *QUICK, "-n", "3", "--dtype", "bfloat16", "--json")
+    output = run(
+        sys.executable,
+        "-m",
+        "accel",
+        *QUICK,
+        "-n",
+        "3",
+        "--dtype",
+        "bfloat16",
+        "--json",
+        "--codecs",
+        "fp,INT4",
+    )
     report = json.loads(output.stdout)
     assert (report["ranks"], report["dtype"]) == (3, "bfloat16")
     assert [row["bytes"] for row in report["results"]] == [64, 300 << 10]
@@ -25,6 +37,17 @@ def test_it_starts_its_own_ranks_and_prints_json():
         assert row["reducer"] == "shm"
         assert row["speedup"] == pytest.approx(row["torch_us"] / row["accel_us"])
         assert row["accel_gb_per_s"] == pytest.approx(row["bytes"] / row["accel_us"] / 1000)
+    lossless, lossy = report["results"][1]["codecs"]
+    assert [(way["codec"], way["reducer"]) for way in (lossless, lossy)] == [
+        ("fp", "shm"),
+        ("int4", "codec"),
+    ]
+    assert 0 < lossless["error"] < 0.003 < 0.1 < lossy["error"] < 0.126
+
+
+def test_a_codec_that_does_not_fit_the_op(capsys):
+    assert main(["bench", "--codecs", "all", "--op", "max"]) == 1
+    assert "SUM and MEAN only" in capsys.readouterr().err
 
 
 def test_under_torchrun_one_rank_prints_the_table():
@@ -35,8 +58,8 @@ def test_under_torchrun_one_rank_prints_the_table():
 
 
 def measure_with_a_wrong_result_on_rank_1(rank):
-    bench.all_reduce_ = lambda tensor, op: accel.all_reduce_(tensor, op).add_(rank)
-    options = argparse.Namespace(sizes=[64], dtype="float32", op="sum", rounds=1)
+    bench.all_reduce_ = lambda tensor, op, codec: accel.all_reduce_(tensor, op).add_(rank)
+    options = argparse.Namespace(sizes=[64], dtype="float32", op="sum", rounds=1, codecs=[])
     bench._measure(accel.init(), options)
 
 

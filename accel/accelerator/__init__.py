@@ -1,6 +1,6 @@
 """all_reduce over a vendor's library, with the meaning that it has on the CPU."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch.distributed import ProcessGroup
 
@@ -8,15 +8,21 @@ from ..platform import Platform
 from ..reducer import Reducer
 from .checked import Checked
 from .library import LibraryReducer
+from .lossy import LossyReducer
 from .terms import Terms, agree
 from .through_host import HostReducer
 
+Maker = Callable[[Terms], Reducer]
+
 
 def reducers(
-    platform: Platform, group: ProcessGroup, *vendors_own: Callable[[Terms], Reducer]
+    platform: Platform,
+    group: ProcessGroup,
+    before: Sequence[Maker] = (),
+    after: Sequence[Maker] = (),
 ) -> list[Reducer]:
-    """The library wherever it is right, then the vendor's own reducers, and last the CPU's."""
+    """The library wherever it is right, a vendor's own reducers around it, and last the CPU's."""
     terms = agree(platform, group)
     host = HostReducer(terms)
-    chain = [LibraryReducer(terms), *(make(terms) for make in vendors_own), host]
+    chain = [*(make(terms) for make in (*before, LossyReducer, LibraryReducer, *after)), host]
     return [Checked(reducer, host) for reducer in chain] if terms.checks_calls else chain

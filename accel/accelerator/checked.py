@@ -2,7 +2,6 @@
 
 import torch
 
-from ..ops import ReduceOp
 from ..reducer import Call, Reducer
 from ..signature import REFUSAL, Place
 
@@ -16,6 +15,12 @@ class Checked(Reducer):
         self.name = reducer.name
         self._reducer, self._host = reducer, host
 
+    def concerns(self, call: Call) -> bool:
+        return self._reducer.concerns(call)
+
+    def codec_for(self, call: Call) -> str | None:
+        return self._reducer.codec_for(call)
+
     def declines(self, call: Call) -> str | None:
         return self._reducer.declines(call)
 
@@ -23,7 +28,7 @@ class Checked(Reducer):
         if call.signature == REFUSAL:
             return self._host.all_reduce(call, _NOTHING, _NOTHING)
         place = Place.DEVICE_DETERMINISTIC if call.deterministic else Place.DEVICE
-        check = Call(ReduceOp.SUM, torch.int64, 0, False, call.signature._replace(place=place))
+        check = Call.empty(call.signature._replace(place=place))
         self._host.all_reduce(check, _NOTHING, _NOTHING)
         self._reducer.all_reduce(call, source, out)
 

@@ -13,6 +13,12 @@ class HostReducer(Reducer):
     def __init__(self, terms: Terms) -> None:
         self._route = terms.route
 
+    def concerns(self, call: Call) -> bool:
+        return True
+
+    def codec_for(self, call: Call) -> str | None:
+        return call.codec if call.is_lossy else None
+
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         # Set up only now: most jobs never come here, and need no connections between hosts for it.
         on_cpu = self._route.reducers_of(registry.get_platform("cpu"))

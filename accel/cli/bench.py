@@ -5,11 +5,13 @@ import functools
 import json
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from .. import arguments, codecs
 from ..collectives import all_reduce_, explain
 from ..errors import AccelError
 from ..launcher import launch_info
@@ -27,6 +29,12 @@ def run(options: argparse.Namespace) -> None:
     for nbytes in options.sizes:
         if nbytes % itemsize:
             raise AccelError(f"{nbytes} bytes is not a whole number of {options.dtype} values")
+    for codec in options.codecs:
+        try:
+            arguments.parse_codec(codec, ReduceOp(options.op), deterministic=False)
+            arguments.check_codec_takes(getattr(torch, options.dtype), codec)
+        except (TypeError, ValueError) as error:
+            raise AccelError(str(error)) from None
     launch = launch_info()
     if launch.world_size == 1 and not launch.serves_store:
         report = spawn(_measure, options.ranks or 2, options)[0]
@@ -72,25 +80,47 @@ def _measure_size(ctx: Context, options: argparse.Namespace, nbytes: int) -> dic
     dtype, op = getattr(torch, options.dtype), ReduceOp(options.op)
     numel = nbytes // dtype.itemsize
     values = timing.rank_data(ctx.rank, numel, dtype)
-    tensor = values.to(ctx.device, copy=True)
-    right = timing.is_right(all_reduce_(tensor, op), ctx.world_size, op, _is_exact(ctx))
-    timing.check(right, f"all_reduce of {format_size(nbytes)}")
+    tensor = torch.empty_like(values, device=ctx.device)
+    calls: dict[str, Callable[[], object]] = {}
+    by_codec: dict[str, dict[str, object]] = {}
+    for codec in (None, *options.codecs):
+        route = explain(tensor, op=op, codec=codec)
+        result = all_reduce_(tensor.copy_(values), op, codec=codec)
+        error = timing.relative_error(result, ctx.world_size, op)
+        if route.codec in codecs.BITS:
+            # Above what Gaussian data gives, and far below what a lost or stale part would.
+            right = error < 4 / 2 ** codecs.BITS[route.codec]
+        else:
+            right = timing.is_right(result, ctx.world_size, op, _is_exact(ctx) or codec is not None)
+        timing.check(right, f"all_reduce of {format_size(nbytes)}")
+        by_codec[codec or "accel"] = {
+            "reducer": route.reducer,
+            "codec": route.codec,
+            "error": error,
+        }
+        calls[codec or "accel"] = functools.partial(all_reduce_, tensor, op, codec=codec)
+    calls["torch"] = functools.partial(dist.all_reduce, tensor, getattr(dist.ReduceOp, op.name))
 
-    calls = {
-        "accel": functools.partial(all_reduce_, tensor, op),
-        "torch": functools.partial(dist.all_reduce, tensor, getattr(dist.ReduceOp, op.name)),
-    }
     reset = functools.partial(tensor.copy_, values)
     synchronize = torch.get_device_module(ctx.device).synchronize
     seconds = timing.compare(calls, reset, options.rounds, synchronize)
     return {
         "bytes": nbytes,
-        "reducer": explain(tensor, op=op).reducer,
+        **by_codec.pop("accel"),
         "accel_us": seconds["accel"] * 1e6,
         "accel_gb_per_s": nbytes / seconds["accel"] / 1e9,
         "torch_us": seconds["torch"] * 1e6,
         "torch_gb_per_s": nbytes / seconds["torch"] / 1e9,
         "speedup": seconds["torch"] / seconds["accel"],
+        "codecs": [
+            facts
+            | {
+                "codec": name,
+                "us": seconds[name] * 1e6,
+                "speedup": seconds["torch"] / seconds[name],
+            }
+            for name, facts in by_codec.items()
+        ],
     }
 
 
@@ -100,14 +130,16 @@ def _table(report: dict[str, Any]) -> str:
     lines = [
         f"all_reduce {report['op'].upper()} of {report['dtype']}, {report['ranks']} ranks,"
         f" {hardware}, torch {host['torch']}",
-        f"{'size':>9} {'reducer':>8} {'accel us':>11} {'GB/s':>7}"
-        f" {theirs + ' us':>11} {'GB/s':>7} {'speedup':>8}",
+        f"{'size':>9} {'reducer':>12} {'codec':>5} {'accel us':>11} {'GB/s':>7}"
+        f" {theirs + ' us':>11} {'GB/s':>7} {'speedup':>8} {'error':>8}",
     ]
-    lines += [
-        f"{format_size(row['bytes']):>9} {row['reducer']:>8}"
-        f" {row['accel_us']:>11,.1f} {row['accel_gb_per_s']:>7.3f}"
-        f" {row['torch_us']:>11,.1f} {row['torch_gb_per_s']:>7.3f} {row['speedup']:>7.1f}x"
-        for row in report["results"]
-    ]
+    for row in report["results"]:
+        for way in (row | {"us": row["accel_us"]}, *row["codecs"]):
+            lines.append(
+                f"{format_size(row['bytes']):>9} {way['reducer']:>12} {way['codec'] or '-':>5}"
+                f" {way['us']:>11,.1f} {row['bytes'] / way['us'] / 1000:>7.3f}"
+                f" {row['torch_us']:>11,.1f} {row['torch_gb_per_s']:>7.3f}"
+                f" {way['speedup']:>7.1f}x {way['error']:>8.3%}"
+            )
     how = "to within rounding" if report["device"] else "bit for bit"
-    return "\n".join([*lines, f"Every result was checked, {how}, on every rank."])
+    return "\n".join([*lines, f"Every lossless result was checked, {how}, on every rank."])

@@ -3,6 +3,8 @@
 import argparse
 import re
 
+from ..settings import CODECS
+
 _UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 DTYPES = ("float32", "bfloat16", "float16", "float64", "int32", "int64")
 
@@ -20,6 +22,12 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dtype", choices=DTYPES, default="float32")
     parser.add_argument("--op", type=str.lower, choices=("sum", "max", "min"), default="sum")
     parser.add_argument(
+        "--codecs",
+        type=parse_codecs,
+        default=[],
+        help=f"also time these, with their error: some of {','.join(CODECS)}, or all",
+    )
+    parser.add_argument(
         "--rounds", type=positive, default=7, help="timed batches per size (default: %(default)s)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
@@ -29,6 +37,13 @@ def positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
     return int(text)
+
+
+def parse_codecs(text: str) -> list[str]:
+    names = list(CODECS) if text.lower() == "all" else [n.strip().lower() for n in text.split(",")]
+    if not set(names) <= set(CODECS):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of {', '.join(CODECS)}, or all")
+    return list(dict.fromkeys(names))
 
 
 def parse_sizes(text: str) -> list[int]:

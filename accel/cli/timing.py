@@ -44,6 +44,16 @@ def is_right(result: torch.Tensor, size: int, op: ReduceOp, exact: bool) -> bool
     return bool((errors <= _repeat(torch.as_tensor(bound), result.numel())).all())
 
 
+def relative_error(result: torch.Tensor, size: int, op: ReduceOp) -> float:
+    """In the L2 norm, from the sum in float64. A MAX, a MIN or a sum of integers has none."""
+    if op is not ReduceOp.SUM or not result.is_floating_point():
+        return 0.0
+    numel = min(result.numel(), _PERIOD)
+    period = torch.stack([rank_data(rank, numel, result.dtype) for rank in range(size)]).double()
+    exact = _repeat(period.sum(0), result.numel())
+    return float((result.cpu() - exact).norm() / exact.norm())
+
+
 def _repeat(period: torch.Tensor, numel: int) -> torch.Tensor:
     return period.repeat(-(-numel // period.numel()))[:numel]
 

@@ -83,9 +83,12 @@ class Link:
         self._ticks_waited = 0
         self._probe = torch.zeros(1, dtype=torch.uint8, device="cpu")
 
-    def __enter__(self) -> None:
+    def check(self) -> None:
         if self._verdict:
             raise fault_error(*self._verdict, self.members, self.timeout())
+
+    def __enter__(self) -> None:
+        self.check()
         if self._busy:
             raise AccelError("a collective is already running on this group")
         self._busy = True

@@ -19,6 +19,7 @@ from accel.reducer import Call, Reducer
 from . import extension
 from .gloo import GlooReducer
 from .link import Link
+from .lossy import LossyReducer
 from .segment import Address, Segment
 
 _log = logging.getLogger("accel")
@@ -76,10 +77,11 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
     link.rest()
     if isinstance(outcome, AccelError):
         raise outcome
+    route = routing.route_for(group)
     if isinstance(outcome[-1], GlooReducer):
         # Whatever still holds the group would keep its connections open, and the peers waiting.
-        routing.route_for(group).on_destroy.append(link.sever)
-    return outcome
+        route.on_destroy.append(link.sever)
+    return [LossyReducer(link, outcome[-1], route), *outcome]
 
 
 def _agree(link: Link) -> list[Reducer]:

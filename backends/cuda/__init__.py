@@ -6,11 +6,14 @@ from collections.abc import Mapping, Sequence
 
 from accel import host, torch_build
 from accel.devices import Capability, DeviceInfo
+from accel.errors import PlatformError
 from accel.problem import Problem
 
 from ..gpu import GpuPlatform, torch_view
+from ..gpu.quick.peer_memory import PeerMemory
 from ..gpu.torch_view import Gpu
 from . import mask, nvml
+from .memory import CudaMemory
 
 _PCI_VENDOR, _PCI_DISPLAY_CLASS = 0x10DE, 0x03
 
@@ -59,6 +62,13 @@ class CudaPlatform(GpuPlatform):
             fp8_dtype="float8_e4m3fn" if capability >= (8, 9) else None,
             capability=capability,
         )
+
+    def peer_memory(self, index: int) -> PeerMemory:
+        if not self.has_device_capability(80, index):
+            raise PlatformError(
+                f"it needs sm_80 or newer, not {self.get_device_architecture(index)}"
+            )
+        return CudaMemory()
 
     def details(self) -> Mapping[str, str]:
         details = {}

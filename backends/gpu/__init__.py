@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import abc
+import functools
 import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -18,6 +20,9 @@ if TYPE_CHECKING:
     from torch.distributed import ProcessGroup, Store
 
     from accel.reducer import Reducer
+
+    from .quick.device import Device
+    from .quick.peer_memory import PeerMemory
 
 
 class GpuPlatform(Platform):
@@ -40,11 +45,25 @@ class GpuPlatform(Platform):
         return f"{os.environ.get('NCCL_HOSTID', '')}/{host.identity()}/{card}"
 
     def reducers(self, group: ProcessGroup) -> Sequence[Reducer]:
+        import torch
+
         from accel import accelerator
 
         from .ordered import OrderedReducer
+        from .quick.reducer import QuickReducer
 
-        return accelerator.reducers(self, group, OrderedReducer)
+        device = functools.partial(self._quick_reduce_device, torch.cuda.current_device())
+        quick = functools.partial(QuickReducer, open_device=device)
+        return accelerator.reducers(self, group, before=[quick], after=[OrderedReducer])
+
+    @abc.abstractmethod
+    def peer_memory(self, index: int) -> PeerMemory:
+        """Raises PlatformError if quick-reduce does not serve that device."""
+
+    def _quick_reduce_device(self, index: int) -> Device:
+        from .quick.device import Device
+
+        return Device(index, self.peer_memory(index))
 
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         import torch.distributed as dist

@@ -5,10 +5,16 @@ from collections.abc import Mapping, Sequence
 
 from accel import host, torch_build
 from accel.devices import DeviceInfo
+from accel.errors import PlatformError
 from accel.problem import Problem
 
 from ..gpu import GpuPlatform, torch_view
+from ..gpu.quick.peer_memory import PeerMemory
 from . import kfd, mask
+from .memory import HipMemory
+
+#: Those whose caches the kernels' fences have been written for.
+QUICK_REDUCE_ARCHITECTURES = ("gfx942", "gfx950")
 
 _FP8_DTYPES = {"gfx942": "float8_e4m3fnuz", "gfx950|gfx120.": "float8_e4m3fn"}
 _WITHOUT_BFLOAT16 = "gfx90[0-6c]|gfx10.."
@@ -60,6 +66,13 @@ class RocmPlatform(GpuPlatform):
             dtypes=(*bfloat16, "float16", "float32", "float64"),
             fp8_dtype=next(fp8, None),
         )
+
+    def peer_memory(self, index: int) -> PeerMemory:
+        architecture = self.get_device_architecture(index)
+        if architecture not in QUICK_REDUCE_ARCHITECTURES:
+            served = " and ".join(QUICK_REDUCE_ARCHITECTURES)
+            raise PlatformError(f"it serves {served}, not {architecture}")
+        return HipMemory()
 
     def details(self) -> Mapping[str, str]:
         details = {

@@ -1,0 +1,141 @@
+"""One rank's launches of the kernels. It knows the buffers' addresses, but not whose they are."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from accel import codecs
+from accel.ops import ReduceOp
+
+from . import one_shot, two_shot
+from .watch import Watch
+
+#: A lossless call of up to this many bytes takes one exchange.
+ONE_SHOT_BYTES = 64 << 10
+
+_THREADS = 128
+_REGISTERS_PER_PROCESSOR = 64 << 10
+_MOST_PROCESSORS = 160
+_MOST_RESIDENT = 8
+_CELL_BYTES = 16 << 10
+# Indices have 32 bits.
+_LONGEST_LAUNCH = 1 << 30
+# Triton reads one value at a time unless the count is a multiple of this.
+_VECTOR = 16
+
+
+class Hardware(NamedTuple):
+    #: "cuda" or "hip".
+    target: str
+    #: Multiprocessors, or compute units, that one rank may fill. All ranks must give the same.
+    processors: float
+
+
+class _Plan(NamedTuple):
+    tile: int
+    tiles: int
+    #: How many tiles' loads are in flight.
+    stages: int
+    #: How many programs fit on a processor.
+    resident: int
+
+
+def _plan(size: int, bits: int, itemsize: int) -> _Plan:
+    """Measured. Longer rounds wait less often, until the cells in use outgrow the L2 cache."""
+    if size == 2:
+        return _Plan(1024, 8, 3, 8) if bits else _Plan(4096 // itemsize, 4, 1, 8)
+    if bits:
+        return _Plan(1024, 4 if size < 5 or bits < 8 else 2, 1, 5 if itemsize == 2 else 4)
+    return _Plan(1024, (8 if size < 5 else 4) // itemsize, 1, 4)
+
+
+def buffer_bytes(size: int, hardware: Hardware) -> int:
+    region: int = two_shot.CONTROL_BYTES.value + (size + 1) * _CELL_BYTES
+    return _one_shot_region_bytes(size) + region * _programs(hardware, _MOST_RESIDENT)
+
+
+def _one_shot_region_bytes(size: int) -> int:
+    region: int = one_shot.CONTROL_BYTES.value + 2 * size * 8 * _THREADS
+    return region * _ceiling(ONE_SHOT_BYTES, 4 * _THREADS)
+
+
+def _programs(hardware: Hardware, resident: int) -> int:
+    return max(1, int(min(hardware.processors, _MOST_PROCESSORS) * resident))
+
+
+def _ceiling(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+class Launch(NamedTuple):
+    kernel: Any
+    programs: int
+    arguments: tuple[Any, ...]
+    #: The kernel's constants and the compiler's options.
+    settings: dict[str, Any]
+
+    def run(self) -> None:
+        self.kernel[(self.programs,)](*self.arguments, **self.settings)
+
+    def load(self) -> None:
+        """Compiles and loads the kernel. Loading waits for every kernel that is running."""
+        grid = (self.programs, 1, 1)
+        compiled = self.kernel.warmup(*self.arguments, grid=grid, **self.settings)
+        if compiled is not None:  # Triton's interpreter has nothing to load
+            compiled[grid]
+
+
+class Channel:
+    """Each buffer has `buffer_bytes`, zero at first. Kernels keep all their state there."""
+
+    def __init__(self, rank: int, buffers: Sequence[int], watch: Watch, hardware: Hardware) -> None:
+        self._rank, self._size, self._watch, self._hardware = rank, len(buffers), watch, hardware
+        self._small_buffers = (*buffers[rank:], *buffers[:rank])
+        offset = _one_shot_region_bytes(self._size)
+        self._large_buffers = tuple(address + offset for address in self._small_buffers)
+
+    def all_reduce(self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str) -> None:
+        for launch in self.launches(source, out, op, codec):
+            launch.run()
+
+    def launches(
+        self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str
+    ) -> Iterator[Launch]:
+        """Of flat tensors. They are cut where the codec's result does not show it."""
+        count, cycle = source.numel(), self._size * codecs.SPAN
+        if count <= _LONGEST_LAUNCH and (count % _VECTOR == 0 or source.nbytes <= ONE_SHOT_BYTES):
+            if count:
+                yield self._launch(source, out, op, codec)
+            return
+        longest = _LONGEST_LAUNCH // cycle * cycle
+        borders = [*range(0, count // cycle * cycle, longest), count // cycle * cycle, count]
+        for start, end in itertools.pairwise(borders):
+            if end > start:
+                yield self._launch(source[start:end], out[start:end], op, codec)
+
+    def _launch(self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str) -> Launch:
+        target, count, bits = self._hardware.target, source.numel(), codecs.BITS.get(codec, 0)
+        settings: dict[str, Any] = {
+            "EXTREMUM": op is ReduceOp.MAX or op is ReduceOp.MIN,
+            "THREADS": _THREADS,
+            "TARGET": target,
+            "num_warps": _THREADS // (64 if target == "hip" else 32),
+            "num_stages": 1,
+            "enable_fp_fusion": False,
+        }
+        if not bits and source.nbytes <= ONE_SHOT_BYTES:
+            kernel, buffers = one_shot.one_shot, self._small_buffers
+            programs = _ceiling(source.nbytes, 4 * _THREADS)
+        else:
+            kernel, buffers = two_shot.two_shot, self._large_buffers
+            tile, tiles, stages, resident = _plan(self._size, bits, source.itemsize)
+            programs = min(_programs(self._hardware, resident), _ceiling(count, self._size * tile))
+            settings |= {"BITS": bits, "TILE": tile, "TILES": tiles, "CELL": _CELL_BYTES}
+            settings |= {"STAGES": stages if target == "cuda" else 1}
+            if target == "cuda":
+                settings["maxnreg"] = _REGISTERS_PER_PROCESSOR // _THREADS // resident // 8 * 8
+        mode = int(op is ReduceOp.MEAN or op is ReduceOp.MAX)
+        arguments = source, out, count, buffers, self._watch.address, self._rank, mode
+        return Launch(kernel, programs, arguments, settings)

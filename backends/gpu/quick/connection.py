@@ -1,0 +1,112 @@
+"""Ranks map each other's buffers and try the kernels. If any rank fails, all do, for one reason."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+
+from accel import host
+from accel.accelerator.terms import Terms
+
+from . import trial
+from .watch import Watch
+from .watchdog import Process, Watchdog, this_process
+
+if TYPE_CHECKING:
+    from .channel import Channel
+    from .device import Device
+
+_LONGEST_REASON = 300
+
+
+class Unavailable(Exception):
+    """Raised on all ranks at the same point."""
+
+
+class _Offer(NamedTuple):
+    host: str
+    process: Process
+    device: str
+    processors: int
+
+
+class Connection:
+    channel: Channel
+    watchdog: Watchdog
+
+    def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
+        self._terms, self._pid = terms, os.getpid()
+        self._undo = contextlib.ExitStack()
+        try:
+            with contextlib.ExitStack() as aside:
+                offers = self._together("offer a GPU", lambda: self._offer(open_device, aside))
+                self._connect([_Offer(*offer) for offer in offers])
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if os.getpid() == self._pid:  # a forked child cannot use the GPU
+            self._undo.close()
+        self._undo.pop_all()
+
+    def _offer(self, open_device: Callable[[], Device], aside: contextlib.ExitStack) -> _Offer:
+        self.device = open_device()
+        aside.enter_context(self.device.aside())
+        return _Offer(host.identity(), this_process(), self.device.uuid, self.device.processors)
+
+    def _connect(self, offers: Sequence[_Offer]) -> None:
+        if (hosts := len({offer.host for offer in offers})) > 1:
+            raise Unavailable(f"the ranks are on {hosts} hosts")
+        handles = self._together("allocate a buffer", lambda: self._allocate(offers))
+        self._together("map the buffers", lambda: self._map(offers, handles))
+        self._together("try the kernels", lambda: self._trial.run(self._watch))
+        self.watchdog.trial_seconds = None
+        del self._trial
+
+    def _allocate(self, offers: Sequence[_Offer]) -> str:
+        from .channel import Hardware, buffer_bytes  # needs Triton
+
+        device = self.device
+        for rank, offer in enumerate(offers):
+            if not device.can_reach(offer.device):
+                raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
+        # Half, to leave room for other streams.
+        self._hardware = Hardware(device.memory.target, min(o.processors for o in offers) / 2)
+        nbytes = buffer_bytes(len(offers), self._hardware)
+        self._buffer = device.memory.allocate(nbytes)
+        self._undo.callback(device.while_current, device.memory.free, self._buffer)
+        device.zero(self._buffer, nbytes)
+        return device.memory.export(self._buffer).hex()
+
+    def _map(self, offers: Sequence[_Offer], handles: Sequence[str]) -> None:
+        from .channel import Channel
+
+        device, members = self.device, self._terms.members
+        buffers = [self._buffer] * members.size
+        for peer in members.peers:
+            buffers[peer] = device.memory.open(bytes.fromhex(handles[peer]))
+            self._undo.callback(device.while_current, device.memory.close, buffers[peer])
+        self._watch = Watch(pinned=device.where.type != "cpu")
+        self.watchdog = Watchdog(self._terms, self._watch, [offer.process for offer in offers])
+        self._undo.callback(self.watchdog.stop)
+        self._undo.callback(device.synchronize)
+        self.channel = Channel(members.rank, buffers, self._watch, self._hardware)
+        self._trial = trial.Trial(self.channel, members, device.where)
+
+    def _together(self, action: str, step: Callable[[], object]) -> list[Any]:
+        """Every rank's result of `step`."""
+        result = problem = None
+        try:
+            with torch.inference_mode(False):
+                result = step()
+        except Exception as error:
+            problem = (str(error).strip() or repr(error))[-_LONGEST_REASON:]
+        replies = self._terms.gather(f"{action} for quick-reduce", (problem, result))
+        if problems := self._terms.members.summarise([problem for problem, _ in replies]):
+            raise Unavailable(problems)
+        return [result for _, result in replies]

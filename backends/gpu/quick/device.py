@@ -1,0 +1,74 @@
+"""The GPU that a rank reduces on."""
+
+import contextlib
+import importlib
+from collections.abc import Callable, Iterator
+
+import torch
+from packaging.version import Version
+
+from accel import torch_internals
+from accel.errors import PlatformError
+
+from .peer_memory import PeerMemory
+
+_OLDEST_TRITON = "3.6"
+
+
+class Device:
+    def __init__(self, index: int, memory: PeerMemory) -> None:
+        """Raises PlatformError if the kernels cannot be compiled here."""
+        _check_triton()
+        self.where, self.memory = torch.device("cuda", index), memory
+        properties = torch_internals.gpu_properties()[index]
+        self.uuid: str = str(properties.uuid)
+        self.processors: int = properties.multi_processor_count
+        self._last_stream: torch.cuda.Stream | None = None
+
+    def can_reach(self, uuid: str) -> bool:
+        """For a GPU that this process does not see, only mapping its memory tells."""
+        visible = [str(properties.uuid) for properties in torch_internals.gpu_properties()]
+        if uuid == self.uuid or uuid not in visible:
+            return True
+        return torch.cuda.can_device_access_peer(self.where.index, visible.index(uuid))
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For work that is no part of what the caller has queued, or is capturing."""
+        with (
+            torch.cuda.device(self.where),
+            self.memory.despite_capture(),
+            torch.cuda.stream(torch.cuda.Stream()),
+        ):
+            yield
+
+    def zero(self, address: int, nbytes: int) -> None:
+        stream = torch.cuda.current_stream()
+        self.memory.zero(address, nbytes, stream.cuda_stream)
+        stream.synchronize()
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize(self.where)
+
+    def while_current(self, function: Callable[..., object], *arguments: object) -> None:
+        with torch.cuda.device(self.where):
+            function(*arguments)
+
+    def in_turn(self, launch: Callable[..., object], *arguments: object) -> None:
+        """Calls share the buffers, so one on another stream waits for the call before."""
+        with torch.cuda.device(self.where):
+            if not torch.cuda.is_current_stream_capturing():
+                stream = torch.cuda.current_stream()
+                if self._last_stream is not None and self._last_stream != stream:
+                    stream.wait_stream(self._last_stream)
+                self._last_stream = stream
+            launch(*arguments)
+
+
+def _check_triton() -> None:
+    try:
+        version = importlib.import_module("triton").__version__
+    except ImportError as error:
+        raise PlatformError(f"Triton cannot be imported: {error}") from error
+    if Version(version) < Version(_OLDEST_TRITON):
+        raise PlatformError(f"it needs Triton {_OLDEST_TRITON} or newer, not {version}")

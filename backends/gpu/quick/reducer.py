@@ -1,0 +1,81 @@
+"""Which calls quick-reduce takes, and with which codec."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+
+from accel import codecs, dtypes, log
+from accel.accelerator.terms import Terms
+from accel.ops import ReduceOp
+from accel.reducer import Call, Reducer
+
+from .connection import Connection, Unavailable
+from .device import Device
+
+_SIZES = range(2, 9)
+
+
+class QuickReducer(Reducer):
+    """Connects at once if ACCEL_QUICK_REDUCE is on, and else at the first call with a codec."""
+
+    name = "quick-reduce"
+
+    def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
+        self._terms, self._settings, self._open_device = terms, terms.quick_reduce, open_device
+        self._connection: Connection | None = None
+        self.leaves_plain_calls = self._settings.codec is None or self._obstacle is not None
+
+    def concerns(self, call: Call) -> bool:
+        return True
+
+    def declines(self, call: Call) -> str | None:
+        chosen = self._settings
+        if call.codec is None and chosen.codec is None:
+            return chosen.why_off
+        if call.dtype not in codecs.DTYPES:
+            return f"it does not take {dtypes.PLAIN_NAMES[call.dtype]}"
+        # The alternative for a deterministic call is slower at any size.
+        if call.codec is None and not call.deterministic:
+            nbytes = call.numel * call.dtype.itemsize
+            if nbytes < chosen.min_bytes:
+                return f"the tensor is below ACCEL_QUICK_REDUCE_MIN_BYTES={chosen.min_bytes}"
+            if chosen.max_bytes is not None and nbytes > chosen.max_bytes:
+                return f"the tensor is above ACCEL_QUICK_REDUCE_MAX_BYTES={chosen.max_bytes}"
+        return self._obstacle
+
+    def codec_for(self, call: Call) -> str:
+        if call.codec is not None:
+            return call.codec
+        is_large = call.numel * call.dtype.itemsize >= self._settings.lossy_bytes
+        may_lose = call.op in (ReduceOp.SUM, ReduceOp.MEAN) and not call.deterministic
+        return (is_large and may_lose and self._settings.codec) or codecs.LOSSLESS
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        connection = self._connection
+        assert connection is not None
+        if source.device != connection.device.where:
+            raise ValueError(
+                f"quick-reduce serves {connection.device.where} on this group, not {source.device}"
+            )
+        run, codec = connection.channel.all_reduce, self.codec_for(call)
+        connection.device.in_turn(run, source, out, call.op, codec)
+
+    def close(self) -> None:
+        if self._connection is not None:
+            self._connection.close()
+
+    @functools.cached_property
+    def _obstacle(self) -> str | None:
+        """The first time, it connects, which all ranks do together."""
+        members = self._terms.members
+        if members.size not in _SIZES:
+            return f"it serves {_SIZES[0]} to {_SIZES[-1]} ranks, not {members.size}"
+        try:
+            self._connection = Connection(self._terms, self._open_device)
+        except Unavailable as reason:
+            notice = f"accel does without quick-reduce: {reason}"
+            (log.warn_once if members.rank == 0 else log.logger.info)(notice)
+            return str(reason)
+        self._terms.route.polls.append(self._connection.watchdog.report)
+        return None

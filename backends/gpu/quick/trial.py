@@ -1,0 +1,45 @@
+"""The self-test. Some hosts offer peer access that loses or delays writes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from accel import numerics
+from accel.errors import PlatformError
+from accel.members import Members
+from accel.ops import ReduceOp
+
+from .watch import Watch
+
+if TYPE_CHECKING:
+    from .channel import Channel, Launch
+
+#: One for each kernel. Each is used more than once, so that a stale cell shows.
+NUMELS = (1000, 1 << 18) * 3
+
+
+class Trial:
+    def __init__(self, channel: Channel, members: Members, device: torch.device) -> None:
+        """Compiles, so that no rank waits in a kernel for another that cannot."""
+        self._cases: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._launches: list[Launch] = []
+        for seed, numel in enumerate(NUMELS):
+            generator = torch.Generator("cpu").manual_seed(seed)
+            shape = members.size, numel
+            parts = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device="cpu")
+            mine = parts[members.rank].to(device, copy=True)
+            self._cases.append((mine, numerics.pairwise_sum(parts)))
+            self._launches += channel.launches(mine, mine, ReduceOp.SUM, "fp")
+        for launch in self._launches:
+            launch.load()
+
+    def run(self, watch: Watch) -> None:
+        for launch in self._launches:
+            launch.run()
+        right = [torch.equal(result.cpu(), expected) for result, expected in self._cases]
+        if watch.verdict():
+            raise PlatformError("in the self-test, a peer's writes did not arrive")
+        if not all(right):
+            raise PlatformError("the self-test gave a wrong result")

@@ -1,0 +1,63 @@
+"""A thread that tells the kernels of time and of deaths, and tells the group when they give up."""
+
+import os
+import threading
+from collections.abc import Sequence
+
+from accel import host, log
+from accel.accelerator.terms import Terms
+
+from ...cpu.faults import fault_error
+from .watch import Watch
+
+TRIAL_SECONDS = 30
+_TICK_SECONDS = 0.05
+
+#: A namespace of process ids, an id in it, and when that process started.
+Process = tuple[str, int, str | None]
+
+
+def this_process() -> Process:
+    return host.process_namespace(), os.getpid(), host.process_start(os.getpid())
+
+
+class Watchdog:
+    def __init__(self, terms: Terms, watch: Watch, processes: Sequence[Process]) -> None:
+        self._terms, self._watch = terms, watch
+        #: Until the group relies on the kernels, they wait this long, and may fail harmlessly.
+        self.trial_seconds: float | None = TRIAL_SECONDS
+        # One that cannot be seen from here is missed only at the timeout.
+        self._visible = {
+            rank: (pid, start)
+            for rank, (namespace, pid, start) in enumerate(processes)
+            if namespace == host.process_namespace() and start and host.process_start(pid) == start
+        }
+        self._stopping = threading.Event()
+        self._tick()
+        self._thread = threading.Thread(target=self._run, name="accel-quick-reduce", daemon=True)
+        self._thread.start()
+
+    def report(self) -> None:
+        """Makes the group refuse further calls, if a kernel has given up."""
+        terms, verdict = self._terms, self._watch.verdict()
+        if verdict and self.trial_seconds is None:
+            error = fault_error(*verdict, terms.members, terms.timeout())
+            if terms.route.fail(error):
+                log.logger.error("quick-reduce has written NaN in place of results: %s", error)
+
+    def stop(self) -> None:
+        self._stopping.set()
+        if threading.current_thread() is not self._thread:  # garbage is collected anywhere
+            self._thread.join()
+        self.report()
+
+    def _run(self) -> None:
+        while not self._stopping.wait(_TICK_SECONDS):
+            self._tick()
+            self.report()
+
+    def _tick(self) -> None:
+        gone = [
+            rank for rank, (pid, start) in self._visible.items() if host.process_start(pid) != start
+        ]
+        self._watch.update(self.trial_seconds or self._terms.timeout(), gone)

@@ -1,0 +1,43 @@
+"""Peer memory through HIP."""
+
+import ctypes
+import re
+from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+from typing import Any, ClassVar
+
+from accel import host
+from accel.errors import PlatformError
+
+from ..gpu.quick.peer_memory import IpcHandle, PeerMemory
+
+#: hipDeviceMallocUncached. Ordinary memory is coherent between GPUs only between kernels.
+UNCACHED = 3
+
+
+class HipMemory(PeerMemory):
+    target = "hip"
+    functions: ClassVar[dict[str, tuple[str, list[Any]]]] = {
+        "allocate": ("hipExtMallocWithFlags", [POINTER(c_void_p), c_size_t, c_uint]),
+        "fill": ("hipMemsetAsync", [c_void_p, c_int, c_size_t, c_void_p]),
+        "free": ("hipFree", [c_void_p]),
+        "export": ("hipIpcGetMemHandle", [POINTER(IpcHandle), c_void_p]),
+        "open": ("hipIpcOpenMemHandle", [POINTER(c_void_p), IpcHandle, c_uint]),
+        "close": ("hipIpcCloseMemHandle", [c_void_p]),
+        "swap capture mode": ("hipThreadExchangeStreamCaptureMode", [POINTER(c_int)]),
+    }
+
+    def __init__(self) -> None:
+        # The copy that torch has loaded. Another would know nothing of its devices and streams.
+        loaded = re.search(r"/.*libamdhip64\.so[.0-9]*$", host.read("proc/self/maps"), re.MULTILINE)
+        if loaded is None:
+            raise PlatformError("torch has not loaded libamdhip64")
+        super().__init__(ctypes.CDLL(loaded[0]))
+
+    def _allocate(self, address: c_void_p, nbytes: int) -> None:
+        self._call("allocate", address, nbytes, UNCACHED)
+
+    def _describe(self, code: int) -> str:
+        self._library.hipGetLastError()  # or torch would take it for an error of its own
+        self._library.hipGetErrorString.restype = c_char_p
+        text: bytes = self._library.hipGetErrorString(code)
+        return f"{text.decode()} (sharing memory may depend on HSA_ENABLE_IPC_MODE_LEGACY)"

@@ -1,0 +1,55 @@
+"""Times quick-reduce's kernels on one GPU, beside a plain copy. No link is involved.
+
+python benchmarks/quick_reduce.py
+"""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+
+import torch
+
+from accel import codecs
+from streams import StreamRanks
+
+LARGE, SMALL = 32 << 20, 8 << 10  # bfloat16 values
+ROUNDS = 9
+WORST_ERROR = {"fp": 0.003, "int8": 0.008, "int6": 0.031, "int4": 0.126}
+
+
+def microseconds(ranks: StreamRanks, work: Sequence[Callable[[], object]], times: int) -> float:
+    graphs = ranks.capture(work, times)
+    return statistics.median(ranks.replay(graphs) for _ in range(ROUNDS)) / times
+
+
+def time_sum(ranks: StreamRanks, sources: list[torch.Tensor], codec: str, times: int) -> float:
+    outs = [torch.full_like(source, torch.nan) for source in sources]
+    taken = microseconds(ranks, ranks.calls(sources, outs, codec), times)
+    exact = sum(source.float() for source in sources)
+    assert (outs[0] - exact).norm() / exact.norm() < WORST_ERROR[codec]
+    assert all(torch.equal(out, outs[0]) for out in outs)
+    return taken
+
+
+def time_copies(ranks: StreamRanks, sources: list[torch.Tensor]) -> float:
+    """Side by side or in turn, whichever is quicker."""
+    copies = [functools.partial(torch.empty_like(source).copy_, source) for source in sources]
+    in_turn = [lambda: [copy() for copy in copies]]
+    return min(microseconds(ranks, work, 10) for work in (copies, in_turn))
+
+
+def main() -> None:
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}")
+    print(f"| Ranks | Copies, us | {' | '.join(codecs.NAMES)} | 16 KiB `fp`, us |")
+    print("|---" * 7 + "|")
+    for size in (2, 4, 8):
+        ranks = StreamRanks(size)
+        sources = [torch.randn(LARGE, dtype=torch.bfloat16, device="cuda") for _ in range(size)]
+        copies = time_copies(ranks, sources)
+        ratios = [f"{time_sum(ranks, sources, codec, 10) / copies:.2f}" for codec in codecs.NAMES]
+        small = time_sum(ranks, [source[:SMALL] for source in sources], "fp", 200)
+        print(f"| {size} | {copies:.0f} | {' | '.join(ratios)} | {small:.1f} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

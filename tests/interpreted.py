@@ -1,0 +1,134 @@
+"""A platform whose "GPUs" are Triton's interpreter, and whose peer memory is the host's."""
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+
+import torch
+
+import accel
+from accel import accelerator
+from accel.backends.gpu.quick.reducer import QuickReducer
+
+ENVIRONMENT = {"TRITON_INTERPRET": "1"}
+#: What `Device` does wrong on this rank, if anything.
+defect = None
+#: The mappings that are open, by address.
+mappings = {}
+
+
+class Memory:
+    target = "interpreter"
+
+    def allocate(self, nbytes):
+        self._file = os.memfd_create("buffer")
+        os.ftruncate(self._file, nbytes)
+        return self.open(self.export(None))
+
+    def export(self, address):
+        return f"/proc/{os.getpid()}/fd/{self._file}".encode()
+
+    def open(self, handle):
+        is_own = handle == self.export(None)
+        if defect == "refuses to map" and not is_own:
+            raise accel.PlatformError("invalid device handle")
+        private = defect == "loses writes" and not is_own
+        with open(handle, "r+b") as file:
+            mapping = mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(mapping))
+        mappings[address] = mapping
+        return address
+
+    def close(self, address):
+        mappings.pop(address).close()
+
+    def free(self, address):
+        self.close(address)
+        os.close(self._file)
+
+
+class Device:
+    where, uuid, processors = torch.device("cpu"), "", 0.5
+    aside = contextlib.nullcontext
+
+    def __init__(self):
+        self.memory = Memory()
+
+    def can_reach(self, uuid):
+        return defect != "has no peer access"
+
+    def zero(self, address, nbytes):
+        ctypes.memset(address, 0, nbytes)
+
+    def synchronize(self):
+        pass
+
+    def while_current(self, function, *arguments):
+        function(*arguments)
+
+    in_turn = while_current
+
+
+class Platform(accel.Platform):
+    name, device_type, dist_backend = "interpreted", "cpu", "gloo"
+
+    def unusable_reason(self):
+        return None
+
+    def reducers(self, group):
+        quick = functools.partial(QuickReducer, open_device=Device)
+        return accelerator.reducers(self, group, before=[quick])
+
+
+def install(rank):
+    """Shrinks the sizes, so that small tensors take several programs and rounds."""
+    import triton.language as tl
+
+    from accel.backends.gpu.quick import channel, device_sync, trial
+
+    _mend_the_interpreter()
+    channel.ONE_SHOT_BYTES, trial.NUMELS = 1024, (100, 1024)
+    channel._plan = lambda size, bits, itemsize: channel._Plan(256, 2, 1, 8)
+    device_sync.POLLS_PER_LOOK = tl.constexpr(4)
+    accel.register_platform("interpreted", Platform)
+
+
+def _mend_the_interpreter():
+    """Where it does not compute what a GPU does, or takes a Python call for each value."""
+    import numpy as np
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+    splat = builder.create_splat
+    cast, reduce = builder.cast_impl, interpreter.ReduceOps.apply_impl
+
+    def cast_to_nearest(self, source, kind):
+        if (source.dtype.scalar, kind.scalar) == (tl.float32, tl.bfloat16):
+            narrow = torch.from_numpy(source.data.copy()).bfloat16()
+            return handle(narrow.view(torch.uint16).numpy(), tl.bfloat16)
+        if (source.dtype.scalar, kind.scalar) == (tl.bfloat16, tl.float32):
+            return handle(
+                (source.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32), tl.float32
+            )
+        return cast(self, source, kind)
+
+    def splat_as_it_is(self, kind, value):
+        """It takes the result of comparing two scalars for one of their own type."""
+        return splat(self, kind, handle(value.data, tl.int1) if value.data.dtype == bool else value)
+
+    def fused(self, x, y, z):
+        return handle((x.data.astype(np.float64) * y.data + z.data).astype(np.float32), tl.float32)
+
+    def reduce_at_once(self, inputs):
+        ufunc = {"_least": np.minimum, "_greatest": np.maximum}.get(self.combine_fn.fn.__name__)
+        if ufunc is None:
+            return reduce(self, inputs)
+        return self.to_tensor(ufunc.reduce(inputs[0].handle.data, self.axis), inputs[0].dtype)
+
+    builder.cast_impl, builder.create_fma = cast_to_nearest, fused
+    builder.create_splat = splat_as_it_is
+    interpreter.ReduceOps.apply_impl = reduce_at_once
+    np.seterr(all="ignore")

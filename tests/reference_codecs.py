@@ -1,0 +1,56 @@
+"""The lossy codecs written again in NumPy, from docs/quick-reduce.md, and their error's bound."""
+
+import numpy as np
+import torch
+
+BLOCK, SPAN = 64, 256
+BITS = {"int8": 8, "int6": 6, "int4": 4}
+#: The largest relative L2 error on Gaussian data.
+GAUSSIAN_ERROR = {"int8": 0.008, "int6": 0.031, "int4": 0.126}
+
+
+def _to_significant_bits(values, bits, direction):
+    """Exact in float64. bfloat16 has 8, and no step finer than 2^-133."""
+    exponent = np.maximum(np.frexp(values)[1] - bits, -133)
+    return np.ldexp(direction(np.ldexp(values.astype(np.float64), -exponent)), exponent)
+
+
+def _round_trip(values, bits):
+    blocks = values.reshape(-1, BLOCK)
+    low = _to_significant_bits(blocks.min(1, keepdims=True), 8, np.floor).astype(np.float32)
+    spread = blocks.max(1, keepdims=True) - low
+    step = np.maximum(spread * np.float32(1 / (2**bits - 1)), np.float32(2.0**-126))
+    step = _to_significant_bits(step, 8, np.ceil)
+    levels = np.rint((blocks - low) * _to_significant_bits(1 / step, 13, np.rint))
+    decoded = (levels * step).astype(np.float32) + low
+    return np.where(spread < 2.0**127, decoded, np.float32("nan")).reshape(-1)
+
+
+def reduce(tensors, op, codec):
+    size, count, bits = len(tensors), tensors[0].numel(), BITS[codec]
+    rows = [
+        np.pad(t.cpu().float().reshape(-1).numpy(), (0, -count % BLOCK), "edge") for t in tensors
+    ]
+    at = np.arange(len(rows[0]))
+    owner = at // SPAN % size
+    with np.errstate(all="ignore"):
+        sent = np.stack([_round_trip(row, bits) for row in rows])
+        total = np.stack(rows)[owner, at]
+        for turn in range(1, size):
+            total = total + sent[(owner + turn) % size, at]
+        result = _round_trip(total / np.float32(size if op == "mean" else 1), bits)
+    return torch.from_numpy(result[:count]).to(tensors[0].dtype).view(tensors[0].shape)
+
+
+def bound(tensors, codec):
+    """For each value of a SUM of whole blocks, on the tensors' device."""
+
+    def half_step(values, slack=0):
+        low, high = values.view(-1, BLOCK).aminmax(dim=1, keepdim=True)
+        reach = high - low + 2 * slack + (low.abs() + slack) / 128
+        return 0.54 * reach / (2 ** BITS[codec] - 1)
+
+    total = sum(tensor.float() for tensor in tensors)
+    sent = sum(half_step(tensor.float()) for tensor in tensors)
+    both = (sent + half_step(total, sent)).expand(-1, BLOCK).reshape(total.shape)
+    return both + (total.abs() + both) * torch.finfo(tensors[0].dtype).eps

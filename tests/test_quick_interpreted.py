@@ -1,0 +1,169 @@
+"""Quick-reduce's own kernels and set-up, between processes, under Triton's interpreter.
+
+That checks the protocol and the arithmetic, but not a GPU's order of memory accesses.
+"""
+
+import logging
+import math
+import os
+import signal
+import threading
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel
+import interpreted
+import reference
+import reference_codecs
+from accel import host
+from ranks import Ranks
+from test_codecs import DTYPES, gaussians
+
+pytest.importorskip("triton")
+
+
+def start(size, timeout=60, **settings):
+    env = {f"ACCEL_QUICK_REDUCE{name}": value for name, value in settings.items()}
+    ranks = Ranks(size, env=interpreted.ENVIRONMENT | env, init=False)
+    try:
+        ranks.run(interpreted.install)
+        ranks.run(init, timeout)
+    except BaseException:
+        ranks.close()
+        raise
+    return ranks
+
+
+def init(rank, timeout):
+    accel.init(timeout=timeout)
+
+
+def reduce_and_compare(rank, size, cases):
+    """Calls of every kind follow each other through the same buffers."""
+    results = []
+    for seed, (dtype, op, codec, numel) in enumerate(cases):
+        if codec == "fp":
+            tensors = reference.random_tensors(seed, size, numel, dtype)
+            expected = reference.reduce(tensors, op)
+        else:
+            tensors = gaussians(seed, size, numel, dtype)
+            tensors[seed % size][numel // 2] = (math.nan, math.inf, 0)[seed % 3]
+            expected = reference_codecs.reduce(tensors, op, codec)
+        assert accel.explain(tensors[rank], op=op, codec=codec).reducer == "quick-reduce"
+        time.sleep(0.05 * (rank == seed % size))
+        call = accel.all_reduce_ if seed % 2 else accel.all_reduce
+        result = call(tensors[rank], op, codec=codec)
+        reference.assert_same_bits(result, expected)
+        results.append(reference.raw(result))
+    return tuple(results)
+
+
+def test_every_dtype_op_and_codec_on_two_ranks():
+    kinds = [(op, "fp") for op in reference.OPS]
+    kinds += [(op, codec) for codec in reference_codecs.BITS for op in ("sum", "mean")]
+    numels = [1, 2576, 255, 1100, 5000, 77, 2048]
+    cases = [(dtype, *kind) for dtype in DTYPES for kind in kinds]
+    cases = [(*case, numels[at % len(numels)]) for at, case in enumerate(cases)]
+    with start(2) as ranks:
+        assert len(set(ranks.run(reduce_and_compare, 2, cases))) == 1
+
+
+@pytest.mark.parametrize("size", [3, 7])
+def test_more_ranks(size):
+    cases = [
+        (torch.float32, "mean", "fp", 256 * size * 5),
+        (torch.float16, "mean", "int6", 256 * size + 48),
+        (torch.float32, "sum", "fp", 99),
+    ]
+    with start(size) as ranks:
+        assert len(set(ranks.run(reduce_and_compare, size, cases))) == 1
+
+
+def explain_calls(rank):
+    def route(numel, dtype=torch.float32, **options):
+        found = accel.explain(torch.ones(numel, dtype=dtype), **options)
+        return found.codec if found.reducer == "quick-reduce" else found.declined["quick-reduce"]
+
+    assert "below ACCEL_QUICK_REDUCE_MIN_BYTES=40" in route(9)
+    assert "above ACCEL_QUICK_REDUCE_MAX_BYTES=4000" in route(1001)
+    assert "does not take int32" in route(100, torch.int32)
+    assert [route(10), route(99), route(100), route(1000)] == ["fp", "fp", "int4", "int4"]
+    assert [route(100, op="max"), route(5000, deterministic=True)] == ["fp", "fp"]
+    assert [route(1, codec="int8"), route(5000, codec="fp")] == ["int8", "fp"]
+    assert "quick-reduce, with codec int4" in str(accel.explain(torch.ones(100)))
+
+    tensors = gaussians(0, 2, 320, torch.float32)
+    reference.assert_same_bits(
+        accel.all_reduce(tensors[rank]), reference_codecs.reduce(tensors, "sum", "int4")
+    )
+    torch.use_deterministic_algorithms(True)
+    reference.assert_same_bits(accel.all_reduce(tensors[rank]), reference.reduce(tensors))
+
+    assert len(interpreted.mappings) == 2
+    accel.shutdown()
+    assert interpreted.mappings == {}
+    assert "accel-quick-reduce" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_the_variables_choose_and_shutdown_frees():
+    sizes = {"_MIN_BYTES": "40", "_LOSSY_BYTES": "400", "_MAX_BYTES": "4000"}
+    with start(2, **{"": "Int4"}, **sizes) as ranks:
+        ranks.run(explain_calls)
+
+
+def fall_back(rank, defect):
+    from accel.backends.gpu.quick import watchdog
+
+    watchdog.TRIAL_SECONDS = 1
+    notices = []
+    logging.getLogger("accel").filters = [lambda record: notices.append(record.getMessage())]
+    os.environ["ACCEL_QUICK_REDUCE"] = "int8" if rank and defect == "has another setting" else "fp"
+    interpreted.defect = defect if rank else None
+    host.identity = lambda: f"host {rank * (defect == 'is elsewhere')}"
+    group = dist.new_group()
+    assert accel.all_reduce(torch.full((5000,), rank + 1.0), group=group).unique().tolist() == [3]
+    found = accel.explain(torch.ones(5000), group)
+    assert (found.reducer, interpreted.mappings, len(notices)) == ("gloo", {}, 1 - rank)
+    return found.declined["quick-reduce"]
+
+
+def test_all_ranks_fall_back_together_and_say_why():
+    reasons = {
+        "has no peer access": "rank 1: its GPU has no peer access",
+        "refuses to map": "rank 1: invalid device handle",
+        "loses writes": "in the self-test, a peer's writes did not arrive",
+        "is elsewhere": "the ranks are on 2 hosts",
+        "has another setting": "settings differ between ranks: rank 0: fp",
+    }
+    with start(2) as ranks:
+        for defect, reason in reasons.items():
+            (found,) = set(ranks.run(fall_back, defect))
+            assert reason in found
+
+
+def reduce_without_a_peer(rank, numel):
+    assert accel.all_reduce(torch.ones(numel), codec="fp").isnan().all()
+    with accel.graph_capture() as capture, pytest.raises(accel.AccelError):
+        capture.check()
+    accel.all_reduce(1)
+
+
+def connect(rank, timeout):
+    accel.explain(torch.ones(1), codec="fp")
+    accel.init(timeout=timeout)
+
+
+@pytest.mark.parametrize(
+    ("numel", "killed"), [(100, True), (3000, True), (100, False), (3000, False)]
+)
+def test_a_lost_or_absent_rank_gives_nan_and_is_named(numel, killed):
+    with start(3) as ranks:
+        ranks.run(connect, 60 if killed else 1)
+        if killed:
+            ranks.signal(1, signal.SIGKILL)
+        kind = accel.PeerLostError if killed else accel.CollectiveTimeoutError
+        for error in ranks.errors(reduce_without_a_peer, numel, on=[0, 2]):
+            assert (type(error), error.ranks) == (kind, (1,))
