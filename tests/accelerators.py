@@ -18,14 +18,12 @@ DOUBLES = Path(__file__).parent / "doubles"
 #: By name, the platform that each makes accel choose.
 PLATFORMS = {"npu-double": "npu", "gpu-double": "double", "nccl": "cuda"}
 
-# Tests see no GPU unless they ask for it. Workers inherit the first value that this has had.
-_GPU = os.environ.setdefault(
-    "TESTS_GPU",
-    os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    if accel.get_platform("cuda").unusable_reason() is None
-    else "",
-)
-os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# Tests see no GPU unless they ask for it. The processes that they start inherit both variables.
+if "TESTS_GPU" not in os.environ:
+    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
+    is_usable = accel.get_platform("cuda").unusable_reason() is None
+    os.environ.update(TESTS_GPU=first if is_usable else "", CUDA_VISIBLE_DEVICES="")
+_GPU = os.environ["TESTS_GPU"]
 WITH_GPU = {"CUDA_VISIBLE_DEVICES": _GPU}
 
 needs_gpu = pytest.mark.skipif(not _GPU, reason="needs an NVIDIA GPU")

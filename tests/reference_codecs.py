@@ -10,8 +10,8 @@ GAUSSIAN_ERROR = {"int8": 0.008, "int6": 0.031, "int4": 0.126}
 
 
 def _to_significant_bits(values, bits, direction):
-    """Exact in float64. bfloat16 has 8, and no step finer than 2^-133."""
-    exponent = np.maximum(np.frexp(values)[1] - bits, -133)
+    """Exact in float64. bfloat16 has 8, and fewer when subnormal."""
+    exponent = np.maximum(np.frexp(values)[1], -125) - bits
     return np.ldexp(direction(np.ldexp(values.astype(np.float64), -exponent)), exponent)
 
 

@@ -62,7 +62,7 @@ def test_every_variant_compiles_with_system_scope(name, variant):
         return
     lines = re.findall(r"^\s+([a-z].*?)\s*(?:;.*)?$", assembly["amdgcn"], re.MULTILINE)
     looks_at_the_watch = [line for line in lines if re.match(r"\w+_load_dword .*sc0 sc1", line)]
-    assert len(looks_at_the_watch) >= 5
+    assert len(looks_at_the_watch) >= 2
     if numel == 16:
         messages = [line for line in lines if re.match(r"\w+_(load|store)_dwordx2 v", line)]
         assert len(messages) >= 2 * size - 1

@@ -22,7 +22,9 @@ CODECS = ["fp", *reference_codecs.BITS]
 MI = 1 << 20
 
 
-@pytest.fixture(scope="module", params=[(2, 2), (4, 4), (4, 2), (8, 8)], ids=str)
+@pytest.fixture(
+    scope="module", params=[(2, 2), (4, 4), (4, 2), (8, 8)], ids=["2", "4", "pairs", "8"]
+)
 def ranks(request):
     """So many processes, in groups of so many."""
     processes, size = request.param

@@ -36,8 +36,6 @@ class Hardware(NamedTuple):
 class _Plan(NamedTuple):
     tile: int
     tiles: int
-    #: How many tiles' loads are in flight.
-    stages: int
     #: How many programs fit on a processor.
     resident: int
 
@@ -45,10 +43,10 @@ class _Plan(NamedTuple):
 def _plan(size: int, bits: int, itemsize: int) -> _Plan:
     """Measured. Longer rounds wait less often, until the cells in use outgrow the L2 cache."""
     if size == 2:
-        return _Plan(1024, 8, 3, 8) if bits else _Plan(4096 // itemsize, 4, 1, 8)
+        return _Plan(4096 // itemsize, 2 * itemsize if bits else 4, 8)
     if bits:
-        return _Plan(1024, 4 if size < 5 or bits < 8 else 2, 1, 5 if itemsize == 2 else 4)
-    return _Plan(1024, (8 if size < 5 else 4) // itemsize, 1, 4)
+        return _Plan(1024, 3 if size > 4 and bits == 8 else 4, 5 if itemsize == 2 else 4)
+    return _Plan(1024, (8 if size < 5 else 4) // itemsize, 4)
 
 
 def buffer_bytes(size: int, hardware: Hardware) -> int:
@@ -130,10 +128,9 @@ class Channel:
             programs = _ceiling(source.nbytes, 4 * _THREADS)
         else:
             kernel, buffers = two_shot.two_shot, self._large_buffers
-            tile, tiles, stages, resident = _plan(self._size, bits, source.itemsize)
+            tile, tiles, resident = _plan(self._size, bits, source.itemsize)
             programs = min(_programs(self._hardware, resident), _ceiling(count, self._size * tile))
             settings |= {"BITS": bits, "TILE": tile, "TILES": tiles, "CELL": _CELL_BYTES}
-            settings |= {"STAGES": stages if target == "cuda" else 1}
             if target == "cuda":
                 settings["maxnreg"] = _REGISTERS_PER_PROCESSOR // _THREADS // resident // 8 * 8
         mode = int(op is ReduceOp.MEAN or op is ReduceOp.MAX)

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from .watch import Word
 
-_CLOCK, _PATIENCE, _GONE, _LOST, _LATE = (tl.constexpr(4 * word) for word in Word)
+_CLOCK, _PATIENCE, _GONE, _LOST, _LATE = (tl.constexpr(int(word)) for word in Word)
 
 #: A look at the watch crosses the bus, so it comes only after this many polls.
 POLLS_PER_LOOK = tl.constexpr(1024)
@@ -91,32 +91,32 @@ def wait(flags, step, lanes, is_peer, watch, TARGET: tl.constexpr):
 @triton.jit
 def look(watch, lanes, looks, since, TARGET: tl.constexpr):
     """Reads the watch. Act on it only after polling again: a rank may arrive and then leave."""
-    # By one lane, so that all of the program's threads decide alike.
-    now = _read(watch + _CLOCK, lanes, TARGET)
+    # Each word by one lane, so that all of the program's threads decide alike.
+    words = load_fresh(_words(watch) + lanes, lanes <= _LATE, TARGET)
+    now, patience = _pick(words, lanes == _CLOCK), _pick(words, lanes == _PATIENCE)
     since = tl.where(looks == 0, now, since)
-    patience = _read(watch + _PATIENCE, lanes, TARGET)
     expired = (now - since > patience) | (looks > patience * _MOST_LOOKS_PER_MILLISECOND)
-    expired |= (_read(watch + _LOST, lanes, TARGET) | _read(watch + _LATE, lanes, TARGET)) != 0
-    return looks + 1, since, _read(watch + _GONE, lanes, TARGET), expired
+    expired |= _pick(words, (lanes == _LOST) | (lanes == _LATE)) != 0
+    return looks + 1, since, _pick(words, lanes == _GONE), expired
 
 
 @triton.jit
 def give_up(watch, lost, late, expired, TARGET: tl.constexpr):
     """Whether to. `lost` and `late` are sets of ranks, as bits."""
     if lost != 0:
-        tl.store(_word(watch + _LOST), lost)
+        tl.store(_words(watch) + _LOST, lost)
     elif expired:
         # The first verdict stands. Ranks that have given up make others wait too.
-        first = load_fresh(_word(watch + _LATE), None, TARGET) == 0
-        tl.store(_word(watch + _LATE), late, first)
+        is_first = load_fresh(_words(watch) + _LATE, None, TARGET) == 0
+        tl.store(_words(watch) + _LATE, late, is_first)
     return (lost != 0) | expired
 
 
 @triton.jit
-def _word(address):
+def _words(address):
     return address.to(tl.int64).to(tl.pointer_type(tl.int32))
 
 
 @triton.jit
-def _read(address, lanes, TARGET: tl.constexpr):
-    return tl.sum(tl.where(lanes == 0, load_fresh(_word(address) + lanes, lanes == 0, TARGET), 0))
+def _pick(words, chosen):
+    return tl.sum(tl.where(chosen, words, 0))

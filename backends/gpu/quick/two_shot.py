@@ -40,7 +40,6 @@ def two_shot(
     BITS: tl.constexpr,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
-    STAGES: tl.constexpr,
     CELL: tl.constexpr,
 ):
     """`buffers` starts with this rank's and goes round. BITS is 0 if the call is lossless.
@@ -66,14 +65,19 @@ def two_shot(
 
     # A short last block is filled with the last value, which does not widen its range.
     filler = tl.load(source + count - 1)
-    stride = tl.num_programs(0) * (SIZE * TILE)
-    for start in range(tl.program_id(0) * (SIZE * TILE), count, TILES * stride):
-        tiles = tl.minimum(TILES, tl.cdiv(count - start, stride))
+    STRIDE: tl.constexpr = SIZE * TILE
+    # Rounds are as few as the cells allow, and then as short as can be, so that all programs work.
+    share = tl.cdiv(count, STRIDE * tl.num_programs(0))
+    length = tl.cdiv(share, tl.cdiv(share, TILES)) * STRIDE
+    # Addresses hoisted out of this loop would not fit in the registers.
+    first, stride = tl.program_id(0) * length, tl.num_programs(0) * length
+    for start in tl.range(first, count, stride, disable_licm=True):
+        tiles = tl.cdiv(tl.minimum(length, count - start), STRIDE)
         if healthy:
-            for tile in tl.range(tiles, num_stages=STAGES):
+            for tile in range(tiles):
                 parts = ()
                 for turn in tl.static_range(1, SIZE):
-                    at = _indices(start + tile * stride, (rank + turn) % SIZE, TILE, SIZE)
+                    at = _indices(start + tile * STRIDE, (rank + turn) % SIZE, TILE, SIZE)
                     parts += (_load(source, at, count, filler),)
                 for turn in tl.static_range(1, SIZE):
                     cell = _part_cell(rank, SIZE - turn, BITS) * CELL + tile * TILE_BYTES
@@ -82,8 +86,8 @@ def two_shot(
             healthy = sync.wait(my_flags, step + 1, lanes, is_peer, watch, TARGET)
 
         if healthy:
-            for tile in tl.range(tiles, num_stages=STAGES):
-                at = _indices(start + tile * stride, rank, TILE, SIZE)
+            for tile in range(tiles):
+                at = _indices(start + tile * STRIDE, rank, TILE, SIZE)
                 own = _load(source, at, count, filler)
                 inbox = buffers[0] + cells + tile * TILE_BYTES
                 outbox = inbox + _result_cell(1 - rank, SIZE, BITS) * CELL
@@ -99,21 +103,19 @@ def two_shot(
             healthy = sync.wait(my_flags, step + 2, lanes, is_peer, watch, TARGET)
 
         if healthy:
-            for tile in tl.range(tiles, num_stages=STAGES):
+            for tile in range(tiles):
                 cell = cells + _result_cell(rank, SIZE, BITS) * CELL + tile * TILE_BYTES
                 results = ()
                 for turn in tl.static_range(1, SIZE):
                     results += (_fetch(buffers[turn] + cell, dtype, TILE, BITS, TARGET),)
                 for turn in tl.static_range(1, SIZE):
-                    at = _indices(start + tile * stride, (rank + turn) % SIZE, TILE, SIZE)
+                    at = _indices(start + tile * STRIDE, (rank + turn) % SIZE, TILE, SIZE)
                     _store(out, at, count, results[turn - 1])
             tl.debug_barrier()
             step += 2
         else:
-            for tile in range(tiles):
-                for first in range(0, SIZE * TILE, THREADS):
-                    spoiled = start + tile * stride + first + lanes
-                    tl.store(out + spoiled, float("nan"), spoiled < count)
+            for spoiled in range(start, start + tiles * STRIDE, THREADS):
+                tl.store(out + spoiled + lanes, float("nan"), spoiled + lanes < count)
 
     tl.store(control + _STEPS, step)
     if not healthy:
