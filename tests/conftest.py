@@ -17,6 +17,17 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+# With `-n 2 --dist loadgroup`, these run beside the rest. They mostly keep one core busy, and
+# none of them has a deadline that a busy machine could miss.
+ASIDE = "bench cuda doctor kernels launchers layout npu_wheel packaging plugins quick_compiles rocm"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        lane = "aside" if item.path.stem.removeprefix("test_") in ASIDE.split() else "ranks"
+        item.add_marker(pytest.mark.xdist_group(lane))
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
