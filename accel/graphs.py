@@ -37,6 +37,8 @@ def graph_capture(device: torch.device | str | int | None = None) -> Iterator[Gr
     module = torch.get_device_module(device)
     outer, side = module.current_stream(device), module.Stream(device)
     side.wait_stream(outer)
-    with module.stream(side):
-        yield GraphCapture(side)
-    outer.wait_stream(side)
+    try:
+        with module.stream(side):
+            yield GraphCapture(side)
+    finally:
+        outer.wait_stream(side)

@@ -64,7 +64,7 @@ def stateless_group(
 
 
 def destroy_group(group: ProcessGroup) -> None:
-    """Frees a group and what accel holds for it. Only a vendor's library may wait for other ranks.
+    """Frees a group and what accel holds for it. Only work on a device may wait for other ranks.
 
     Destroying a group twice, or on a process that is not in it, does nothing.
     """

@@ -63,8 +63,12 @@ def process_namespace() -> str:
 
 
 def process_start(pid: int) -> str | None:
-    """Tells a process from a later one with its id. None once it has ended."""
-    state, *fields = read(f"proc/{pid}/stat").rpartition(")")[2].split() or ["X"]
+    """Tells a process from a later one with its id. None once it has ended, OSError if unknown."""
+    try:
+        status = (ROOT / f"proc/{pid}/stat").read_text(errors="replace")
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+    state, *fields = status.rpartition(")")[2].split() or ["X"]
     return None if state in "XZ" else fields[18]
 
 

@@ -51,8 +51,9 @@ class LossyReducer(Reducer):
     def _reduce(self, values: torch.Tensor, op: ReduceOp, bits: int) -> torch.Tensor:
         rank, size, count = self._rank, self._size, values.numel()
         # A short last block is filled with the last value, which does not widen its range.
-        filled = torch.cat([values, values[-1:].expand(-count % (size * codecs.SPAN))])
-        by_owner = filled.view(-1, size, codecs.SPAN).transpose(0, 1).reshape(size, -1).float()
+        wide = values.float()
+        filled = torch.cat([wide, wide[-1:].expand(-count % (size * codecs.SPAN))])
+        by_owner = filled.view(-1, size, codecs.SPAN).transpose(0, 1).reshape(size, -1)
 
         outgoing = codecs.encode(by_owner, bits, self._has_float64).view(size, -1)
         incoming = torch.empty_like(outgoing)

@@ -124,7 +124,8 @@ def pairwise_sum(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     with DefaultFloatMode():
         blocks = zip(*(part.reshape(-1).split(block) for part in parts), strict=True)
         sums = [pairwise([x.to(wide) for x in xs], add).to(first.dtype) for xs in blocks]
-    return torch.cat(sums).view(first.shape)
+    with torch.autocast("cpu", enabled=False):  # whose cat refuses some dtypes
+        return (torch.cat(sums) if len(sums) > 1 else sums[0].clone()).view(first.shape)
 
 
 def _check_alike(parts: Sequence[torch.Tensor]) -> None:

@@ -69,7 +69,7 @@ def init(timeout: float | timedelta | None = None) -> Context:
 def shutdown() -> None:
     """Frees what accel holds for the world and its subgroups. Stateless groups are left alone.
 
-    Destroys the world if `init` made it. Only a vendor's library may wait for other ranks then.
+    Destroys the world if `init` made it. Only work on a device may wait for other ranks then.
     """
     if _state is not None and _state.owns_world:
         dist.destroy_process_group()

@@ -90,6 +90,7 @@ def install(rank):
 
     _mend_the_interpreter()
     channel.ONE_SHOT_BYTES, trial.NUMELS = 1024, (100, 1024)
+    channel._LONGEST_LAUNCH = 9000
     channel._plan = lambda size, bits, itemsize: channel._Plan(256, 2, 8)
     device_sync.POLLS_PER_LOOK = tl.constexpr(4)
     accel.register_platform("interpreted", Platform)

@@ -141,6 +141,9 @@ def use_other_features(rank):
     total, number = accel.all_reduce([x, 0.1], codec="int4")
     assert (total.unique().tolist(), number) == ([3], 0.2)
     assert torch.autograd.grad(total.sum(), x)[0].unique().tolist() == [2]
+    with torch.autocast("cpu", dtype=torch.bfloat16):
+        halves = torch.ones(40_000, dtype=torch.float16)
+        assert torch.equal(accel.all_reduce(halves, codec="int8"), accel.pairwise_sum([halves] * 2))
     assert accel.all_reduce(torch.ones(0), codec="int8").shape == (0,)
     tensors = reference.random_tensors(0, 2, 999, torch.float64)
     reference.assert_same_bits(

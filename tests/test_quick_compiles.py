@@ -28,7 +28,7 @@ KINDS += [(1 << 20, "sum", codec) for codec in codecs.BITS]
 VARIANTS = [(dtype, *kind) for dtype, kind in itertools.product(codecs.DTYPES, KINDS)]
 
 
-def compile_for(target, size, dtype, numel, op, codec):
+def compile_for(target, size, dtype, numel, op, codec, is_aligned=True):
     """What the channel would launch there."""
     from triton.backends.compiler import GPUTarget
 
@@ -42,7 +42,7 @@ def compile_for(target, size, dtype, numel, op, codec):
     pointer = {torch.float16: "*fp16", torch.bfloat16: "*bf16", torch.float32: "*fp32"}[dtype]
     types = [pointer, pointer, "i32", ("i64",) * size, "i64", "i32", "i32", *["constexpr"] * 9]
     signature = dict(zip(launch.kernel.arg_names, types, strict=False))
-    aligned = [(0,), (1,), (2,), *((3, turn) for turn in range(size))]
+    aligned = [(0,), (1,), (2,)] * is_aligned + [(3, turn) for turn in range(size)]
     hints = {argument: [["tt.divisibility", 16]] for argument in aligned}
     source = triton.compiler.ASTSource(launch.kernel, signature, constants, hints)
     return triton.compile(source, target=GPUTarget(*target), options=options).asm
@@ -54,8 +54,8 @@ def test_every_variant_compiles_with_system_scope(name, variant):
     _, numel, _, codec = variant
     # The number of ranks only unrolls loops. Each is taken by some variants, the slow ones by few.
     turn = VARIANTS.index(variant) + list(TARGETS).index(name)
-    size = 2 + turn % 7 if codec == "fp" else (2, 2, 3)[turn % 3]
-    assembly = compile_for(TARGETS[name], size, *variant)
+    size = 2 + turn % 7 if codec == "fp" else (2, 3, 2, 8, 2, 4, 2)[turn % 7]
+    assembly = compile_for(TARGETS[name], size, *variant, is_aligned=turn % 7 != 2)
     if name == "sm_90":
         needed = ["st.release.sys", "ld.acquire.sys"] if numel > 16 else ["ld.volatile.global.b64"]
         assert [word for word in needed if word not in assembly["ptx"]] == []

@@ -38,13 +38,13 @@ def make_groups(rank, processes, size):
     group = dist.new_subgroups(size)[0] if size < processes else dist.group.WORLD
 
 
-def kernel_steps():
-    """What the first program of the two-shot kernel has counted in this rank's buffer."""
+def kernel_steps(turn=0):
+    """What the first program of the two-shot kernel has counted, on this rank or one after it."""
     from accel.backends.gpu.quick import two_shot
 
     reducers = routing.route_for(group).reducers(torch.get_default_device())
     (quick,) = (reducer for reducer in reducers if isinstance(reducer, QuickReducer))
-    address = quick._connection.channel._large_buffers[0] + 4 * two_shot._STEPS.value
+    address = quick._connection.channel._large_buffers[turn] + 4 * two_shot._STEPS.value
     word = {"shape": (1,), "typestr": "<i4", "data": (address, False), "version": 2}
     return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=word)).item()
 
@@ -206,6 +206,10 @@ def use_two_streams(rank):
     assert [result.unique().tolist() for result in results] == [[2 * t + 1] for t in range(10)]
 
 
+def steps_of_the_peer(rank):
+    return kernel_steps(1)
+
+
 def shut_down(rank):
     reducers = routing.route_for(None).reducers(torch.get_default_device())
     connection = reducers[0]._connection
@@ -222,7 +226,12 @@ def test_a_first_call_in_a_capture_two_streams_and_shutdown():
     with Ranks(2, "nccl") as ranks:
         assert ranks.run(connect_within_a_capture) == [([3], "quick-reduce")] * 2
         ranks.run(use_two_streams)
-        assert ranks.run(shut_down) == [["close", "free"]] * 2
+        ranks.run(make_groups, 2, 2)
+        (steps,) = ranks.run(steps_of_the_peer, on=[1])
+        assert ranks.run(shut_down, on=[0]) == [["close", "free"]]
+        # A kernel may still be fetching from a rank that has finished and freed its buffer.
+        assert ranks.run(steps_of_the_peer, on=[1]) == [steps] != [0]
+        assert ranks.run(shut_down, on=[1]) == [["close", "free"]]
 
 
 def init(rank):

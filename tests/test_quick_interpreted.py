@@ -6,9 +6,12 @@ That checks the protocol and the arithmetic, but not a GPU's order of memory acc
 import logging
 import math
 import os
+import resource
 import signal
+import sys
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +22,7 @@ import interpreted
 import reference
 import reference_codecs
 from accel import host
+from commands import run
 from ranks import Ranks
 from test_codecs import DTYPES, gaussians
 
@@ -67,6 +71,7 @@ def test_every_dtype_op_and_codec_on_two_ranks():
     numels = [1, 2576, 255, 1100, 5000, 77, 2048]
     cases = [(dtype, *kind) for dtype in DTYPES for kind in kinds]
     cases = [(*case, numels[at % len(numels)]) for at, case in enumerate(cases)]
+    cases.append((torch.bfloat16, "sum", "int4", 10_000))  # more than one launch
     with start(2) as ranks:
         assert len(set(ranks.run(reduce_and_compare, 2, cases))) == 1
 
@@ -92,6 +97,7 @@ def explain_calls(rank):
     assert "does not take int32" in route(100, torch.int32)
     assert [route(10), route(99), route(100), route(1000)] == ["fp", "fp", "int4", "int4"]
     assert [route(100, op="max"), route(5000, deterministic=True)] == ["fp", "fp"]
+    assert route(100, torch.complex64) == "fp"
     assert [route(1, codec="int8"), route(5000, codec="fp")] == ["int8", "fp"]
     assert "quick-reduce, with codec int4" in str(accel.explain(torch.ones(100)))
 
@@ -167,3 +173,58 @@ def test_a_lost_or_absent_rank_gives_nan_and_is_named(numel, killed):
         kind = accel.PeerLostError if killed else accel.CollectiveTimeoutError
         for error in ranks.errors(reduce_without_a_peer, numel, on=[0, 2]):
             assert (type(error), error.ranks) == (kind, (1,))
+
+
+def wait_without_file_descriptors(rank):
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]) if rank == 0 else limits)
+    time.sleep(0.5 * rank)
+    try:
+        return accel.all_reduce(torch.ones(1), codec="fp").item()
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def interrupt_a_launch(rank):
+    from accel.backends.gpu.quick.channel import Launch
+
+    with (
+        mock.patch.object(Launch, "run", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        accel.all_reduce(torch.ones(1), codec="fp")
+    accel.all_reduce(torch.ones(1), codec="fp")
+
+
+def test_a_peer_that_cannot_be_looked_at_lives_and_an_interrupt_ends_the_group():
+    with start(2) as ranks:
+        ranks.run(connect, 60)
+        assert ranks.run(wait_without_file_descriptors) == [2, 2]
+        (error,) = ranks.errors(interrupt_a_launch, on=[1])
+        assert (type(error), error.ranks) == (accel.PeerLostError, (1,))
+
+
+def differ_in_the_first_codec(rank):
+    os.environ["ACCEL_CHECK_CALLS"] = "1"
+    group = dist.new_group()
+    with pytest.raises(accel.CollectiveMismatchError, match=r"rank 1: .* with codec int8"):
+        accel.all_reduce(torch.ones(1), group=group, codec=[None, "int8"][rank])
+    return accel.explain(torch.ones(1), group, codec="int8").reducer
+
+
+def test_the_check_of_calls_covers_the_first_with_a_codec():
+    with start(2) as ranks:
+        assert ranks.run(differ_in_the_first_codec) == ["quick-reduce"] * 2
+
+
+CRASH = """
+import atexit
+from accel.backends.gpu.quick import connection
+atexit.register(lambda: print(connection._is_crashing()))
+"""
+
+
+@pytest.mark.parametrize("crashes", [False, True])
+def test_only_a_crashing_rank_leaves_without_waiting_for_its_kernels(crashes):
+    done = run(sys.executable, "-c", CRASH + "1 / 0" * crashes, code=int(crashes))
+    assert done.stdout == f"{crashes}\n"

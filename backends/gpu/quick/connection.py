@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
+import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -50,8 +52,12 @@ class Connection:
             raise
 
     def close(self) -> None:
-        if os.getpid() == self._pid:  # a forked child cannot use the GPU
+        """Waits for the work that is queued on the GPU, which may be using the buffers."""
+        # A forked child cannot use the GPU, and a rank that is crashing must not wait for peers.
+        if os.getpid() == self._pid and not _is_crashing():
             self._undo.close()
+        elif hasattr(self, "watchdog"):
+            self.watchdog.patience = 0.001
         self._undo.pop_all()
 
     def _offer(self, open_device: Callable[[], Device], aside: contextlib.ExitStack) -> _Offer:
@@ -65,7 +71,7 @@ class Connection:
         handles = self._together("allocate a buffer", lambda: self._allocate(offers))
         self._together("map the buffers", lambda: self._map(offers, handles))
         self._together("try the kernels", lambda: self._trial.run(self._watch))
-        self.watchdog.trial_seconds = None
+        self.watchdog.end_trial()
         del self._trial
 
     def _allocate(self, offers: Sequence[_Offer]) -> str:
@@ -110,3 +116,7 @@ class Connection:
         if problems := self._terms.members.summarise([problem for problem, _ in replies]):
             raise Unavailable(problems)
         return [result for _, result in replies]
+
+
+def _is_crashing() -> bool:
+    return hasattr(sys, "last_value") and not threading.main_thread().is_alive()

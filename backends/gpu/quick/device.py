@@ -35,12 +35,11 @@ class Device:
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
         """For work that is no part of what the caller has queued, or is capturing."""
-        with (
-            torch.cuda.device(self.where),
-            self.memory.despite_capture(),
-            torch.cuda.stream(torch.cuda.Stream()),
-        ):
-            yield
+        with torch.cuda.device(self.where), self.memory.despite_capture():
+            # Streams come from a pool, in turn.
+            streams = {torch.cuda.Stream(), torch.cuda.Stream()} - {torch.cuda.current_stream()}
+            with torch.cuda.stream(streams.pop()):
+                yield
 
     def zero(self, address: int, nbytes: int) -> None:
         stream = torch.cuda.current_stream()

@@ -10,6 +10,7 @@ from accel.accelerator.terms import Terms
 from accel.ops import ReduceOp
 from accel.reducer import Call, Reducer
 
+from ...cpu.faults import Fault, fault_error
 from .connection import Connection, Unavailable
 from .device import Device
 
@@ -24,7 +25,10 @@ class QuickReducer(Reducer):
     def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
         self._terms, self._settings, self._open_device = terms, terms.quick_reduce, open_device
         self._connection: Connection | None = None
-        self.leaves_plain_calls = self._settings.codec is None or self._obstacle is not None
+        self.leaves_plain_calls = self._settings.codec is None or self._declines_all() is not None
+        if terms.checks_calls:
+            # Now: within a call, it would come before the check, and wait for ranks that differ.
+            self._obstacle  # noqa: B018
 
     def concerns(self, call: Call) -> bool:
         return True
@@ -42,13 +46,14 @@ class QuickReducer(Reducer):
                 return f"the tensor is below ACCEL_QUICK_REDUCE_MIN_BYTES={chosen.min_bytes}"
             if chosen.max_bytes is not None and nbytes > chosen.max_bytes:
                 return f"the tensor is above ACCEL_QUICK_REDUCE_MAX_BYTES={chosen.max_bytes}"
-        return self._obstacle
+        return self._declines_all()
 
     def codec_for(self, call: Call) -> str:
         if call.codec is not None:
             return call.codec
         is_large = call.numel * call.dtype.itemsize >= self._settings.lossy_bytes
         may_lose = call.op in (ReduceOp.SUM, ReduceOp.MEAN) and not call.deterministic
+        may_lose &= call.signature.kind == dtypes.NAMES[call.dtype]  # not complex values' parts
         return (is_large and may_lose and self._settings.codec) or codecs.LOSSLESS
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
@@ -59,11 +64,22 @@ class QuickReducer(Reducer):
                 f"quick-reduce serves {connection.device.where} on this group, not {source.device}"
             )
         run, codec = connection.channel.all_reduce, self.codec_for(call)
-        connection.device.in_turn(run, source, out, call.op, codec)
+        try:
+            connection.device.in_turn(run, source, out, call.op, codec)
+        except BaseException:
+            # This rank is now a launch behind, and its next call would meet its peers' last.
+            members = self._terms.members
+            self._terms.route.fail(fault_error(Fault.INTERRUPTED, [members.rank], members, 0))
+            raise
 
     def close(self) -> None:
         if self._connection is not None:
             self._connection.close()
+
+    def _declines_all(self) -> str | None:
+        if self._obstacle and self._terms.members.size > 1 and self._terms.members.rank == 0:
+            log.warn_once(f"accel does without quick-reduce: {self._obstacle}")
+        return self._obstacle
 
     @functools.cached_property
     def _obstacle(self) -> str | None:
@@ -74,8 +90,6 @@ class QuickReducer(Reducer):
         try:
             self._connection = Connection(self._terms, self._open_device)
         except Unavailable as reason:
-            notice = f"accel does without quick-reduce: {reason}"
-            (log.warn_once if members.rank == 0 else log.logger.info)(notice)
             return str(reason)
         self._terms.route.polls.append(self._connection.watchdog.report)
         return None

@@ -24,23 +24,29 @@ def this_process() -> Process:
 class Watchdog:
     def __init__(self, terms: Terms, watch: Watch, processes: Sequence[Process]) -> None:
         self._terms, self._watch = terms, watch
-        #: Until the group relies on the kernels, they wait this long, and may fail harmlessly.
-        self.trial_seconds: float | None = TRIAL_SECONDS
+        #: Seconds that a kernel waits, in place of the group's timeout.
+        self.patience: float | None = TRIAL_SECONDS
+        self._is_on_trial = True
         # One that cannot be seen from here is missed only at the timeout.
         self._visible = {
             rank: (pid, start)
             for rank, (namespace, pid, start) in enumerate(processes)
-            if namespace == host.process_namespace() and start and host.process_start(pid) == start
+            if namespace == host.process_namespace() and start and not _has_ended(pid, start)
         }
         self._stopping = threading.Event()
         self._tick()
         self._thread = threading.Thread(target=self._run, name="accel-quick-reduce", daemon=True)
         self._thread.start()
 
+    def end_trial(self) -> None:
+        """Until now a kernel could fail without harm to the group."""
+        self.patience, self._is_on_trial = None, False
+        self._tick()
+
     def report(self) -> None:
         """Makes the group refuse further calls, if a kernel has given up."""
         terms, verdict = self._terms, self._watch.verdict()
-        if verdict and self.trial_seconds is None:
+        if verdict and not self._is_on_trial:
             error = fault_error(*verdict, terms.members, terms.timeout())
             if terms.route.fail(error):
                 log.logger.error("quick-reduce has written NaN in place of results: %s", error)
@@ -57,7 +63,12 @@ class Watchdog:
             self.report()
 
     def _tick(self) -> None:
-        gone = [
-            rank for rank, (pid, start) in self._visible.items() if host.process_start(pid) != start
-        ]
-        self._watch.update(self.trial_seconds or self._terms.timeout(), gone)
+        gone = [rank for rank, process in self._visible.items() if _has_ended(*process)]
+        self._watch.update(self.patience or self._terms.timeout(), gone)
+
+
+def _has_ended(pid: int, start: str) -> bool:
+    try:
+        return host.process_start(pid) != start
+    except OSError:  # this process may be out of file descriptors
+        return False
