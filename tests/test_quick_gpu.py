@@ -23,7 +23,7 @@ MI = 1 << 20
 
 
 @pytest.fixture(
-    scope="module", params=[(2, 2), (4, 4), (4, 2), (8, 8)], ids=["2", "4", "pairs", "8"]
+    scope="module", params=[(2, 2), (4, 4), (4, 2), (8, 8)], ids=["two", "four", "pairs", "eight"]
 )
 def ranks(request):
     """So many processes, in groups of so many."""
@@ -261,3 +261,17 @@ def test_a_killed_rank_is_named_and_the_gpu_lives_on(numel):
             assert type(outcome.error) is accel.PeerLostError, outcome.trace
             assert outcome.error.ranks == (1,)
         assert ranks.run(use_the_gpu, on=[0, 2]) == [5, 5]
+
+
+def reduce_beside_the_cpu(rank):
+    for dtype in DTYPES[:2]:
+        values = reference.random_tensor(0, rank, MI, dtype)
+        assert accel.explain(values.cuda(), group, codec="fp").reducer == "quick-reduce"
+        before = kernel_steps()
+        result = accel.all_reduce(values.cuda(), "mean", group, codec="fp")
+        assert kernel_steps() > before
+        assert reference.raw(result) == reference.raw(accel.all_reduce(values, "mean", group))
+
+
+def test_fp_adds_in_the_cpus_order(ranks):
+    ranks.run(reduce_beside_the_cpu)
