@@ -1,6 +1,5 @@
 """Which calls quick-reduce takes, and with which codec."""
 
-import functools
 from collections.abc import Callable
 
 import torch
@@ -25,10 +24,11 @@ class QuickReducer(Reducer):
     def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
         self._terms, self._settings, self._open_device = terms, terms.quick_reduce, open_device
         self._connection: Connection | None = None
-        self.leaves_plain_calls = self._settings.codec is None or self._declines_all() is not None
+        self._obstacle: str | None = None
+        self.leaves_plain_calls = self._settings.codec is None or self._unavailable() is not None
         if terms.checks_calls:
             # Now: within a call, it would come before the check, and wait for ranks that differ.
-            self._obstacle  # noqa: B018
+            self._connect()
 
     def concerns(self, call: Call) -> bool:
         return True
@@ -46,7 +46,7 @@ class QuickReducer(Reducer):
                 return f"the tensor is below ACCEL_QUICK_REDUCE_MIN_BYTES={chosen.min_bytes}"
             if chosen.max_bytes is not None and nbytes > chosen.max_bytes:
                 return f"the tensor is above ACCEL_QUICK_REDUCE_MAX_BYTES={chosen.max_bytes}"
-        return self._declines_all()
+        return self._unavailable()
 
     def codec_for(self, call: Call) -> str:
         if call.codec is not None:
@@ -76,20 +76,25 @@ class QuickReducer(Reducer):
         if self._connection is not None:
             self._connection.close()
 
-    def _declines_all(self) -> str | None:
-        if self._obstacle and self._terms.members.size > 1 and self._terms.members.rank == 0:
+    def _unavailable(self) -> str | None:
+        """For when it is wanted: why it cannot be had, which the user should hear once."""
+        self._connect()
+        members = self._terms.members
+        if self._obstacle and members.size > 1 and members.rank == 0:
             log.warn_once(f"accel does without quick-reduce: {self._obstacle}")
         return self._obstacle
 
-    @functools.cached_property
-    def _obstacle(self) -> str | None:
-        """The first time, it connects, which all ranks do together."""
-        members = self._terms.members
-        if members.size not in _SIZES:
-            return f"it serves {_SIZES[0]} to {_SIZES[-1]} ranks, not {members.size}"
+    def _connect(self) -> None:
+        """All ranks try together, once."""
+        if self._connection or self._obstacle:
+            return
+        size = self._terms.members.size
+        if size not in _SIZES:
+            self._obstacle = f"it serves {_SIZES[0]} to {_SIZES[-1]} ranks, not {size}"
+            return
         try:
             self._connection = Connection(self._terms, self._open_device)
         except Unavailable as reason:
-            return str(reason)
-        self._terms.route.polls.append(self._connection.watchdog.report)
-        return None
+            self._obstacle = str(reason)
+        else:
+            self._terms.route.polls.append(self._connection.watchdog.report)
