@@ -13,17 +13,17 @@ from .ops import ReduceOp
 OpLike: TypeAlias = ReduceOp | str | dist.ReduceOp | dist.ReduceOp.RedOpType
 
 _BY_NAME = {op.value: op for op in ReduceOp} | {"avg": ReduceOp.MEAN}
-_TORCH_OPS = (
-    (dist.ReduceOp.SUM, ReduceOp.SUM),
-    (dist.ReduceOp.AVG, ReduceOp.MEAN),
-    (dist.ReduceOp.MAX, ReduceOp.MAX),
-    (dist.ReduceOp.MIN, ReduceOp.MIN),
-)
+TORCH_OPS = {
+    ReduceOp.SUM: dist.ReduceOp.SUM,
+    ReduceOp.MEAN: dist.ReduceOp.AVG,
+    ReduceOp.MAX: dist.ReduceOp.MAX,
+    ReduceOp.MIN: dist.ReduceOp.MIN,
+}
 
 #: For shortcuts, which match them by identity. String literals are interned.
 COMMON_SPELLINGS: tuple[tuple[object, ReduceOp], ...] = (
     *((op, op) for op in ReduceOp),
-    *_TORCH_OPS,
+    *((theirs, ours) for ours, theirs in TORCH_OPS.items()),
     *_BY_NAME.items(),
     *((sys.intern(name.upper()), op) for name, op in _BY_NAME.items()),
 )
@@ -35,7 +35,7 @@ def parse_op(op: object) -> ReduceOp:
     if isinstance(op, str):
         found = _BY_NAME.get(op.lower())
     elif isinstance(op, dist.ReduceOp | dist.ReduceOp.RedOpType):
-        found = next((ours for theirs, ours in _TORCH_OPS if op == theirs), None)
+        found = next((ours for ours, theirs in TORCH_OPS.items() if op == theirs), None)
     else:
         raise TypeError(f"op must be a ReduceOp or a string, not {op!r}")
     if found is None:

@@ -24,10 +24,6 @@ _UPPER_HALF = -0x10000
 _NAN = 0x7FC0
 
 
-def packed_bytes(count: int, bits: int) -> int:
-    return count // BLOCK * (BLOCK * bits // 8 + 4)
-
-
 def encode(values: torch.Tensor, bits: int, has_float64: bool = True) -> torch.Tensor:
     """Whole blocks of float32 values, as a row of bytes for each block."""
     blocks = values.reshape(-1, BLOCK)
@@ -52,7 +48,7 @@ def encode(values: torch.Tensor, bits: int, has_float64: bool = True) -> torch.T
 
 def decode(packed: torch.Tensor, bits: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Flat values. Every rank gets the same bits, whatever its floating-point mode."""
-    packed = packed.view(-1, packed_bytes(BLOCK, bits))
+    packed = packed.view(-1, BLOCK * bits // 8 + 4)
     out = packed.new_empty((len(packed), BLOCK), dtype=dtype)
     rows = numerics.block_for(out) // BLOCK or 1
     for part, values in zip(packed.split(rows), out.split(rows), strict=True):

@@ -45,9 +45,8 @@ def stateless_group(
     try:
         store = rendezvous.join(host, port, rank, world_size, limit, prefix="accel/stateless")
         _check_peers(platform, store, Members(rank, world_size, None), limit)
-        variables = {**registry.get_platform("cpu").loopback_environment}
-        variables |= platform.loopback_environment
-        with network.confined(variables if network.is_loopback(host) else {}):
+        variables = world.loopback_variables(platform) if network.is_loopback(host) else {}
+        with network.confined(variables):
             inner = platform.create_backend(store, rank, world_size, limit)
         group = torch_internals.assemble_group(
             store, inner, platform.dist_backend, platform.device_type

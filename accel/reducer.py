@@ -6,11 +6,10 @@ import abc
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from .ops import ReduceOp
-
 if TYPE_CHECKING:
     import torch
 
+    from .ops import ReduceOp
     from .signature import Signature
 
 Shortcut: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
@@ -36,13 +35,6 @@ class Call(NamedTuple):
     @property
     def is_lossy(self) -> bool:
         return self.codec is not None and not self.deterministic
-
-    @classmethod
-    def empty(cls, signature: Signature) -> Call:
-        """A call that carries nothing but a signature."""
-        import torch
-
-        return cls(ReduceOp.SUM, torch.int64, 0, False, signature)
 
 
 class Reducer(abc.ABC):

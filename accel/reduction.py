@@ -14,7 +14,7 @@ from .float_mode import DefaultFloatMode
 from .ops import ReduceOp
 from .reducer import Call
 from .refusal import Preparing
-from .routing import Explanation, Route, choose
+from .routing import NOTHING, Explanation, Route, choose
 from .signature import NUMBERS, Signature
 
 
@@ -77,7 +77,7 @@ class Reduction(NamedTuple):
         return Call(op, dtype, numel, self.deterministic, signature, self.codec)
 
     def _number_call(self, numbers: Sequence[scalars.Number]) -> tuple[Call, torch.Tensor]:
-        table = scalars.to_table(numbers, self.route.rank, self.route.size) if numbers else _EMPTY
+        table = scalars.to_table(numbers, self.route.rank, self.route.size) if numbers else NOTHING
         signature = Signature(self.op, NUMBERS, len(numbers), self.layout, codec=self.codec)
         return Call(ReduceOp.SUM, torch.int64, table.numel(), self.deterministic, signature), table
 
@@ -124,7 +124,6 @@ class _Tracked(torch.autograd.Function):
 
 
 _CPU = torch.device("cpu")
-_EMPTY = torch.empty(0, dtype=torch.int64, device=_CPU)
 
 
 @functools.cache

@@ -7,8 +7,7 @@ import torch
 
 from . import nesting, torch_internals
 from .errors import AccelError
-from .reducer import Call
-from .routing import Route, choose
+from .routing import Route, announce
 from .signature import REFUSAL
 
 _CPU = torch.device("cpu")
@@ -31,11 +30,9 @@ class Preparing:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception) or (device := self._where_peers_wait()) is None:
             return
-        call = Call.empty(REFUSAL)
-        nothing = torch.empty(0, dtype=torch.int64, device=_CPU)
         # This rank's own error is the more useful one, and a lost peer is reported again.
         with contextlib.suppress(AccelError):
-            choose(call, self._route.reducers(device))[0].all_reduce(call, nothing, nothing)
+            announce(REFUSAL, self._route.reducers(device))
 
     def _where_peers_wait(self) -> torch.device | None:
         """A guess from this rank's data. Numbers go first, and on the CPU."""

@@ -15,8 +15,12 @@ from torch.distributed import ProcessGroup
 from . import forks, registry, torch_internals
 from .errors import AccelError, PlatformError
 from .launcher import launch_info
+from .ops import ReduceOp
 from .platform import Platform
 from .reducer import Call, Reducer, Shortcut
+from .signature import Signature
+
+NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,12 @@ def choose(call: Call, reducers: Sequence[Reducer]) -> tuple[Reducer, dict[str, 
         declined[reducer.name] = reason
     reasons = [f"{name}: {reason}" for name, reason in declined.items()]
     raise PlatformError("; ".join([f"no reducer can run {call.signature}", *reasons]))
+
+
+def announce(signature: Signature, reducers: Sequence[Reducer]) -> None:
+    """Makes an empty call, which carries nothing but `signature` for the ranks to compare."""
+    call = Call(ReduceOp.SUM, NOTHING.dtype, 0, False, signature)
+    choose(call, reducers)[0].all_reduce(call, NOTHING, NOTHING)
 
 
 class Route:

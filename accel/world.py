@@ -26,7 +26,6 @@ def is_on_one_host(launch: LaunchInfo) -> bool:
 def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.TCPStore | None:
     """Returns the rendezvous store on the rank that serves it. The device is already set."""
     rank, size, one_host = launch.rank, launch.world_size, is_on_one_host(launch)
-    cpu = registry.get_platform("cpu")
     server = None
     store: dist.Store
     try:
@@ -40,11 +39,9 @@ def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.T
             prefix = f"accel/{launch.attempt}/{next(_generations) if launch.serves_store else 0}"
             store = rendezvous.join(host, port, rank, size, timeout, prefix)
             shared = _compare_devices(platform, store, Members(rank, size, None), timeout)
-            backend = (cpu if shared else platform).dist_backend
+            backend = (registry.get_platform("cpu") if shared else platform).dist_backend
 
-        variables = (
-            {**cpu.loopback_environment, **platform.loopback_environment} if one_host else {}
-        )
+        variables = loopback_variables(platform) if one_host else {}
         with network.confined(variables):
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=size, timeout=timeout
@@ -54,6 +51,11 @@ def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.T
     finally:
         # A traceback would keep the port taken, and a retry would fail.
         del server
+
+
+def loopback_variables(platform: Platform) -> dict[str, str]:
+    """The CPU's too: a group of any platform may carry CPU data."""
+    return {**registry.get_platform("cpu").loopback_environment, **platform.loopback_environment}
 
 
 def check_same_platform(names: list[str], members: Members) -> None:

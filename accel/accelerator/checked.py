@@ -3,9 +3,8 @@
 import torch
 
 from ..reducer import Call, Reducer
+from ..routing import announce
 from ..signature import REFUSAL, Place
-
-_NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class Checked(Reducer):
@@ -26,10 +25,9 @@ class Checked(Reducer):
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         if call.signature == REFUSAL:
-            return self._host.all_reduce(call, _NOTHING, _NOTHING)
+            return announce(REFUSAL, [self._host])
         place = Place.DEVICE_DETERMINISTIC if call.deterministic else Place.DEVICE
-        check = Call.empty(call.signature._replace(place=place))
-        self._host.all_reduce(check, _NOTHING, _NOTHING)
+        announce(call.signature._replace(place=place), [self._host])
         self._reducer.all_reduce(call, source, out)
 
     def close(self) -> None:

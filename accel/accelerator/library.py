@@ -3,21 +3,14 @@
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from .. import dtypes, numerics, torch_internals
-from ..arguments import COMMON_SPELLINGS, is_integer_mean
+from ..arguments import COMMON_SPELLINGS, TORCH_OPS, is_integer_mean
 from ..ops import ReduceOp
 from ..reducer import Call, Reducer
 from .terms import Terms
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-_TORCH_OPS = {
-    ReduceOp.SUM: dist.ReduceOp.SUM,
-    ReduceOp.MEAN: dist.ReduceOp.AVG,
-    ReduceOp.MAX: dist.ReduceOp.MAX,
-    ReduceOp.MIN: dist.ReduceOp.MIN,
-}
 
 
 class LibraryReducer(Reducer):
@@ -26,7 +19,7 @@ class LibraryReducer(Reducer):
         self.name = platform.dist_backend
         self._backend, self._obstacle, self._size = terms.backend, terms.obstacle, size
         self._device_type = platform.device_type
-        self._options = {op: torch_internals.all_reduce_options(_TORCH_OPS[op]) for op in ReduceOp}
+        self._options = {op: torch_internals.all_reduce_options(TORCH_OPS[op]) for op in ReduceOp}
         # AVG multiplies by a reciprocal, and only a power of two has an exact one.
         self._divides = not platform.library_averages or size.bit_count() > 1
         if self._divides:

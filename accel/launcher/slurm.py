@@ -42,6 +42,8 @@ def _is_outside_srun() -> bool:
 def _task_is_a_prompt() -> bool:
     """As after `srun --ntasks 4 --pty bash`: only the first task's shell runs what is typed."""
     task = text("SLURM_PTY_PORT") and text("SLURM_TASK_PID")
+    if task is None:
+        return False
     program, *arguments = host.read(f"proc/{task}/cmdline").rstrip("\0").split("\0")
     return program.endswith("sh") and all(word.startswith("-") for word in arguments)
 

@@ -15,8 +15,7 @@ class LossyReducer(lossy.LossyReducer):
         self._link, self._checker, self._route = link, checker, route
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        nothing = source.new_empty(0, dtype=torch.int64)
-        self._checker.all_reduce(Call.empty(call.signature), nothing, nothing)
+        routing.announce(call.signature, [self._checker])
         try:
             with self._link:
                 super().all_reduce(call, source, out)

@@ -11,7 +11,7 @@ import torch
 from torch.distributed import ProcessGroup
 
 import accel
-from accel import host, routing, settings
+from accel import host, log, routing, settings
 from accel.errors import AccelError
 from accel.members import Members
 from accel.reducer import Call, Reducer
@@ -22,7 +22,6 @@ from .link import Link
 from .lossy import LossyReducer
 from .segment import Address, Segment
 
-_log = logging.getLogger("accel")
 _warned = False
 
 _LONGEST_REASON = 300
@@ -191,4 +190,6 @@ def _report(fallback: _Fallback, members: Members) -> None:
     warn = fallback.avoidable and members.rank == 0 and not _warned
     _warned |= fallback.avoidable
     level = logging.WARNING if warn else logging.INFO
-    _log.log(level, "accel reduces CPU tensors over gloo, not shared memory: %s", fallback.reason)
+    log.logger.log(
+        level, "accel reduces CPU tensors over gloo, not shared memory: %s", fallback.reason
+    )

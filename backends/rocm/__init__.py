@@ -55,7 +55,8 @@ class RocmPlatform(GpuPlatform):
             found = torch_view.gpus()[index]
             architecture = found.gcn_architecture.partition(":")[0]
         else:
-            found = _usable()[_select(_usable())[index]]
+            usable = _usable()
+            found = usable[_select(usable)[index]]
             architecture = found.architecture
         bfloat16 = () if re.fullmatch(_WITHOUT_BFLOAT16, architecture) else ("bfloat16",)
         fp8 = (dtype for form, dtype in _FP8_DTYPES.items() if re.fullmatch(form, architecture))
@@ -104,7 +105,8 @@ def _why_none_is_visible() -> str:
             "the amdgpu driver offers this process no GPU",
             "If this host has one, install AMD's driver, or ask the scheduler for a GPU.",
         )
-    if not _usable():
+    count = len(_usable())
+    if not count:
         needed = [kfd.DEVICE_FILE, *(node.device_file for node in nodes)]
         closed = next(path for path in needed if not kfd.can_open(path))
         if (host.ROOT / closed).exists():
@@ -118,8 +120,8 @@ def _why_none_is_visible() -> str:
         )
     masks = mask.in_force()
     settings = " and ".join(f"{name}={value!r}" for name, value in masks.items())
-    cure = f"Unset {' and '.join(masks)}, or list numbers from 0 to {len(_usable()) - 1}."
+    cure = f"Unset {' and '.join(masks)}, or list numbers from 0 to {count - 1}."
     if len(masks) > 1:
         first, second = masks
         cure = f"Set only one: {second} counts from 0 among the GPUs that {first} leaves."
-    return Problem(f"every GPU is masked by {settings}; this host has {len(_usable())}", cure)
+    return Problem(f"every GPU is masked by {settings}; this host has {count}", cure)
