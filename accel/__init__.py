@@ -9,15 +9,20 @@ __version__ = "0.1.0"
 # Importing typing alone would double the time that `import accel` takes.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .collectives import all_gather as all_gather
     from .collectives import all_reduce as all_reduce
     from .collectives import all_reduce_ as all_reduce_
-    from .collectives import explain as explain
+    from .collectives import barrier as barrier
+    from .collectives import broadcast_ as broadcast_
+    from .collectives import reduce_scatter as reduce_scatter
+    from .ddp import ddp_hook as ddp_hook
     from .devices import DeviceInfo as DeviceInfo
     from .errors import AccelError as AccelError
     from .errors import CollectiveMismatchError as CollectiveMismatchError
     from .errors import CollectiveTimeoutError as CollectiveTimeoutError
     from .errors import PeerLostError as PeerLostError
     from .errors import PlatformError as PlatformError
+    from .explanation import explain as explain
     from .graphs import graph_capture as graph_capture
     from .groups import destroy_group as destroy_group
     from .groups import stateless_group as stateless_group
@@ -42,7 +47,15 @@ del TYPE_CHECKING
 
 # Names load on first use, so that `import accel` does not import torch.
 _EXPORTS = {
-    "collectives": ["all_reduce", "all_reduce_", "explain"],
+    "collectives": [
+        "all_gather",
+        "all_reduce",
+        "all_reduce_",
+        "barrier",
+        "broadcast_",
+        "reduce_scatter",
+    ],
+    "ddp": ["ddp_hook"],
     "devices": ["DeviceInfo"],
     "errors": [
         "AccelError",
@@ -51,6 +64,7 @@ _EXPORTS = {
         "PeerLostError",
         "PlatformError",
     ],
+    "explanation": ["explain"],
     "graphs": ["graph_capture"],
     "groups": ["destroy_group", "stateless_group"],
     "launcher": ["launch_info"],

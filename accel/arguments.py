@@ -51,6 +51,11 @@ def check_deterministic(deterministic: object) -> bool:
     return deterministic
 
 
+def check_async_op(async_op: object) -> None:
+    if not isinstance(async_op, bool):
+        raise TypeError(f"async_op must be True or False, not {async_op!r}")
+
+
 def parse_codec(codec: object, op: ReduceOp, deterministic: bool) -> str | None:
     if codec is None:
         return None
@@ -74,23 +79,41 @@ def check_codec_takes(dtype: torch.dtype, codec: str | None) -> None:
         raise TypeError(f"codec {codec} takes float16, bfloat16 and float32, not {dtype}")
 
 
-def check_tensor(tensor: torch.Tensor, op: ReduceOp) -> None:
+def check_tensor(tensor: torch.Tensor, verb: str) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         layout = "nested" if tensor.is_nested else tensor.layout
-        raise TypeError(f"cannot reduce a {layout} tensor: make it dense first")
+        raise TypeError(f"cannot {verb} a {layout} tensor: make it dense first")
     if torch_internals.is_wrapper(tensor):
         raise TypeError(
-            f"cannot reduce a {type(tensor).__name__} that only wraps its values:"
+            f"cannot {verb} a {type(tensor).__name__} that only wraps its values:"
             " pass the plain tensor, such as a DTensor's to_local()"
         )
     if tensor.is_meta:
-        raise TypeError("cannot reduce a tensor on the meta device: it has no values")
+        raise TypeError(f"cannot {verb} a tensor on the meta device: it has no values")
     if tensor.dtype not in dtypes.NAMES:
-        raise TypeError(f"cannot reduce dtype {tensor.dtype}")
+        raise TypeError(f"cannot {verb} dtype {tensor.dtype}")
+    if tensor.numel() and not tensor.untyped_storage().nbytes():
+        raise ValueError(f"cannot {verb} a tensor whose storage has been freed")
+
+
+def check_reducible(tensor: torch.Tensor, op: ReduceOp, codec: str | None = None) -> None:
+    check_tensor(tensor, "reduce")
     if tensor.dtype.is_complex:
         check_complex_op(op)
-    if tensor.numel() and not tensor.untyped_storage().nbytes():
-        raise ValueError("cannot reduce a tensor whose storage has been freed")
+    check_codec_takes(tensor.dtype, codec)
+
+
+def scattered_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
+    if not shape or shape[0] % size:
+        raise ValueError(
+            f"reduce_scatter splits dimension 0 among {size} ranks, which does not divide"
+            f" shape {tuple(shape)}: pad it"
+        )
+    return shape[0] // size, *shape[1:]
+
+
+def gathered_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
+    return (shape[0] * size, *shape[1:]) if shape else (size,)
 
 
 def check_complex_op(op: ReduceOp) -> None:
@@ -109,13 +132,18 @@ def check_fits_in_place(dtype: torch.dtype, op: ReduceOp) -> None:
         )
 
 
+def check_writable(tensor: torch.Tensor) -> None:
+    if not tensor.is_contiguous():
+        check_no_overlap(tensor.shape, tensor.stride(), tensor)
+
+
 def check_no_overlap(shape: Sequence[int], strides: Sequence[int], what: Any) -> None:
     """Refuses a view in which two indices are one element."""
     if _overlaps(shape, strides):
         raise ValueError(
-            f"cannot reduce in place: elements of this {type(what).__name__} share memory"
+            f"cannot write in place: elements of this {type(what).__name__} share memory"
             f" (shape {tuple(shape)}, strides {tuple(strides)}), as after expand()."
-            " Use accel.all_reduce, or copy it first"
+            " Copy it first"
         )
 
 

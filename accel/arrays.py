@@ -13,12 +13,10 @@ Array: TypeAlias = np.ndarray[Any, Any]
 def to_tensor(array: Array | np.generic) -> torch.Tensor:
     """The array's values: its own memory where torch can use that, and otherwise a copy."""
     if isinstance(array, np.ma.MaskedArray):
-        raise TypeError(
-            "cannot reduce a masked array: choose what masked values are, with filled()"
-        )
+        raise TypeError("cannot take a masked array: choose what masked values are, with filled()")
     dtype = array.dtype
     if dtype.kind not in "biufc" or dtype.type in (np.longdouble, np.clongdouble):
-        raise TypeError(f"cannot reduce NumPy dtype {dtype}")
+        raise TypeError(f"cannot take NumPy dtype {dtype}")
     native = np.dtype(f"{dtype.kind}{dtype.itemsize}")
     usable = np.require(array, native, ["C", "A", "W", "E"])
     # Flat and back again: NumPy calls an axis of length 1 contiguous whatever its stride.
@@ -36,7 +34,7 @@ def from_tensor(tensor: torch.Tensor, like: Array | np.generic) -> Array | np.ge
 def check_writable(array: Array) -> None:
     check_no_overlap(array.shape, array.strides, array)
     if not array.flags.writeable:
-        raise ValueError("cannot reduce a read-only array in place: use accel.all_reduce")
+        raise ValueError("cannot write to a read-only array: copy it first")
 
 
 def write_back(tensor: torch.Tensor, array: Array) -> None:

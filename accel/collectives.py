@@ -1,169 +1,164 @@
 """The public collectives."""
 
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
-import numpy as np
 import torch
-from torch.distributed import ProcessGroup
+from torch.compiler import is_dynamo_compiling
+from torch.distributed import ProcessGroup, Work
 
-from . import arguments, arrays, codecs, nesting, scalars
+from . import arrays, plans
 from .arguments import OpLike
 from .ops import ReduceOp
-from .reduction import Reduction
-from .refusal import Preparing
-from .routing import Explanation, Route, route_for, routes
+from .routing import route_for, routes
 from .torch_internals import default_group, untraced
 
 Data = TypeVar("Data")
-Writable = TypeVar("Writable", bound=torch.Tensor | arrays.Array)
+Dense = TypeVar("Dense", bound=torch.Tensor | arrays.Array)
+Group = ProcessGroup | None
 
 
+# fmt: off
+@overload
+def all_reduce(data: Data, op: OpLike = ..., group: Group = ..., *, codec: str | None = ...,
+               deterministic: bool | None = ..., async_op: Literal[False] = ...) -> Data: ...
+@overload
+def all_reduce(data: object, op: OpLike = ..., group: Group = ..., *, codec: str | None = ...,
+               deterministic: bool | None = ..., async_op: Literal[True]) -> Work: ...
+# fmt: on
 def all_reduce(
-    data: Data,
+    data: object,
     op: OpLike = ReduceOp.SUM,
-    group: ProcessGroup | None = None,
+    group: Group = None,
     *,
     codec: str | None = None,
     deterministic: bool | None = None,
-) -> Data:
+    async_op: bool = False,
+) -> Any:
     """Combines `data` across the ranks of `group` and returns the result. `data` is untouched.
 
-    `data` is a tensor, a NumPy array, a Python number, or lists and tuples of them; the result has
-    the same type and shape. The MEAN of integers is float64. Gradients flow through SUM and MEAN.
-    `deterministic` asks for the numeric promise, which the CPU keeps in any case: with it, an
-    accelerator gives the CPU's bits. `codec` is "fp", which keeps the promise too, or one that
-    loses precision to send fewer bytes: "int8", "int6" or "int4".
+    `data` is a tensor, a NumPy array, a Python number, or lists, tuples and dicts of them; the
+    result has the same type and shape. The MEAN of integers is float64. Gradients flow through SUM
+    and MEAN. `deterministic` asks for the numeric promise, which the CPU keeps in any case: with
+    it, an accelerator gives the CPU's bits. `codec` is "fp", which keeps the promise too, or one
+    that loses precision to send fewer bytes: "int8", "int6" or "int4". With `async_op`, this and
+    the other collectives return a `Work` whose future holds the result.
     """
-    route = routes.get(id(default_group() if group is None else group)) or route_for(group)
-    result: Any = route.shortcut(data, op, deterministic, False) if codec is None else None
-    if result is None:
-        result = untraced(_all_reduce)(route, data, op, codec, deterministic)
-    return result  # type: ignore[no-any-return]
+    if is_dynamo_compiling():
+        from . import traced
+
+        if async_op is False and traced.takes(data, op, group, codec, deterministic):
+            return traced.all_reduce(data, op, group, codec, deterministic)
+    elif codec is None and async_op is False:
+        route = routes.get(id(default_group() if group is None else group)) or route_for(group)
+        if (result := route.shortcut(data, op, deterministic, False)) is not None:
+            return result
+    return untraced(_perform)(plans.all_reduce, group, data, async_op, op, codec, deterministic)
 
 
+# fmt: off
+@overload
+def all_reduce_(tensor: Dense, op: OpLike = ..., group: Group = ..., *, codec: str | None = ...,
+                deterministic: bool | None = ..., async_op: Literal[False] = ...) -> Dense: ...
+@overload
+def all_reduce_(tensor: Dense, op: OpLike = ..., group: Group = ..., *, codec: str | None = ...,
+                deterministic: bool | None = ..., async_op: Literal[True]) -> Work: ...
+# fmt: on
 def all_reduce_(
-    tensor: Writable,
+    tensor: object,
     op: OpLike = ReduceOp.SUM,
-    group: ProcessGroup | None = None,
+    group: Group = None,
     *,
     codec: str | None = None,
     deterministic: bool | None = None,
-) -> Writable:
+    async_op: bool = False,
+) -> Any:
     """`all_reduce` in place, on a tensor or a NumPy array, which is returned.
 
     Autograd does not track it, but sees that the tensor has changed.
     """
-    route = routes.get(id(default_group() if group is None else group)) or route_for(group)
-    if codec is not None or route.shortcut(tensor, op, deterministic, True) is None:
-        untraced(_all_reduce_in_place)(route, tensor, op, codec, deterministic)
-    return tensor
+    if codec is None and async_op is False:
+        route = routes.get(id(default_group() if group is None else group)) or route_for(group)
+        if route.shortcut(tensor, op, deterministic, True) is not None:
+            return tensor
+    return untraced(_perform)(plans.all_reduce_, group, tensor, async_op, op, codec, deterministic)
 
 
-def explain(
-    data: object,
-    group: ProcessGroup | None = None,
-    *,
+# fmt: off
+@overload
+def reduce_scatter(tensor: Dense, op: OpLike = ..., group: Group = ..., *,
+                   deterministic: bool | None = ..., async_op: Literal[False] = ...) -> Dense: ...
+@overload
+def reduce_scatter(tensor: Dense, op: OpLike = ..., group: Group = ..., *,
+                   deterministic: bool | None = ..., async_op: Literal[True]) -> Work: ...
+# fmt: on
+def reduce_scatter(
+    tensor: object,
     op: OpLike = ReduceOp.SUM,
-    codec: str | None = None,
+    group: Group = None,
+    *,
     deterministic: bool | None = None,
-) -> Explanation:
-    """Which reducer `all_reduce` would use for a tensor, array or number, and why not a better one.
+    async_op: bool = False,
+) -> Any:
+    """This rank's slice, along dimension 0, of what `all_reduce` would give.
 
-    Like any first use of a group that accel did not make, the first is collective.
+    The group's size must divide that dimension. Gradients flow through SUM and MEAN.
     """
-    route = route_for(group)
-    with route.lock:
-        reduction = _reduction(route, op, codec, deterministic)
-        if isinstance(data, list | tuple):
-            raise TypeError("explain takes one tensor, array or number at a time")
-        operand = _operand(data, reduction)
-        return reduction.explain(operand if isinstance(operand, torch.Tensor) else [operand])
+    if is_dynamo_compiling() and async_op is False and isinstance(tensor, torch.Tensor):
+        from . import traced
+
+        if traced.takes(tensor, op, group, None, deterministic):
+            return traced.reduce_scatter(tensor, op, group, deterministic)
+    return untraced(_perform)(plans.reduce_scatter, group, tensor, async_op, op, deterministic)
 
 
-def _all_reduce(
-    route: Route, data: Data, op: OpLike, codec: str | None, deterministic: bool | None
-) -> Data:
-    with route.lock:
-        with Preparing(route, data):
-            reduction = _reduction(route, op, codec, deterministic)
-            operands = [_operand(leaf, reduction) for leaf in nesting.leaves(data)]
-        return _reduce_leaves(reduction, data, operands)
+@overload
+def all_gather(tensor: Dense, group: Group = ..., *, async_op: Literal[False] = ...) -> Dense: ...
+@overload
+def all_gather(tensor: Dense, group: Group = ..., *, async_op: Literal[True]) -> Work: ...
+def all_gather(tensor: object, group: Group = None, *, async_op: bool = False) -> Any:
+    """Every rank's tensor, in the order of the ranks, concatenated along dimension 0.
+
+    Tensors with no dimension are stacked. Gradients flow through it.
+    """
+    if is_dynamo_compiling() and async_op is False and isinstance(tensor, torch.Tensor):
+        from . import traced
+
+        if traced.takes(tensor, ReduceOp.SUM, group, None, None):
+            return traced.all_gather(tensor, group)
+    return untraced(_perform)(plans.all_gather, group, tensor, async_op)
 
 
-def _all_reduce_in_place(
-    route: Route, data: object, op: OpLike, codec: str | None, deterministic: bool | None
-) -> None:
-    with route.lock:
-        with Preparing(route, data):
-            reduction = _reduction(route, op, codec, deterministic)
-            target = _target(data, reduction)
-        reduction.in_place(target)
-    if isinstance(data, np.ndarray):
-        arrays.write_back(target, data)
+# fmt: off
+@overload
+def broadcast_(tensor: Dense, *, group_src: int = ..., group: Group = ...,
+               async_op: Literal[False] = ...) -> Dense: ...
+@overload
+def broadcast_(tensor: Dense, *, group_src: int = ..., group: Group = ...,
+               async_op: Literal[True]) -> Work: ...
+# fmt: on
+def broadcast_(
+    tensor: object, *, group_src: int = 0, group: Group = None, async_op: bool = False
+) -> Any:
+    """Overwrites `tensor` with that of rank `group_src` of the group, and returns it.
+
+    Autograd does not track it, but sees that the tensor has changed.
+    """
+    return untraced(_perform)(plans.broadcast_, group, tensor, async_op, group_src)
 
 
-def _reduction(
-    route: Route, op: OpLike, codec: str | None, deterministic: bool | None
-) -> Reduction:
-    op, deterministic = arguments.parse_op(op), arguments.check_deterministic(deterministic)
-    codec = arguments.parse_codec(codec, op, deterministic)
-    return Reduction(route, op, deterministic or codec == codecs.LOSSLESS, codec)
+@overload
+def barrier(group: Group = ..., *, async_op: Literal[False] = ...) -> None: ...
+@overload
+def barrier(group: Group = ..., *, async_op: Literal[True]) -> Work: ...
+def barrier(group: Group = None, *, async_op: bool = False) -> Any:
+    """Returns once every rank has called it, and has finished the work on its current stream.
+
+    The ranks meet on the CPU, so on every platform an absent one is named.
+    """
+    return untraced(_perform)(plans.barrier, group, (), async_op)
 
 
-def _operand(leaf: object, reduction: Reduction) -> torch.Tensor | scalars.Number:
-    # First, because np.float64 is a float: one rank's np.mean() must meet another's 0.
-    if isinstance(leaf, int | float | complex):
-        scalars.check(leaf, reduction.op)
-        return leaf
-    if isinstance(leaf, np.ndarray | np.generic):
-        leaf = arrays.to_tensor(leaf)
-    if not isinstance(leaf, torch.Tensor):
-        raise TypeError(
-            f"cannot reduce a {type(leaf).__name__}: pass tensors, NumPy arrays, Python numbers,"
-            " or lists and tuples of them"
-        )
-    arguments.check_tensor(leaf, reduction.op)
-    arguments.check_codec_takes(leaf.dtype, reduction.codec)
-    return leaf
-
-
-def _target(data: object, reduction: Reduction) -> torch.Tensor:
-    if isinstance(data, np.ndarray):
-        arrays.check_writable(data)
-        tensor = arrays.to_tensor(data)
-    elif isinstance(data, torch.Tensor):
-        tensor = data
-    else:
-        raise TypeError(
-            f"all_reduce_ needs a tensor or a NumPy array, not {type(data).__name__}:"
-            " use accel.all_reduce"
-        )
-    arguments.check_tensor(tensor, reduction.op)
-    arguments.check_codec_takes(tensor.dtype, reduction.codec)
-    arguments.check_fits_in_place(tensor.dtype, reduction.op)
-    if not tensor.is_contiguous():
-        arguments.check_no_overlap(tensor.shape, tensor.stride(), data)
-    return tensor
-
-
-def _reduce_leaves(
-    reduction: Reduction, data: Data, operands: list[torch.Tensor | scalars.Number]
-) -> Data:
-    """One call for all the numbers, then one per tensor."""
-    kinds = "".join("t" if isinstance(operand, torch.Tensor) else "n" for operand in operands)
-    parts = (reduction._replace(layout=digest) for digest in nesting.digests(data, kinds))
-    numbers = [operand for operand in operands if not isinstance(operand, torch.Tensor)]
-    # An empty list is a call too, which the peers must have made.
-    reduced_numbers = iter(next(parts).of_numbers(numbers) if numbers or not operands else ())
-
-    results: list[object] = []
-    for leaf, operand in zip(nesting.leaves(data), operands, strict=True):
-        if not isinstance(operand, torch.Tensor):
-            number = next(reduced_numbers)
-            results.append(np.asarray(number)[()] if isinstance(leaf, np.generic) else number)
-        elif isinstance(leaf, torch.Tensor):
-            results.append(next(parts).of_tensor(operand))
-        else:
-            results.append(arrays.from_tensor(next(parts).of_tensor(operand), like=leaf))
-    rebuilt: Data = nesting.rebuild(data, iter(results))
-    return rebuilt
+def _perform(
+    planner: plans.Planner, group: Group, data: object, async_op: bool, *options: object
+) -> Any:
+    return plans.perform(planner, route_for(group), data, async_op, *options)

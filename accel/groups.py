@@ -36,8 +36,9 @@ def stateless_group(
     check_whole_number("world_size", world_size, 1)
     check_whole_number("rank", rank, 0, world_size - 1)
     limit = parse_timeout(timeout)
+    name = None if backend is None else str(backend).lower()
     platform = registry.find_platform(
-        lambda platform: backend is None or str(backend).lower() == platform.dist_backend,
+        lambda found: name in (None, found.dist_backend) or name == found.select_backend(),
         f"backend {backend!r}",
     )
 
@@ -47,10 +48,8 @@ def stateless_group(
         _check_peers(platform, store, Members(rank, world_size, None), limit)
         variables = world.loopback_variables(platform) if network.is_loopback(host) else {}
         with network.confined(variables):
-            inner = platform.create_backend(store, rank, world_size, limit)
-        group = torch_internals.assemble_group(
-            store, inner, platform.dist_backend, platform.device_type
-        )
+            group = _create(platform, name, store, Members(rank, world_size, None), limit)
+        torch_internals.name_group(group)
         # An accelerator's reducers wait for the first call, which shows the device that is meant.
         if platform.is_cpu():
             routing.route_for(group).reducers(torch.device("cpu"))
@@ -63,7 +62,7 @@ def stateless_group(
 
 
 def destroy_group(group: ProcessGroup) -> None:
-    """Frees a group and what accel holds for it. Only work on a device may wait for other ranks.
+    """Frees a group and what accel holds for it, as `shutdown` does the world.
 
     Destroying a group twice, or on a process that is not in it, does nothing.
     """
@@ -76,6 +75,19 @@ def destroy_group(group: ProcessGroup) -> None:
     _servers.pop(group, None)
     if torch_internals.is_in_world(group):
         dist.destroy_process_group(group)
+
+
+def _create(
+    platform: Platform, name: str | None, store: dist.Store, members: Members, limit: timedelta
+) -> ProcessGroup:
+    name, place = name or platform.select_backend(), (store, members.rank, members.size, limit)
+    if name == platform.dist_backend:
+        backend = platform.create_backend(*place)
+    else:
+        backend = torch_internals.create_registered_backend(name, *place)
+    if isinstance(backend, ProcessGroup):
+        return backend
+    return torch_internals.assemble_group(store, backend, name, platform.device_type)
 
 
 def _check_peers(platform: Platform, store: dist.Store, members: Members, limit: timedelta) -> None:

@@ -1,4 +1,4 @@
-"""The reduction operators."""
+"""The collectives, and the reduction operators."""
 
 import enum
 
@@ -13,3 +13,17 @@ class ReduceOp(enum.Enum):
 
     # Enum's own hash is written in Python, and ops are looked up on every call.
     __hash__ = object.__hash__
+
+
+class Collective(enum.IntEnum):
+    ALL_REDUCE = 0
+    REDUCE_SCATTER = 1
+    ALL_GATHER = 2
+    BROADCAST = 3
+    # Ranks compare these two like the others. Reducers serve them as an all_reduce.
+    REDUCE = 4
+    BARRIER = 5
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()

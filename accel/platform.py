@@ -29,7 +29,7 @@ class Platform(abc.ABC):
     name: ClassVar[str]
     #: torch's name for the devices, as in `torch.device(device_type)`.
     device_type: ClassVar[str]
-    #: The backend to give to `torch.distributed.init_process_group`.
+    #: The vendor's library, by the name that `torch.distributed.init_process_group` takes.
     dist_backend: ClassVar[str]
     #: The dtypes, by name, that the backend reduces with SUM, MAX and MIN. accel does the rest.
     library_dtypes: ClassVar[Collection[str]] = ("float32",)
@@ -92,6 +92,10 @@ class Platform(abc.ABC):
         from . import accelerator
 
         return accelerator.reducers(self, group)
+
+    def select_backend(self) -> str:
+        """What `accel.select_backend` returns: `dist_backend`, unless there is a better one."""
+        return self.dist_backend
 
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         """A new torch.distributed backend object, for a stateless group."""

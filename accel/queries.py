@@ -7,8 +7,11 @@ from .errors import PlatformError
 
 
 def select_backend() -> str:
-    """The current platform's backend, for `torch.distributed.init_process_group`."""
-    return registry.current_platform().dist_backend
+    """The current platform's backend, for `torch.distributed.init_process_group`.
+
+    On the CPU that is "accel", which this registers with torch.
+    """
+    return registry.current_platform().select_backend()
 
 
 def is_torch_cuda_available() -> bool:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from .ops import Collective
 
 if TYPE_CHECKING:
     import torch
@@ -14,13 +16,17 @@ if TYPE_CHECKING:
 
 Shortcut: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
 
+#: By Collective, the method of a reducer that serves it.
+METHODS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast")
+
 
 class Call(NamedTuple):
-    """One reduction, in the form that reducers serve.
+    """One collective, in the form that reducers serve.
 
     `op` and `dtype` are those of the arithmetic: complex values arrive as pairs of reals, bool as
-    uint8, and an integer MEAN as an int64 SUM. Every field is the same on all ranks of a correct
-    program, so a reducer may decline on any of them.
+    uint8, and an integer MEAN as an int64 SUM. What is only moved arrives as uint8. `numel` is the
+    source's. Every field is the same on all ranks of a correct program, so a reducer may decline on
+    any of them.
     """
 
     op: ReduceOp
@@ -31,6 +37,14 @@ class Call(NamedTuple):
     signature: Signature
     #: What the call names: "fp", which comes with `deterministic`, or a lossy codec.
     codec: str | None = None
+    collective: Collective = Collective.ALL_REDUCE
+    #: Whether the tensor holds several of the user's, whose values a codec must not mix.
+    is_packed: bool = False
+
+    @property
+    def root(self) -> int:
+        """The rank that a broadcast is from."""
+        return self.signature.root
 
     @property
     def is_lossy(self) -> bool:
@@ -41,6 +55,9 @@ class Reducer(abc.ABC):
     """One way to reduce, on one group. The first reducer that does not decline a call runs it."""
 
     name: str
+
+    #: The methods that it has. It is not offered other collectives.
+    collectives: Collection[str] = ("all_reduce",)
 
     #: For a platform's first reducer. `shortcut(data, op, deterministic, in_place)` checks and runs
     #: a common call from the user's raw arguments, or returns None having done nothing. It is
@@ -65,6 +82,21 @@ class Reducer(abc.ABC):
     @abc.abstractmethod
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         """Reduces flat, contiguous `source` into `out`: the same tensor, or a disjoint one."""
+
+    def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        """`source` has a part the size of `out` for each rank. `out` may be this rank's."""
+        raise NotImplementedError
+
+    def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        """`out` has a part the size of `source` for each rank. `source` may be this rank's."""
+        raise NotImplementedError
+
+    def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        """From `call.root`, in place: `out` is `source`."""
+        raise NotImplementedError
+
+    def run(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        getattr(self, METHODS[call.collective])(call, source, out)
 
     def close(self) -> None:  # noqa: B027 - most reducers hold nothing
         """Frees what the reducer holds, without waiting for other ranks."""

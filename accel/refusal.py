@@ -18,11 +18,11 @@ class Preparing:
 
     Otherwise the peers would wait for this rank, and then pair their call with its next one. A
     vendor's library sends nothing for an empty call, so there they are told only if calls are
-    checked.
+    checked. For a call that is asynchronous, so is the telling.
     """
 
-    def __init__(self, route: Route, data: object) -> None:
-        self._route, self._data = route, data
+    def __init__(self, route: Route, data: object, async_op: object = False) -> None:
+        self._route, self._data, self._async_op = route, data, async_op
 
     def __enter__(self) -> None:
         pass
@@ -30,6 +30,10 @@ class Preparing:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception) or (device := self._where_peers_wait()) is None:
             return
+        later = self._async_op is True and device == _CPU
+        (self._route.submit if later else self._route.run)(lambda: self._refuse(device))
+
+    def _refuse(self, device: torch.device) -> None:
         # This rank's own error is the more useful one, and a lost peer is reported again.
         with contextlib.suppress(AccelError):
             announce(REFUSAL, self._route.reducers(device))

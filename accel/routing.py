@@ -1,11 +1,12 @@
 """Each group's reducers: finding them, choosing among them, and closing them."""
 
+import atexit
 import contextlib
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,41 +14,33 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from . import forks, registry, torch_internals
-from .errors import AccelError, PlatformError
+from .errors import AccelError, PeerLostError, PlatformError
 from .launcher import launch_info
 from .ops import ReduceOp
 from .platform import Platform
-from .reducer import Call, Reducer, Shortcut
+from .reducer import METHODS, Call, Reducer, Shortcut
+from .side_stream import SideStream
 from .signature import Signature
+from .turns import Job, Task, Turns
 
 NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """The reducer that runs a call, and why each better one declined."""
-
-    reducer: str
-    declined: dict[str, str]
-    codec: str | None = None
-
-    def __str__(self) -> str:
-        reasons = [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
-        codec = f", with codec {self.codec}" if self.codec else ""
-        return "\n".join([f"all_reduce runs on {self.reducer}{codec}", *reasons])
 
 
 class _Local(Reducer):
     """For a single process with no group."""
 
     name = "local"
+    collectives = METHODS
 
     def concerns(self, call: Call) -> bool:
         return True
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         if out is not source:
-            out.copy_(source)
+            with torch.inference_mode():
+                out.copy_(source)
+
+    reduce_scatter = all_gather = broadcast = all_reduce
 
 
 def _no_shortcut(data: object, op: object, deterministic: object, in_place: bool) -> None:
@@ -66,7 +59,7 @@ def choose(call: Call, reducers: Sequence[Reducer]) -> tuple[Reducer, dict[str, 
     """The first that accepts `call`, and why each before it declined."""
     declined: dict[str, str] = {}
     for reducer in reducers:
-        if not reducer.concerns(call):
+        if METHODS[call.collective] not in reducer.collectives or not reducer.concerns(call):
             continue
         reason = reducer.declines(call)
         if reason is None:
@@ -87,8 +80,9 @@ class Route:
 
     def __init__(self, group: ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        #: Held around all but the shortcut, so that threads take turns.
-        self.lock = threading.RLock()
+        #: Taken for all but the shortcut.
+        self.turns = Turns(self._update_shortcut, self._note_interrupt)
+        #: Off while it would overtake an asynchronous call, and after a failure.
         self.shortcut: Shortcut = _no_shortcut
         #: The device, other than the CPU, that the group has been used with.
         self.accelerator: torch.device | None = None
@@ -101,15 +95,40 @@ class Route:
         self._by_platform: dict[str, Sequence[Reducer]] = {}
         self._closed: str | None = None
         self._failure: AccelError | None = None
+        self._side: SideStream | None = None
+        self._best_shortcut: Shortcut = _no_shortcut
+        self._shortcut_lock = threading.RLock()
 
     @property
     def group(self) -> ProcessGroup | None:
         return None if self._group is None else self._group()
 
+    def run(self, job: Job) -> Any:
+        """Runs a call now, after all that came before it."""
+        with self.turns:
+            if self._side is not None and self._side.last is not None:
+                self._side.join(self._side.last)
+            return job()
+
+    def submit(self, job: Job) -> Task:
+        """Runs a call on CPU data in the background, after all that came before it."""
+        group = self.group
+        if self._closed or self.size == 1:
+            with self.turns:  # there is nobody to wait for, and no thread should be left behind
+                return self.turns.submit(job)
+        # The group is what keeps this route open, and the user may drop it.
+        return self.turns.submit(lambda: (job(), group)[0])
+
+    def side_stream(self, device: torch.device) -> SideStream:
+        if self._side is None or self._side.device != device:
+            self._side = SideStream(device, self._update_shortcut)
+        return self._side
+
     def fail(self, error: AccelError) -> bool:
         """From any thread: makes every later call raise `error`. False if one already does."""
         is_first = self._failure is None
-        self._failure, self.shortcut = self._failure or error, _no_shortcut
+        self._failure = self._failure or error
+        self._update_shortcut()
         return is_first
 
     def check_failure(self) -> None:
@@ -120,13 +139,16 @@ class Route:
 
     def reducers(self, device: torch.device) -> Sequence[Reducer]:
         """The first call for a device type is collective."""
-        if self._closed:
-            raise AccelError(self._closed)
-        self.check_failure()
+        self._check_usable()
         found = self._by_device_type.get(device.type)
         if found is None:
             found = self._by_device_type[device.type] = self._set_up(device)
         return found
+
+    def cpu_reducers(self) -> Sequence[Reducer]:
+        """The CPU platform's, even if a plugin takes CPU tensors. The first call is collective."""
+        self._check_usable()
+        return [_Local()] if self.group is None else self.reducers_of(registry.get_platform("cpu"))
 
     def reducers_of(self, platform: Platform) -> Sequence[Reducer]:
         """For one platform's reducers to build on another's. The first call is collective."""
@@ -134,6 +156,21 @@ class Route:
             assert self.group is not None
             self._by_platform[platform.name] = platform.reducers(self.group)
         return self._by_platform[platform.name]
+
+    def _check_usable(self) -> None:
+        if self._closed:
+            raise AccelError(self._closed)
+        self.check_failure()
+
+    def _update_shortcut(self) -> None:
+        with self._shortcut_lock:
+            is_clear = self.turns.is_idle() and not (self._side and self._side.last)
+            self.shortcut = self._best_shortcut if is_clear and not self._failure else _no_shortcut
+
+    def _note_interrupt(self) -> None:
+        what = "broke off a collective, by Ctrl-C or another exception"
+        message = f"rank {self.rank} {what}; this group can no longer be used"
+        self.fail(PeerLostError(message, [self.rank]))
 
     def _set_up(self, device: torch.device) -> Sequence[Reducer]:
         if self.group is None:
@@ -146,30 +183,50 @@ class Route:
             self.accelerator = device
         first = next((reducer for reducer in reducers if not reducer.leaves_plain_calls), None)
         if first is not None and first.shortcut:
-            self.shortcut = _either(first.shortcut, self.shortcut)
+            self._best_shortcut = _either(first.shortcut, self._best_shortcut)
+            self._update_shortcut()
         return reducers
 
     def release(self) -> None:
-        """Frees the reducers. A later call sets new ones up."""
-        self.shortcut = _no_shortcut
+        """Frees the reducers, after the asynchronous calls. A later call sets new ones up."""
+        self.turns.finish()
+        self._free()
+        self.turns.stop()
+
+    def close(self) -> None:
+        try:
+            self.turns.finish()
+        finally:
+            self.abort()
+
+    def abort(self) -> None:
+        """As `close`, but asynchronous calls that are under way fail."""
+        self._closed = self._closed or "this group was destroyed"
+        self._free()
+        while self.on_destroy:
+            self.on_destroy.pop()()
+        self.turns.stop()
+
+    def disown(self) -> None:
+        """A forked child, such as a DataLoader's worker, must not pass for its parent's rank."""
+        self.renew_locks()
+        self._closed = "this process was forked from a rank, and cannot use that rank's group"
+        self.on_destroy.clear()
+        self._free()
+
+    def renew_locks(self) -> None:
+        """After a fork: the threads that held them are gone."""
+        self._shortcut_lock = threading.RLock()
+        self.turns = Turns(self._update_shortcut, self._note_interrupt)
+
+    def _free(self) -> None:
+        self._best_shortcut = _no_shortcut
+        self._update_shortcut()
         self._by_device_type.clear()
         self.polls.clear()
         while self._by_platform:
             for reducer in self._by_platform.popitem()[1]:
                 reducer.close()
-
-    def close(self) -> None:
-        self._closed = self._closed or "this group was destroyed"
-        self.release()
-        while self.on_destroy:
-            self.on_destroy.pop()()
-
-    def disown(self) -> None:
-        """A forked child, such as a DataLoader's worker, must not pass for its parent's rank."""
-        self.lock = threading.RLock()
-        self._closed = "this process was forked from a rank, and cannot use that rank's group"
-        self.on_destroy.clear()
-        self.release()
 
 
 #: By id of the group. A weak dictionary would cost a tenth of a small all_reduce.
@@ -220,10 +277,20 @@ def release_world() -> None:
             route.release()
 
 
+@atexit.register
+def end_asynchronous_calls() -> None:
+    """At exit. Peers may count on them, unless this rank is failing, which they should hear now."""
+    for route in list(routes.values()):
+        if hasattr(sys, "last_value") and not route.turns.is_idle():
+            route.abort()
+        route.turns.finish()
+        route.turns.stop()
+
+
 def _disown_after_fork() -> None:
     global _routes_lock
     _routes_lock = threading.RLock()
-    _ALONE.lock = threading.RLock()
+    _ALONE.renew_locks()
     for route in list(routes.values()):
         route.disown()
 

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -41,6 +42,9 @@ class _State:
 
 _state: _State | None = None
 
+#: Set around a call that has a timeout of its own.
+call_timeout: ContextVar[timedelta | None] = ContextVar("call_timeout", default=None)
+
 
 def init(timeout: float | timedelta | None = None) -> Context:
     """Joins the job that the launcher describes, or a job of one if there is none.
@@ -69,7 +73,8 @@ def init(timeout: float | timedelta | None = None) -> Context:
 def shutdown() -> None:
     """Frees what accel holds for the world and its subgroups. Stateless groups are left alone.
 
-    Destroys the world if `init` made it. Only work on a device may wait for other ranks then.
+    Destroys the world if `init` made it. Only unfinished asynchronous calls, and work on a device,
+    may wait for other ranks then.
     """
     if _state is not None and _state.owns_world:
         dist.destroy_process_group()
@@ -79,6 +84,8 @@ def shutdown() -> None:
 
 def timeout_seconds(backend: Any) -> float:
     """How long a rank waits on `backend`'s group: its own timeout, or init's if it set none."""
+    if (limit := call_timeout.get()) is not None:
+        return limit.total_seconds()
     timeout, is_default = torch_internals.timeout_of(backend)
     if is_default and _state is not None and _state.timeout is not None:
         timeout = _state.timeout
@@ -134,7 +141,7 @@ def _set_device(platform: Platform, local_rank: int) -> torch.device:
 
 def _set_up_reducers(state: _State, route: routing.Route) -> None:
     """Now, while all ranks are here: later, explain() works on one rank alone."""
-    with route.lock:
+    with route.turns:
         route.reducers(state.context.device)
         # Between hosts gloo may need settings that a job with no CPU data should not have to make.
         if state.one_host or _world_serves_cpu():
@@ -147,6 +154,7 @@ def _world_serves_cpu() -> bool:
 
 @atexit.register
 def _shut_down_at_exit() -> None:
+    routing.end_asynchronous_calls()
     if _state is None or _state.pid != os.getpid():
         return
     # Ending a vendor's communicator may wait for the other ranks. If this one is failing, they

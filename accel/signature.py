@@ -7,7 +7,7 @@ from typing import NamedTuple
 from . import codecs, dtypes
 from .errors import CollectiveMismatchError
 from .members import Members
-from .ops import ReduceOp
+from .ops import Collective, ReduceOp
 
 NUMBERS = "Python numbers"
 _REFUSED = "refused"
@@ -15,6 +15,7 @@ _REFUSED = "refused"
 _CODECS = (None, *codecs.NAMES)
 _OPS = tuple(ReduceOp)
 _KINDS = (_REFUSED, NUMBERS, dtypes.SATURATING_E4M3, *dtypes.PLAIN_NAMES.values())
+_ROOTS = {Collective.BROADCAST: "from", Collective.REDUCE: "to"}
 
 
 class Place(enum.IntEnum):
@@ -30,34 +31,46 @@ class Signature(NamedTuple):
     #: A dtype's name, or NUMBERS.
     kind: str
     numel: int
-    #: For part of a list or tuple, a 32-bit digest of the whole and of its place in it.
+    #: For part of a list, tuple or dict, a 32-bit digest of the whole and of its place in it.
     layout: int = 0
-    place: Place = Place.HOST
+    #: The rank that a broadcast is from, or a reduce is to. These have no layout.
+    root: int = 0
+    collective: Collective = Collective.ALL_REDUCE
     codec: str | None = None
+    place: Place = Place.HOST
 
     def pack(self) -> tuple[int, int]:
         """Two integers below 2**63."""
         what = _OPS.index(self.op) | _KINDS.index(self.kind) << 8
-        how = self.place | _CODECS.index(self.codec) << 2
-        return what | self.layout << 16 | how << 48, self.numel
+        how = self.place | _CODECS.index(self.codec) << 2 | self.collective << 5
+        return what | (self.layout or self.root) << 16 | how << 48, self.numel
 
     @classmethod
     def unpack(cls, what: int, numel: int) -> "Signature":
         op, kind = _OPS[what & 0xFF], _KINDS[what >> 8 & 0xFF]
-        return cls(
-            op, kind, numel, what >> 16 & 0xFFFFFFFF, Place(what >> 48 & 3), _CODECS[what >> 50]
-        )
+        detail, how = what >> 16 & 0xFFFFFFFF, what >> 48
+        collective, codec = Collective(how >> 5), _CODECS[how >> 2 & 7]
+        layout, root = (0, detail) if collective in _ROOTS else (detail, 0)
+        return cls(op, kind, numel, layout, root, collective, codec, Place(how & 3))
 
     def __str__(self) -> str:
         if self.kind == _REFUSED:
-            return "all_reduce with a bad argument, or no memory for it; see the error raised there"
+            return "a call with a bad argument, or no memory for it; see the error raised there"
+        name = self.collective.label
+        if self.collective is Collective.BARRIER:
+            return name
+        if self.collective not in (Collective.ALL_GATHER, Collective.BROADCAST):
+            name += f" {self.op.name}"
+        if self.collective in _ROOTS:
+            name += f" {_ROOTS[self.collective]} rank {self.root}"
         elements = f"{self.numel} element{'' if self.numel == 1 else 's'}"
-        within = f", as part {self.layout:08x} of a list or tuple" if self.layout else ""
+        within = f", as part {self.layout:08x} of a list, tuple or dict" if self.layout else ""
         where = ("", ", on the device", ", on the device, deterministic")[self.place]
         codec = f", with codec {self.codec}" if self.codec else ""
-        return f"all_reduce {self.op.name} of {self.kind}, {elements}{within}{codec}{where}"
+        return f"{name} of {self.kind}, {elements}{within}{codec}{where}"
 
 
+BARRIER = Signature(ReduceOp.SUM, NUMBERS, 0, collective=Collective.BARRIER)
 #: Sent by a rank whose own arguments are bad, so that its peers do not wait for it.
 REFUSAL = Signature(ReduceOp.SUM, _REFUSED, 0)
 

@@ -1,6 +1,8 @@
 """Every use of a private torch API."""
 
+import contextlib
 import functools
+import itertools
 import sys
 import weakref
 from collections.abc import Callable
@@ -18,6 +20,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _untraced: dict[object, object] = {}
 # Of the groups that accel has assembled. Older torch cannot be asked.
 _stores: "weakref.WeakKeyDictionary[ProcessGroup, dist.Store]" = weakref.WeakKeyDictionary()
+_named: "weakref.WeakValueDictionary[str, ProcessGroup]" = weakref.WeakValueDictionary()
+_group_numbers = itertools.count()
 
 #: Takes a tuple of tensors. The public `increment_version` costs twice as much.
 bump_versions = torch._C._increment_version
@@ -35,10 +39,28 @@ def untraced(function: Function) -> Function:
     return cast(Function, _untraced[function])
 
 
+def keep_in_order(operator: Any) -> None:
+    """Tells torch.compile to neither drop nor reorder the calls of a custom operator."""
+    from torch._higher_order_ops import effects
+
+    effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether the tensor's values live somewhere else, as DTensor's and vmap's do."""
     overrides = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return overrides or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def settled(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a functional collective, waited for and unwrapped. Any other tensor itself."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    is_pending = module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
+    return tensor.wait() if is_pending else tensor  # type: ignore[attr-defined]
+
+
+def premul_factor(op: Any) -> Any:
+    return op.__getstate__()[1]
 
 
 def gpu_properties() -> list[Any]:
@@ -52,6 +74,19 @@ def gpu_properties() -> list[Any]:
 
 def is_in_world(group: ProcessGroup) -> bool:
     return group in distributed_c10d._world.pg_map
+
+
+def name_group(group: ProcessGroup) -> None:
+    """For one outside torch's world, whose own table of names ends with the world."""
+    name = f"accel-{next(_group_numbers)}"
+    group._set_group_name(name)  # type: ignore[arg-type]
+    _named[name] = group
+
+
+def group_named(name: str) -> ProcessGroup | None:
+    with contextlib.suppress(RuntimeError):
+        return _named.get(name) or distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+    return None
 
 
 def global_ranks(group: ProcessGroup) -> list[int] | None:
@@ -125,13 +160,17 @@ def create_registered_backend(
 
 def assemble_group(store: dist.Store, backend: Any, name: str, device_type: str) -> ProcessGroup:
     """A ProcessGroup around `backend` that torch's world knows nothing of."""
-    kind = dist.Backend.backend_type_map.get(name, ProcessGroup.BackendType.CUSTOM)
     group = ProcessGroup(store, backend.rank(), backend.size())
+    attach_backend(group, backend, name, device_type)
+    _stores[group] = store
+    return group
+
+
+def attach_backend(group: ProcessGroup, backend: Any, name: str, device_type: str) -> None:
+    kind = dist.Backend.backend_type_map.get(name, ProcessGroup.BackendType.CUSTOM)
     group._set_default_backend(kind)
     for served in {device_type, *dist.Backend.backend_capability.get(name, ())}:
         group._register_backend(torch.device(served), kind, backend)
-    _stores[group] = store
-    return group
 
 
 def disassemble_group(group: ProcessGroup) -> None:
@@ -152,6 +191,18 @@ def all_reduce_options(op: Any) -> Any:
 def all_gather(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:
     options = _on_callers_stream(distributed_c10d.AllgatherOptions())  # type: ignore[attr-defined]
     _finish(backend._allgather_base(out, source, options))
+
+
+def reduce_scatter(backend: Any, out: torch.Tensor, source: torch.Tensor, op: Any) -> None:
+    options = _on_callers_stream(distributed_c10d.ReduceScatterOptions())
+    options.reduceOp = op
+    _finish(backend._reduce_scatter_base(out, source, options))
+
+
+def broadcast(backend: Any, tensor: torch.Tensor, root: int) -> None:
+    options = _on_callers_stream(distributed_c10d.BroadcastOptions())
+    options.rootRank = root
+    _finish(backend.broadcast([tensor], options))
 
 
 def all_to_all(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from . import network, registry, rendezvous, store_gather
+from . import network, registry, rendezvous, sockets, store_gather
 from .errors import AccelError, PlatformError
 from .launcher import LaunchInfo
 from .members import Members
@@ -30,7 +30,7 @@ def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.T
     store: dist.Store
     try:
         if size == 1:
-            store, backend = dist.HashStore(), platform.dist_backend
+            store, backend = dist.HashStore(), platform.select_backend()
         else:
             host, port = _master(launch)
             if not launch.serves_store:
@@ -39,10 +39,12 @@ def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.T
             prefix = f"accel/{launch.attempt}/{next(_generations) if launch.serves_store else 0}"
             store = rendezvous.join(host, port, rank, size, timeout, prefix)
             shared = _compare_devices(platform, store, Members(rank, size, None), timeout)
-            backend = (registry.get_platform("cpu") if shared else platform).dist_backend
+            backend = (
+                registry.get_platform("cpu").dist_backend if shared else platform.select_backend()
+            )
 
         variables = loopback_variables(platform) if one_host else {}
-        with network.confined(variables):
+        with network.confined(variables), sockets.recorded():
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=size, timeout=timeout
             )

@@ -47,6 +47,8 @@ def names():
         arguments = inspect.signature(function).parameters
         inspect.signature(getattr(torch.npu, name)).bind(*arguments)
     assert hasattr(torch.npu.device, "__exit__")
+    for method in vars(public["Stream"]):
+        assert method.startswith("_") or hasattr(torch.npu.Stream, method)
     for field in vars(public["get_device_properties"](0)):
         assert hasattr(torch_npu._C._NPUDeviceProperties, field)
 

@@ -145,7 +145,7 @@ def test_why_the_cpu_was_chosen(machine, build, prepare, reason, cure):
 
 def test_the_override_wins_over_a_gpu(three_gpus):
     three_gpus.set(ACCEL_PLATFORM="cpu")
-    assert (accel.select_backend(), accel.is_torch_cuda_available()) == ("gloo", True)
+    assert (accel.select_backend(), accel.is_torch_cuda_available()) == ("accel", True)
 
 
 def test_unlike_gpus_are_in_cudas_order(machine):

@@ -65,7 +65,7 @@ def test_importing_accel_and_detecting_the_platform_do_not_import_torch():
     program = """
 import sys, accel
 assert [name for name in sys.modules if name.startswith("accel")] == ["accel.forks", "accel"]
-accel.current_platform().get_device_name(), accel.launch_info(), accel.select_backend()
+accel.current_platform().get_device_name(), accel.launch_info()
 accel.is_torch_cuda_available(), accel.is_torch_npu_available(), accel.is_torch_equal_or_newer("2")
 print("torch" in sys.modules)
 """

@@ -1,4 +1,4 @@
-"""all_reduce over a vendor's library, with the meaning that it has on the CPU."""
+"""Collectives over a vendor's library, with the meaning that they have on the CPU."""
 
 from collections.abc import Callable, Sequence
 

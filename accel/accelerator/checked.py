@@ -11,7 +11,7 @@ class Checked(Reducer):
     """An empty reduction on the CPU carries the signature, and names a dead or absent rank too."""
 
     def __init__(self, reducer: Reducer, host: Reducer) -> None:
-        self.name = reducer.name
+        self.name, self.collectives = reducer.name, reducer.collectives
         self._reducer, self._host = reducer, host
 
     def concerns(self, call: Call) -> bool:
@@ -28,7 +28,9 @@ class Checked(Reducer):
             return announce(REFUSAL, [self._host])
         place = Place.DEVICE_DETERMINISTIC if call.deterministic else Place.DEVICE
         announce(call.signature._replace(place=place), [self._host])
-        self._reducer.all_reduce(call, source, out)
+        self._reducer.run(call, source, out)
+
+    reduce_scatter = all_gather = broadcast = all_reduce
 
     def close(self) -> None:
         self._reducer.close()

@@ -1,4 +1,4 @@
-"""The vendor's own all-reduce, and the little that it takes to make it mean what the CPU's does."""
+"""The vendor's own collectives, and the little that makes them mean what the CPU's do."""
 
 from typing import Any
 
@@ -6,14 +6,17 @@ import torch
 
 from .. import dtypes, numerics, torch_internals
 from ..arguments import COMMON_SPELLINGS, TORCH_OPS, is_integer_mean
-from ..ops import ReduceOp
-from ..reducer import Call, Reducer
+from ..ops import Collective, ReduceOp
+from ..reducer import METHODS, Call, Reducer
 from .terms import Terms
 
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_MOVEMENTS = (Collective.ALL_GATHER, Collective.BROADCAST)
 
 
 class LibraryReducer(Reducer):
+    collectives = METHODS
+
     def __init__(self, terms: Terms) -> None:
         platform, size = terms.platform, terms.route.size
         self.name = platform.dist_backend
@@ -37,7 +40,7 @@ class LibraryReducer(Reducer):
             self.shortcut = self._run_if_plain
 
     def declines(self, call: Call) -> str | None:
-        if self._obstacle or not call.numel:
+        if self._obstacle or not call.numel or call.collective in _MOVEMENTS:
             return self._obstacle
         if (call.dtype, call.op) not in self._carriers:
             return f"it has no exact {call.op.name} of {dtypes.PLAIN_NAMES[call.dtype]}"
@@ -50,6 +53,29 @@ class LibraryReducer(Reducer):
             # Inference mode lets this write to any tensor, as the CPU's reducers do.
             with torch.inference_mode():
                 self._reduce(source, call.op, self._carriers[call.dtype, call.op], out)
+
+    def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if not call.numel:
+            return
+        op, carrier = call.op, self._carriers[call.dtype, call.op]
+        with torch.inference_mode():
+            part = out if carrier is call.dtype else out.new_empty(out.numel(), dtype=carrier)
+            theirs = self._options[op].reduceOp
+            torch_internals.reduce_scatter(self._backend, part, _carry(source, op, carrier), theirs)
+            if op is ReduceOp.MEAN and self._divides:
+                part.div_(numerics.divisor(self._size, part))
+            if part is not out:
+                out.copy_(_restore(part, call.dtype))
+
+    def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if call.numel:
+            with torch.inference_mode():
+                torch_internals.all_gather(self._backend, out, source)
+
+    def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if call.numel:
+            with torch.inference_mode():
+                torch_internals.broadcast(self._backend, out, call.root)
 
     def _run_if_plain(
         self, data: Any, spelling: object, deterministic: object, in_place: bool
@@ -82,14 +108,7 @@ class LibraryReducer(Reducer):
                 out = source.clone() if out is None else out.copy_(source)
             return self._call_library(out, op)
 
-        wide = dtypes.accumulator(dtype)
-        result = source if dtype is wide else source.to(wide)
-        if carrier is wide:
-            self._call_library(result, op)
-        else:
-            keys, limits = _reorder(result.view(carrier)), torch.iinfo(carrier)
-            keys.masked_fill_(result.isnan(), limits.max if op is ReduceOp.MAX else limits.min)
-            result = _reorder(self._call_library(keys, op)).view(wide)
+        result = _restore(self._call_library(_carry(source, op, carrier), op), dtype)
         return result.to(dtype) if out is None else out.copy_(result)
 
     def _call_library(self, tensor: torch.Tensor, op: ReduceOp) -> torch.Tensor:
@@ -126,6 +145,23 @@ def _carrier(dtype: torch.dtype, op: ReduceOp) -> torch.dtype:
         return dtype if dtype is torch.bfloat16 else wide
     # Libraries drop NaN from a maximum of floats, so they compare integers.
     return dtypes.SIGNED_OF_SIZE[wide.itemsize]
+
+
+def _carry(values: torch.Tensor, op: ReduceOp, carrier: torch.dtype) -> torch.Tensor:
+    """`values` in the carrier's dtype: a new tensor, unless that is their own."""
+    if carrier is values.dtype:
+        return values
+    wide = values.to(dtypes.accumulator(values.dtype))
+    if carrier is wide.dtype:
+        return wide
+    keys, limits = _reorder(wide.view(carrier)), torch.iinfo(carrier)
+    return keys.masked_fill_(wide.isnan(), limits.max if op is ReduceOp.MAX else limits.min)
+
+
+def _restore(carried: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Undoes `_carry` for floats, but for the rounding to `dtype`."""
+    is_keys = not carried.is_floating_point()
+    return _reorder(carried).view(dtypes.accumulator(dtype)) if is_keys else carried
 
 
 def _reorder(bits: torch.Tensor) -> torch.Tensor:

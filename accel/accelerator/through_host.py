@@ -2,13 +2,14 @@
 
 import torch
 
-from .. import registry, routing
-from ..reducer import Call, Reducer
+from .. import routing
+from ..reducer import METHODS, Call, Reducer
 from .terms import Terms
 
 
 class HostReducer(Reducer):
     name = "host"
+    collectives = METHODS
 
     def __init__(self, terms: Terms) -> None:
         self._route = terms.route
@@ -21,12 +22,14 @@ class HostReducer(Reducer):
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         # Set up only now: most jobs never come here, and need no connections between hosts for it.
-        on_cpu = self._route.reducers_of(registry.get_platform("cpu"))
-        reducer, _ = routing.choose(call, on_cpu)
+        reducer, _ = routing.choose(call, self._route.cpu_reducers())
         if source.is_cpu:
-            return reducer.all_reduce(call, source, out)
-        staged = source.view(torch.uint8).cpu()
-        values = staged.view(call.dtype)
-        reducer.all_reduce(call, values, values)
+            return reducer.run(call, source, out)
+        staged = result = source.view(torch.uint8).cpu().view(call.dtype)
+        if out.numel() != source.numel():
+            result = staged.new_empty(out.numel())
+        reducer.run(call, staged, result)
         with torch.inference_mode():
-            out.view(torch.uint8).copy_(staged)
+            out.view(torch.uint8).copy_(result.view(torch.uint8))
+
+    reduce_scatter = all_gather = broadcast = all_reduce

@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from .. import arguments, codecs
-from ..collectives import all_reduce_, explain
+from ..collectives import all_reduce_
 from ..errors import AccelError
+from ..explanation import explain
 from ..launcher import launch_info
 from ..ops import ReduceOp
 from ..processes import spawn

@@ -6,8 +6,9 @@ import torch
 import torch.distributed as dist
 
 from .. import dtypes
-from ..collectives import all_reduce, explain
+from ..collectives import all_reduce
 from ..errors import AccelError
+from ..explanation import explain
 from ..launcher import launch_info
 from ..ops import ReduceOp
 from ..processes import spawn

@@ -49,10 +49,22 @@ class CpuPlatform(Platform):
 
         return negotiate(group)
 
+    def select_backend(self) -> str:
+        from . import process_group
+
+        process_group.register()
+        return process_group.NAME
+
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         from torch.distributed import ProcessGroupGloo
 
-        return ProcessGroupGloo(store, rank, size, timeout)
+        from accel import runtime, sockets
+
+        with sockets.recorded() as connections:
+            gloo = ProcessGroupGloo(store, rank, size, timeout)
+        # Half, which leaves time to notice it and tell every rank before the deadline.
+        sockets.expire_after(connections, runtime.timeout_seconds(gloo) / 2)
+        return gloo
 
     def details(self) -> Mapping[str, str]:
         from . import extension

@@ -1,11 +1,14 @@
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import torch
 
 from .native import TorchTable
 
 class Kernel: ...
+
+#: The signature, a kernel if it reduces, two addresses (source, out), and the smaller one's size.
+Job: TypeAlias = tuple[Sequence[int], Kernel | None, int, int, int]
 
 def instruction_sets() -> list[str]:
     """What this processor can run, fastest first."""
@@ -51,9 +54,14 @@ class Channel:
     def shortcut(
         self, data: object, op: object, deterministic: object, in_place: bool, /
     ) -> torch.Tensor | None: ...
-    def all_reduce(
-        self, signature: Sequence[int], kernel: Kernel, source: int, out: int, nbytes: int, /
-    ) -> None: ...
+    def all_reduce(self, job: Job, /) -> None: ...
+    def reduce_scatter(self, job: Job, /) -> None: ...
+    def all_gather(self, job: Job, /) -> None: ...
+    def broadcast(self, job: Job, root: int, /) -> None: ...
+    def barrier(self) -> None:
+        """Ends a step of the caller's own, and compares nothing."""
+    def slot(self, rank: int, step: int, /) -> tuple[int, int]:
+        """The address and size of the memory that `rank` fills before that step's barrier."""
     def signature(self, rank: int, /) -> tuple[int, int]:
         """What `rank` called, just after a mismatch."""
     def absent(self) -> list[int]:

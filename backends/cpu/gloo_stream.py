@@ -8,7 +8,6 @@ sends: gloo then writes on the sender's own thread, while its network thread is 
 """
 
 import collections
-from collections.abc import Sequence
 
 import torch
 
@@ -34,17 +33,22 @@ class Stream:
         # Pages that are never received into, such as this rank's own row, cost nothing.
         scratch = torch.empty(_DEPTH, size, self.piece_bytes, dtype=torch.uint8, device="cpu")
         self.slots = [list(slot) for slot in scratch]
+        #: The receives of a flow that has been prepared and not run.
+        self.posted: list[Transfer] = []
 
     def prepare(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> "Flow":
         """Posts the first receives. Any piece fits them, so the ranks need not agree yet."""
-        return Flow(self, op, source, out)
+        flow = Flow(self, op, source, out)
+        self.posted = flow.arrivals[0]
+        return flow
 
-    def cancel(self, flow: "Flow | None", has_flow: Sequence[bool]) -> None:
-        """After a mismatch, fills the receives of the ranks that had prepared."""
-        link = self.link
+    def cancel(self) -> None:
+        """After a mismatch, all ranks fill the receives of those that had prepared."""
+        link, posted, self.posted = self.link, self.posted, []
+        prepared = link.gather(bool(posted))
         filler = self.slots[0][link.members.rank][:1]
-        sends = [link.send(filler, to, Tag.SCATTER) for to in link.members.peers if has_flow[to]]
-        link.wait(sends + (flow.arrivals[0] if flow else []))
+        sends = [link.send(filler, to, Tag.SCATTER) for to in link.members.peers if prepared[to]]
+        link.wait(sends + posted)
 
 
 class Flow:
@@ -64,7 +68,7 @@ class Flow:
         self.arrivals = collections.deque([self._expect(0)])
 
     def run(self) -> None:
-        link = self._link
+        link, self._stream.posted = self._link, []
         opening = range(min(_DEPTH, self._rounds))
         self.arrivals.extend(self._expect(index) for index in opening[1:])
         scattered = collections.deque(self._scatter(index) for index in opening)

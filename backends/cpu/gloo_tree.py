@@ -12,6 +12,7 @@ overflow each other. The header carries the disagreement to all of them.
 import enum
 import functools
 import struct
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -72,11 +73,19 @@ class _Views(NamedTuple):
     theirs: list[torch.Tensor]
 
 
+def capacity(chunk_bytes: int | None) -> int:
+    return min(_PAYLOAD_BYTES, chunk_bytes or _PAYLOAD_BYTES)
+
+
 class Tree:
-    def __init__(self, link: Link, chunk_bytes: int | None, reduce: ReduceInto) -> None:
-        self._link, self._reduce = link, reduce
-        self._capacity = min(_PAYLOAD_BYTES, chunk_bytes or _PAYLOAD_BYTES)
-        self._steps = schedule(link.members.size)[link.members.rank]
+    def __init__(
+        self, link: Link, ranks: Sequence[int], chunk_bytes: int | None, reduce: ReduceInto
+    ) -> None:
+        """`ranks` take part: all, or one from each host, which brings its host's partial result."""
+        self._link, self._reduce, self._capacity = link, reduce, capacity(chunk_bytes)
+        me = link.members.rank
+        steps = schedule(len(ranks))[ranks.index(me)] if me in ranks else []
+        self._steps = [Step(ranks[peer], role) for peer, role in steps]
         self._outbox = _Envelope(self._capacity)
         self._inboxes = [_Envelope(self._capacity) for _ in self._steps]
         self._views: dict[tuple[torch.dtype, int], _Views] = {}
@@ -85,7 +94,9 @@ class Tree:
         nbytes = call.numel * dtypes.accumulator(call.dtype).itemsize
         return nbytes <= self._capacity and call.numel <= numerics.BLOCK
 
-    def exchange(self, call: Call, source: torch.Tensor | None, out: torch.Tensor) -> bool:
+    def exchange(
+        self, call: Call, source: torch.Tensor | None, out: torch.Tensor, agreed: bool = True
+    ) -> bool:
         """Whether all ranks made this call. If so, and given a `source`, `out` has the result."""
         link = self._link
         numel = 0 if source is None else call.numel
@@ -101,12 +112,11 @@ class Tree:
         op = ReduceOp.SUM if call.op is ReduceOp.MEAN else call.op
         # A reduction of one part is the cheapest copy.
         if source is not None and numel:
-            if wide is call.dtype:
+            if wide is source.dtype:
                 self._reduce(op, [source], mine)
             else:
                 numerics.widen_into(source, mine)
 
-        agreed = True
         for (peer, role), inbox, receive, other in zip(
             self._steps, self._inboxes, receives, theirs, strict=True
         ):

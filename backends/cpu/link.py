@@ -38,7 +38,7 @@ class Tag(enum.IntEnum):
 # When a wait of gloo's times out it closes every connection, before anyone can be told why.
 _NEVER = timedelta(days=3650)
 _GROUP_TIMEOUT = timedelta(0)
-_TICKS_BEFORE_PROBE = 25
+_SECONDS_BEFORE_PROBE = 0.5
 _RECORD_BYTES = 8192
 
 
@@ -48,7 +48,7 @@ class Transfer(NamedTuple):
     tripwire: Tripwire | None = None
 
 
-class _Failed(Exception):
+class Failed(Exception):
     """What this rank saw. `fault` is None if all it saw was another rank's notice."""
 
     def __init__(self, fault: Fault | None, peer: int) -> None:
@@ -98,7 +98,7 @@ class Link:
         if error is None:
             self._busy = False
             return
-        seen = error if isinstance(error, _Failed) else None
+        seen = error if isinstance(error, Failed) else None
         me = self.members.rank
         fault, peer = (seen.fault, seen.peer) if seen else (Fault.INTERRUPTED, me)
         self._verdict = Fault.INTERRUPTED, [me]  # stands if the roll call is interrupted too
@@ -113,7 +113,7 @@ class Link:
         try:
             return Transfer(self._backend.send([tensor], peer, tag), peer)
         except RuntimeError as error:
-            raise _Failed(Fault.LOST, peer) from error
+            raise Failed(Fault.LOST, peer) from error
 
     def recv(self, buffer: torch.Tensor, peer: int, tag: Tag, expected_bytes: int = 0) -> Transfer:
         """The message may be shorter than `buffer`. If it is longer, gloo aborts the process.
@@ -126,7 +126,7 @@ class Link:
         try:
             return Transfer(self._backend.recv([buffer], peer, tag), peer, tripwire)
         except RuntimeError as error:
-            raise _Failed(Fault.LOST, peer) from error
+            raise Failed(Fault.LOST, peer) from error
 
     def wait(self, transfers: Sequence[Transfer]) -> None:
         for done, transfer in enumerate(transfers):
@@ -139,7 +139,7 @@ class Link:
         try:
             transfer.work.wait(limit)
         except RuntimeError as error:
-            raise _Failed(Fault.LOST, transfer.peer) from error
+            raise Failed(Fault.LOST, transfer.peer) from error
 
     def wait_in_background(self, transfers: Sequence[Transfer]) -> Job:
         def block() -> None:
@@ -152,28 +152,33 @@ class Link:
 
     def join(self, job: Job) -> None:
         """Waits for a background wait, and gives up on Ctrl-C, a notice or the deadline."""
-        watched, since, next_probe = None, 0.0, 0
+        watched, since, next_probe = None, 0.0, 0.0
 
         def tick() -> None:
             nonlocal watched, since, next_probe
             awaited = self._awaited
             if awaited is not watched:
                 watched, since = awaited, time.monotonic()
-                self._ticks_waited, next_probe = 0, _TICKS_BEFORE_PROBE
+                self._ticks_waited, next_probe = 0, _SECONDS_BEFORE_PROBE
             if awaited is None:
                 return
-            self._ticks_waited += 1
-            if self._roll_call.has_begun():
-                raise _Failed(None, awaited.peer)
-            if time.monotonic() - since > self.timeout():
-                raise _Failed(Fault.TIMED_OUT, awaited.peer)
-            if self._ticks_waited == next_probe:
+            waited = time.monotonic() - since
+            self.heed(awaited.peer, waited)
+            if waited > next_probe:
                 # gloo does not wake a wait whose connection closes in the middle of its message,
                 # but it does refuse a new receive. Each probe stays posted, so they thin out.
                 self.recv(self._probe, awaited.peer, Tag.PROBE)
-                next_probe *= 2
+                next_probe = waited + min(waited, self.timeout() / 8)
 
         job.wait(tick, self.spin_seconds)
+
+    def heed(self, peer: int, seconds_waited: float) -> None:
+        """Call regularly in a wait for `peer`. Ends it on a notice, or at the deadline."""
+        self._ticks_waited = int(seconds_waited / TICK_SECONDS)
+        if self._roll_call.has_begun():
+            raise Failed(None, peer)
+        if seconds_waited > self.timeout():
+            raise Failed(Fault.TIMED_OUT, peer)
 
     def gather(self, value: object) -> list[Any]:
         """Every rank's `value`, by way of JSON."""
@@ -197,7 +202,7 @@ class Link:
         gloo has no call for that, but does it when a wait times out.
         """
         for peer in self.members.peers:
-            with contextlib.suppress(_Failed):
+            with contextlib.suppress(Failed):
                 self.settle(self.recv(self._probe, peer, Tag.PROBE), timedelta(milliseconds=1))
         self._helper.stop(wait_seconds=10 * TICK_SECONDS)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -37,6 +38,13 @@ def reduce_with(instruction_set: str | None) -> ReduceInto:
         _native.reduce(found, addresses, out.data_ptr(), out.nbytes)
 
     return reduce_into
+
+
+def copy_bytes(out: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """To the start of `out`. Both are contiguous. Unlike `copy_`, it wakes no threads."""
+    assert source.nbytes <= out.nbytes
+    ctypes.memmove(out.data_ptr(), source.data_ptr(), source.nbytes)
+    return out
 
 
 class TorchTable(NamedTuple):

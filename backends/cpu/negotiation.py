@@ -14,17 +14,20 @@ import accel
 from accel import host, log, routing, settings
 from accel.errors import AccelError
 from accel.members import Members
-from accel.reducer import Call, Reducer
+from accel.reducer import METHODS, Call, Reducer
 
 from . import extension
-from .gloo import GlooReducer
+from .gloo import GlooReducer, HostsReducer, LinkReducer, board_bytes
 from .link import Link
 from .lossy import LossyReducer
+from .placement import Placement
 from .segment import Address, Segment
 
 _warned = False
 
 _LONGEST_REASON = 300
+# gloo keeps a second thread of each rank busy.
+_CORES_FOR_GLOO = 2
 
 
 class Offer(NamedTuple):
@@ -37,11 +40,13 @@ class Offer(NamedTuple):
     obstacle: str | None
     transport: str
     chunk_bytes: int | None
-    host: str
+    #: The kernel that it runs on, and its network there. Ranks that differ in either are apart.
+    machine: str
+    network: str
     pid: int
     #: The cores it may run on, as a hexadecimal mask.
     cores: str
-    #: From rank 0 only.
+    #: Used if it turns out to be its host's first rank.
     segment: Address | None
 
 
@@ -52,6 +57,8 @@ class _Fallback(NamedTuple):
 
 
 class _Unavailable(Reducer):
+    collectives = METHODS
+
     def __init__(self, name: str, reason: str) -> None:
         self.name, self._reason = name, reason
 
@@ -77,7 +84,7 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
     if isinstance(outcome, AccelError):
         raise outcome
     route = routing.route_for(group)
-    if isinstance(outcome[-1], GlooReducer):
+    if isinstance(outcome[-1], LinkReducer):
         # Whatever still holds the group would keep its connections open, and the peers waiting.
         route.on_destroy.append(link.sever)
     return [LossyReducer(link, outcome[-1], route), *outcome]
@@ -86,7 +93,7 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
 def _agree(link: Link) -> list[Reducer]:
     """Every decision is made from all ranks' offers, so all ranks make the same one."""
     members = link.members
-    offer, instruction_set, segment = _make_offer(members.rank)
+    offer, instruction_set, segment = _make_offer()
     replies = link.gather(offer)
     try:
         members.check_versions([reply[0] for reply in replies])
@@ -97,24 +104,32 @@ def _agree(link: Link) -> list[Reducer]:
         raise _Impasse(errors, (rank for rank, offer in enumerate(offers) if offer.error))
     chunk_bytes = min((offer.chunk_bytes for offer in offers if offer.chunk_bytes), default=None)
 
-    shm = _rule_out_shm(offers, members) or _try_shm(
-        link, offers, segment, chunk_bytes, instruction_set
-    )
-    if not isinstance(shm, _Fallback):
-        return [shm]
-    if insisting := [rank for rank, offer in enumerate(offers) if offer.transport == "shm"]:
+    insisting = [rank for rank, offer in enumerate(offers) if offer.transport == "shm"]
+    placement = Placement([other.machine if insisting else other.network for other in offers])
+    apart = _Fallback(f"the ranks are on {len(placement.hosts)} hosts", False)
+    cores = _cores_per_rank(offers, offer.machine)
+
+    outcome: Reducer | _Fallback | None = _rule_out_shm(offers, members)
+    if not outcome and len(placement.hosts) > 1:
+        outcome = apart if insisting or len(placement.hosts) == members.size else None
+    if not outcome:
+        assert instruction_set is not None
+        outcome = _try_shm(link, offers, placement, segment, chunk_bytes, cores, instruction_set)
+    if isinstance(outcome, HostsReducer):
+        return [_Unavailable("shm", apart.reason), outcome]
+    if isinstance(outcome, Reducer):
+        return [outcome]
+    if insisting:
         raise _Impasse(
             f"ACCEL_CPU_TRANSPORT=shm is set on {members.name(insisting)}, but shared memory"
-            f" cannot be used: {shm.reason}"
+            f" cannot be used: {outcome.reason}"
         )
-    _report(shm, members)
-    # gloo keeps a second thread of each rank busy.
-    crowded = _cores_per_rank(offers, offer.host) < 2
-    gloo = GlooReducer(link, chunk_bytes, crowded, instruction_set)
-    return [_Unavailable("shm", shm.reason), gloo]
+    _report(outcome, members)
+    gloo = GlooReducer(link, chunk_bytes, cores < _CORES_FOR_GLOO, instruction_set)
+    return [_Unavailable("shm", outcome.reason), gloo]
 
 
-def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
+def _make_offer() -> tuple[Offer, str | None, Segment | None]:
     """Problems go into the offer: raising here would leave the peers waiting."""
     error = instruction_set = segment = chunk_bytes = None
     transport, obstacle = "auto", extension.missing_reason
@@ -124,7 +139,7 @@ def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
         instruction_set = extension.pick_instruction_set(chosen.isa)
     except AccelError as invalid:
         error = str(invalid)
-    if rank == 0 and not obstacle and transport != "gloo":
+    if not obstacle and transport != "gloo":
         try:
             segment = Segment.create()
         except OSError as failure:
@@ -135,7 +150,8 @@ def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
         obstacle=obstacle and obstacle[:_LONGEST_REASON],
         transport=transport,
         chunk_bytes=chunk_bytes,
-        host=host.identity(),  # only ever used to rule shared memory out
+        machine=host.identity(),
+        network=host.network_namespace(),
         pid=os.getpid(),
         cores=f"{sum(1 << core for core in host.usable_cores()):x}",
         segment=segment.address if segment else None,
@@ -144,7 +160,7 @@ def _make_offer(rank: int) -> tuple[Offer, str | None, Segment | None]:
 
 
 def _cores_per_rank(offers: Sequence[Offer], machine: str) -> float:
-    masks = [int(offer.cores, 16) for offer in offers if offer.host == machine]
+    masks = [int(offer.cores, 16) for offer in offers if offer.machine == machine]
     return functools.reduce(operator.or_, masks).bit_count() / len(masks)
 
 
@@ -153,33 +169,42 @@ def _rule_out_shm(offers: Sequence[Offer], members: Members) -> _Fallback | None
         return _Fallback(f"ACCEL_CPU_TRANSPORT=gloo is set on {members.name(asking)}", False)
     if obstacles := members.summarise([offer.obstacle for offer in offers]):
         return _Fallback(obstacles, True)
-    if (hosts := len({offer.host for offer in offers})) > 1:
-        return _Fallback(f"the ranks are on {hosts} hosts", False)
     return None
 
 
 def _try_shm(
     link: Link,
     offers: Sequence[Offer],
-    segment: Segment | None,
+    placement: Placement,
+    own_segment: Segment | None,
     chunk_bytes: int | None,
-    instruction_set: str | None,
+    cores: float,
+    instruction_set: str,
 ) -> Reducer | _Fallback:
-    from .shm import ShmReducer, Watcher  # needs the extension
+    from .board import Board  # these need the extension
+    from .shm import ShmReducer, Watcher
 
-    assert instruction_set is not None
-    assert offers[0].segment is not None
-    members = link.members
-    others = [rank for rank, offer in enumerate(offers) if offer.pid != os.getpid()]
+    members, ranks = link.members, placement.host_of(link.members.rank)
+    others = [index for index, rank in enumerate(ranks) if offers[rank].pid != os.getpid()]
+    address = offers[ranks[0]].segment
+    assert own_segment is not None
+    assert address is not None
 
-    reducer = problem = None
+    reducer: Reducer | None = None
+    problem = board = None
     try:
-        segment = segment or Segment.open(Address(*offers[0].segment))
-        watcher = Watcher(segment, members, others, link.timeout)
-        crowded = _cores_per_rank(offers, offers[0].host) < 1
-        reducer = ShmReducer(watcher, chunk_bytes, crowded, instruction_set)
+        segment = own_segment if members.rank == ranks[0] else Segment.open(Address(*address))
+        if len(placement.hosts) == 1:
+            watcher = Watcher(segment, members, others, link.timeout)
+            reducer = ShmReducer(watcher, chunk_bytes, cores < 1, instruction_set)
+        else:
+            if len(ranks) > 1:
+                nbytes = board_bytes(members.size, chunk_bytes)
+                board = Board(segment, link, ranks, others, nbytes, cores < 1, instruction_set)
+            crowded = cores < _CORES_FOR_GLOO
+            reducer = HostsReducer(link, placement, board, chunk_bytes, crowded, instruction_set)
     except OSError as failure:
-        problem = f"cannot map rank 0's memory: {failure}"[:_LONGEST_REASON]
+        problem = f"cannot map rank {ranks[0]}'s memory: {failure}"[:_LONGEST_REASON]
     problems = members.summarise(link.gather(problem))
     return _Fallback(problems, True) if problems or reducer is None else reducer
 

@@ -1,4 +1,4 @@
-"""The shared-memory reducer. The algorithm is in csrc/all_reduce.cpp."""
+"""The shared-memory reducer. The algorithms are in csrc/all_reduce.cpp and csrc/one_way.cpp."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from accel.members import Members
-from accel.reducer import Call, Reducer
+from accel.reducer import METHODS, Call, Reducer
 from accel.signature import mismatch_error
 
 from . import _native, native
@@ -46,6 +46,7 @@ class Watcher:
 
 class ShmReducer(Reducer):
     name = "shm"
+    collectives = METHODS
 
     def __init__(
         self, watcher: Watcher, chunk_bytes: int | None, crowded: bool, instruction_set: str
@@ -63,13 +64,27 @@ class ShmReducer(Reducer):
         self.shortcut = self.channel.shortcut
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        kernel = native.kernel(self._instruction_set, call.dtype, call.op)
-        self.channel.all_reduce(
-            call.signature.pack(), kernel, source.data_ptr(), out.data_ptr(), out.nbytes
-        )
+        self.channel.all_reduce(self._reduction(call, source, out))
+
+    def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        self.channel.reduce_scatter(self._reduction(call, source, out))
+
+    def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        self.channel.all_gather(_movement(call, source, out))
+
+    def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        self.channel.broadcast(_movement(call, source, out), call.root)
 
     def close(self) -> None:
         self.channel.close()
+
+    def _reduction(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
+        kernel = native.kernel(self._instruction_set, call.dtype, call.op)
+        return call.signature.pack(), kernel, source.data_ptr(), out.data_ptr(), out.nbytes
+
+
+def _movement(call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
+    return call.signature.pack(), None, source.data_ptr(), out.data_ptr(), source.nbytes
 
 
 def _default_chunk_bytes(size: int, crowded: bool) -> int:

@@ -21,6 +21,7 @@ class OrderedReducer(Reducer):
     """
 
     name = "ordered"
+    collectives = ("all_reduce", "reduce_scatter")
 
     def __init__(self, terms: Terms) -> None:
         self._backend, self._obstacle, self._size = terms.backend, terms.obstacle, terms.route.size
@@ -39,6 +40,17 @@ class OrderedReducer(Reducer):
                 self._by_spans(call.op, source[part], out[part])
             if divisible < call.numel:
                 self._by_gathering(call.op, source[divisible:], out[divisible:])
+
+    def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        step = max(1, PIECE_BYTES // self._size // call.dtype.itemsize)
+        with torch.inference_mode():
+            spans = source.view(torch.uint8).view(self._size, out.nbytes)
+            for start in range(0, out.numel(), step):
+                mine = out[start : start + step]
+                outgoing = spans.narrow(1, start * out.itemsize, mine.nbytes).contiguous().view(-1)
+                incoming = torch.empty_like(outgoing)
+                torch_internals.all_to_all(self._backend, incoming, outgoing)
+                self._reduce_rows(call.op, incoming, mine)
 
     def _by_spans(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
         spans = source.new_empty(source.nbytes, dtype=torch.uint8)

@@ -27,8 +27,6 @@ constexpr size_t kTurnBytes = 1024;
 constexpr size_t kLeastTileBytes = 256;
 // How far ahead the tensor is prefetched.
 constexpr size_t kTensorLead = 1024;
-// A call that never waits long still lets its monitor look this often.
-constexpr size_t kTickBytes = size_t{32} << 20;
 
 // Asks for the lines exclusively: a plain read would share them, and the write after it would
 // have to go back to the other core.
@@ -50,8 +48,6 @@ void read_ahead(const char* tensor, size_t from, size_t to) {
   }
 }
 
-size_t divide_up(size_t n, size_t unit) { return (n + unit - 1) / unit; }
-
 }  // namespace
 
 AllReduce::AllReduce(Team& team, TradeFn trade)
@@ -62,27 +58,17 @@ AllReduce::AllReduce(Team& team, TradeFn trade)
       targets_(team.size()),
       lanes_(team.size() - 1) {}
 
-Outcome AllReduce::run(const Reduction& job, Monitor& monitor) {
+Outcome AllReduce::run(const Job& job, Monitor& monitor) {
   if (team_.fault()) return Outcome::kStopped;
   const DefaultFloatMode mode;
   const bool small = job.bytes <= std::min(kInlineBytes, team_.cell_bytes());
   return small ? one_shot(job, monitor) : two_shot(job, monitor);
 }
 
-// A call's first barrier. Until it has passed, a rank writes to nothing but its own slot.
-Outcome AllReduce::agree(const Signature& signature, Monitor& monitor) {
-  team_.header(team_.rank(), team_.step() + 1).signature = signature;
-  if (!team_.barrier(monitor)) return Outcome::kStopped;
-  for (int rank = 0; rank < team_.size(); ++rank) {
-    if (!(team_.header(rank, team_.step()).signature == signature)) return Outcome::kMismatch;
-  }
-  return Outcome::kDone;
-}
-
-Outcome AllReduce::one_shot(const Reduction& job, Monitor& monitor) {
+Outcome AllReduce::one_shot(const Job& job, Monitor& monitor) {
   const uint64_t step = team_.step() + 1;
   if (job.bytes) std::memcpy(team_.header(team_.rank(), step).payload, job.in, job.bytes);
-  const Outcome outcome = agree(job.signature, monitor);
+  const Outcome outcome = agree(team_, job.signature, monitor);
   if (outcome != Outcome::kDone) return outcome;
   for (int rank = 0; rank < team_.size(); ++rank) sources_[rank] = team_.header(rank, step).payload;
   sources_[team_.rank()] = job.in;
@@ -90,13 +76,13 @@ Outcome AllReduce::one_shot(const Reduction& job, Monitor& monitor) {
   return Outcome::kDone;
 }
 
-Outcome AllReduce::two_shot(const Reduction& job, Monitor& monitor) {
+Outcome AllReduce::two_shot(const Job& job, Monitor& monitor) {
   const size_t span = divide_up(job.bytes, team_.size() * kCacheLine) * kCacheLine;
   const ptrdiff_t pieces = divide_up(span, team_.cell_bytes());
   const ptrdiff_t rounds_per_tick = divide_up(kTickBytes, team_.size() * team_.cell_bytes());
 
   advance(job, span, 0);
-  const Outcome outcome = agree(job.signature, monitor);
+  const Outcome outcome = agree(team_, job.signature, monitor);
   if (outcome != Outcome::kDone) return outcome;
   for (ptrdiff_t round = 1; round <= pieces; ++round) {
     advance(job, span, round);
@@ -108,7 +94,7 @@ Outcome AllReduce::two_shot(const Reduction& job, Monitor& monitor) {
 }
 
 // Stages piece `round`, reduces piece `round - 1` and collects piece `round - 2`.
-void AllReduce::advance(const Reduction& job, size_t span, ptrdiff_t round) {
+void AllReduce::advance(const Job& job, size_t span, ptrdiff_t round) {
   const int me = team_.rank(), size = team_.size();
   const uint64_t step = team_.step();
 

@@ -3,35 +3,20 @@
 
 #include <vector>
 
-#include "kernels.h"
-#include "team.h"
+#include "job.h"
 
 namespace accel {
-
-struct Reduction {
-  Signature signature;
-  ReduceFn reduce;
-  const char* in;
-  char* out;  // `in` itself, or disjoint from it
-  size_t bytes;
-};
-
-enum class Outcome {
-  kDone,
-  kMismatch,  // nothing was written; each rank's signature is in its header for the current step
-  kStopped,   // by the monitor or by the team's fault
-};
 
 class AllReduce {
  public:
   AllReduce(Team& team, TradeFn trade);
-  Outcome run(const Reduction& job, Monitor& monitor);
+  // `job.out` is `job.in` itself, or disjoint from it.
+  Outcome run(const Job& job, Monitor& monitor);
 
  private:
-  Outcome agree(const Signature& signature, Monitor& monitor);
-  Outcome one_shot(const Reduction& job, Monitor& monitor);
-  Outcome two_shot(const Reduction& job, Monitor& monitor);
-  void advance(const Reduction& job, size_t span, ptrdiff_t round);
+  Outcome one_shot(const Job& job, Monitor& monitor);
+  Outcome two_shot(const Job& job, Monitor& monitor);
+  void advance(const Job& job, size_t span, ptrdiff_t round);
 
   // One peer's share of a round of two_shot.
   struct Lane {

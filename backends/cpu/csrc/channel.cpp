@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "all_reduce.h"
+#include "one_way.h"
 #include "tensor_reader.h"
 
 namespace accel {
@@ -29,13 +30,14 @@ struct Channel final : Monitor {
     return fine;
   }
 
-  // False, with an exception set, unless the reduction is done.
-  bool run(const Reduction& job) {
+  // Calls `collective` without the GIL. False, with an exception set, unless it is done.
+  template <class Collective>
+  bool run(Collective collective) {
     if (!wait_for_turn()) return false;
     busy = true;
     thread = PyThreadState_Get();
     PyEval_SaveThread();
-    const Outcome outcome = all_reduce.run(job, *this);
+    const Outcome outcome = collective();
     take_gil(thread);
     if (outcome != Outcome::kDone && !PyErr_Occurred()) {
       const char* method = outcome == Outcome::kMismatch ? "raise_mismatch" : "raise_fault";
@@ -136,24 +138,81 @@ PyObject* shortcut(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   const bool usual =
       !channel.busy && !channel.waiting && (args[2] == Py_None || PyBool_Check(args[2]));
   const bool in_place = args[3] == Py_True;
-  Reduction job;
+  Job job;
   Ref result = usual ? channel.reader.prepare(args[0], args[1], in_place, job) : Ref();
   if (!result) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
-  if (!channel.run(job) || (in_place && !channel.reader.bump_version(args[0]))) return nullptr;
+  if (!channel.run([&] { return channel.all_reduce.run(job, channel); })) return nullptr;
+  if (in_place && !channel.reader.bump_version(args[0])) return nullptr;
   return result.release();
 }
 
-PyObject* all_reduce(PyObject* self, PyObject* args) {
-  Reduction job;
+// From a tuple of (signature, kernel or None, source, out, nbytes).
+int to_job(PyObject* tuple, void* address) {
+  Job& job = *static_cast<Job*>(address);
   unsigned long long what, count;
+  PyObject* kernel;
   Py_ssize_t bytes;
-  if (!PyArg_ParseTuple(args, "(KK)O&O&O&n", &what, &count, to_kernel, &job.reduce, to_address,
-                        &job.in, to_address, &job.out, &bytes)) {
-    return nullptr;
+  if (!PyArg_ParseTuple(tuple, "(KK)OO&O&n", &what, &count, &kernel, to_address, &job.in,
+                        to_address, &job.out, &bytes)) {
+    return 0;
   }
   job.signature = {what, count};
   job.bytes = bytes;
-  return channel_of(self).run(job) ? Py_NewRef(Py_None) : nullptr;
+  job.reduce = nullptr;
+  return kernel == Py_None || to_kernel(kernel, &job.reduce);
+}
+
+template <class Collective>
+PyObject* run(PyObject* self, Collective collective) {
+  Channel& channel = channel_of(self);
+  return channel.run([&] { return collective(channel); }) ? Py_NewRef(Py_None) : nullptr;
+}
+
+PyObject* all_reduce(PyObject* self, PyObject* job_tuple) {
+  Job job;
+  if (!to_job(job_tuple, &job)) return nullptr;
+  return run(self, [&](Channel& channel) { return channel.all_reduce.run(job, channel); });
+}
+
+PyObject* reduce_scatter(PyObject* self, PyObject* job_tuple) {
+  Job job;
+  if (!to_job(job_tuple, &job)) return nullptr;
+  return run(self,
+             [&](Channel& channel) { return accel::reduce_scatter(channel.team, job, channel); });
+}
+
+PyObject* all_gather(PyObject* self, PyObject* job_tuple) {
+  Job job;
+  if (!to_job(job_tuple, &job)) return nullptr;
+  return run(self, [&](Channel& channel) { return accel::all_gather(channel.team, job, channel); });
+}
+
+PyObject* broadcast(PyObject* self, PyObject* args) {
+  Job job;
+  int root;
+  if (!PyArg_ParseTuple(args, "O&i", to_job, &job, &root)) return nullptr;
+  if (root < 0 || root >= channel_of(self).team.size()) {
+    return PyErr_Format(PyExc_ValueError, "no rank %d", root);
+  }
+  return run(self,
+             [&](Channel& channel) { return accel::broadcast(channel.team, job, root, channel); });
+}
+
+PyObject* barrier(PyObject* self, PyObject*) {
+  return run(self, [](Channel& channel) {
+    const bool passed = !channel.team.fault() && channel.team.barrier(channel);
+    return passed ? Outcome::kDone : Outcome::kStopped;
+  });
+}
+
+PyObject* slot(PyObject* self, PyObject* args) {
+  int rank;
+  unsigned long long step;
+  const Team* team = team_of(self);
+  if (!team || !PyArg_ParseTuple(args, "iK", &rank, &step)) return nullptr;
+  if (rank < 0 || rank >= team->size()) return PyErr_Format(PyExc_ValueError, "no rank %d", rank);
+  return Py_BuildValue("Nn", PyLong_FromVoidPtr(team->cell(rank, step, 0)),
+                       static_cast<Py_ssize_t>(team->size() * team->cell_bytes()));
 }
 
 PyObject* signature(PyObject* self, PyObject* args) {
@@ -206,7 +265,12 @@ PyObject* close(PyObject* self, PyObject*) {
 PyMethodDef methods[] = {
     {"shortcut", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(shortcut)),
      METH_FASTCALL, nullptr},
-    {"all_reduce", all_reduce, METH_VARARGS, nullptr},
+    {"all_reduce", all_reduce, METH_O, nullptr},
+    {"reduce_scatter", reduce_scatter, METH_O, nullptr},
+    {"all_gather", all_gather, METH_O, nullptr},
+    {"broadcast", broadcast, METH_VARARGS, nullptr},
+    {"barrier", barrier, METH_NOARGS, nullptr},
+    {"slot", slot, METH_VARARGS, nullptr},
     {"signature", signature, METH_VARARGS, nullptr},
     {"absent", absent, METH_NOARGS, nullptr},
     {"condemn", condemn, METH_VARARGS, nullptr},

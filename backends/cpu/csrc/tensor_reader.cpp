@@ -33,14 +33,14 @@ bool TensorReader::load(PyObject* table) {
          property(is_cpu_, "is_cpu") && property(requires_grad_, "requires_grad");
 }
 
-Ref TensorReader::prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const {
+Ref TensorReader::prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const {
   Ref result = try_prepare(tensor, op, in_place, job);
   // The general path will meet the same error, and tell the other ranks. Ctrl-C must get through.
   if (!result && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
   return result;
 }
 
-Ref TensorReader::try_prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const {
+Ref TensorReader::try_prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const {
   const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
   if (type != tensor_type_.get() && type != parameter_type_.get()) return Ref();
   const Ref dtype = dtype_.of(tensor);

@@ -4,8 +4,8 @@
 
 #include "binding.h"
 
-#include "all_reduce.h"
 #include "dlpack.h"
+#include "job.h"
 
 namespace accel {
 
@@ -16,7 +16,7 @@ class TensorReader {
 
   // Fills in `job` and returns the tensor that will hold the result. Null, with no exception set,
   // if this call is not one for the fast path.
-  Ref prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const;
+  Ref prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const;
 
   // Tells autograd that the tensor was written. False with an exception set.
   bool bump_version(PyObject* tensor) const;
@@ -35,7 +35,7 @@ class TensorReader {
     size_t numel = 0;
   };
 
-  Ref try_prepare(PyObject* tensor, PyObject* op, bool in_place, Reduction& job) const;
+  Ref try_prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const;
   PyObject* find_plan(PyObject* op, PyObject* dtype) const;
   Memory locate(PyObject* tensor) const;
   Memory locate_by_methods(PyObject* tensor) const;

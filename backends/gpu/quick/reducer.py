@@ -54,6 +54,7 @@ class QuickReducer(Reducer):
         is_large = call.numel * call.dtype.itemsize >= self._settings.lossy_bytes
         may_lose = call.op in (ReduceOp.SUM, ReduceOp.MEAN) and not call.deterministic
         may_lose &= call.signature.kind == dtypes.NAMES[call.dtype]  # not complex values' parts
+        may_lose &= not call.is_packed
         return (is_large and may_lose and self._settings.codec) or codecs.LOSSLESS
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:

@@ -25,14 +25,22 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         return "hccl"
 
     def allreduce(self, tensors, options):
-        (tensor,) = tensors
+        on_host(tensors[0]).copy_(self._reduce(tensors[0], options))
+
+    def _reduce_scatter_base(self, out, source, options):
+        on_host(out).copy_(self._reduce(source, options).view(self.size(), -1)[self.rank()])
+
+    def broadcast(self, tensors, options):
+        on_host(tensors[0]).copy_(self._gather(tensors[0])[options.rootRank])
+
+    def _reduce(self, tensor, options):
         if tensor.dtype not in reducible:
             raise RuntimeError(f"HCCL AllReduce: unsupported data type {tensor.dtype}")
         log.append(tensor.dtype)
         rows, op = self._gather(tensor), options.reduceOp.op.name
         if op == "AVG":
             rows, op = rows * torch.tensor(1 / len(rows), dtype=rows.dtype, device="cpu"), "SUM"
-        on_host(tensor).copy_(functools.reduce(_COMBINE[op], reversed(list(rows))))
+        return functools.reduce(_COMBINE[op], reversed(list(rows)))
 
     def _allgather_base(self, out, source, options):
         on_host(out).copy_(self._gather(source).view(-1))

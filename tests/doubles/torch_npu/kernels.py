@@ -123,6 +123,7 @@ _operators.impl("empty.memory_format", _empty)
 _operators.impl("_copy_from", _copy)
 _operators.impl("as_strided", _as_strided)
 _operators.impl("resize_", _resize)
+torch.Tensor.record_stream = lambda tensor, stream: None  # torch's takes only its own streams
 _everything_else = torch.library.Library("_", "IMPL")
 _everything_else.fallback(_fall_back, "PrivateUse1")
 # torch would resolve these flags by copying, which comes back here.

@@ -57,6 +57,41 @@ def synchronize():
     _start()
 
 
+class Stream:
+    """Runs everything at once, and keeps a log of what it was told to wait for."""
+
+    def __init__(self, device=None):
+        self.awaited = []
+
+    def wait_stream(self, stream):
+        self.awaited.append(stream)
+
+    def record_event(self):
+        return _types.SimpleNamespace(stream=self, query=lambda: True)
+
+    def wait_event(self, event):
+        self.awaited.append(event.stream)
+
+    def synchronize(self):
+        self.awaited.append(self)
+
+
+_streams = [Stream()]
+
+
+def current_stream(device=None):
+    return _streams[-1]
+
+
+@_contextlib.contextmanager
+def stream(stream):
+    _streams.append(stream)
+    try:
+        yield
+    finally:
+        _streams.pop()
+
+
 def _start():
     global _started
     _started = True

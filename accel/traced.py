@@ -1,0 +1,187 @@
+"""The collectives as operators, for torch.compile. Only traced code imports this module.
+
+An operator's arguments cannot be groups, so a group goes by its name. The operators have ordered
+effects: a compiler that dropped or swapped calls on one rank would pair them wrongly.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup
+
+from . import arguments, coalescing, collectives, nesting, plans, torch_internals
+from .errors import AccelError
+from .ops import ReduceOp
+from .reduction import result_dtype
+from .refusal import Preparing
+from .routing import route_for
+
+_WORLD = ""
+
+
+# What the compiler traces.
+
+
+def takes(data: object, op: object, group: Any, codec: object, deterministic: object) -> bool:
+    """Otherwise the call is a graph break, and raises as it would without the compiler."""
+    if group is not None and not getattr(group, "group_name", ""):
+        return False
+    name, leaves = _op_name(op, codec, deterministic), nesting.leaves(data)
+    if name is None or not leaves or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        return False
+    # The backward is traced ahead of time, so one that must raise would do so too early.
+    tracks = torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves)
+    return name in ("sum", "mean") or not tracks
+
+
+def all_reduce(data: Any, op: object, group: Any, codec: Any, deterministic: Any) -> Any:
+    options = _op_name(op, codec, deterministic), _place(group)[0], codec, deterministic
+    if isinstance(data, torch.Tensor):
+        return _all_reduce(data, *options)
+    outs = _all_reduce_many(nesting.leaves(data), nesting.outline(data), *options)
+    return nesting.rebuild(data, iter(outs))
+
+
+def reduce_scatter(tensor: torch.Tensor, op: object, group: Any, deterministic: Any) -> Any:
+    return _reduce_scatter(tensor, _op_name(op, None, deterministic), *_place(group), deterministic)
+
+
+def all_gather(tensor: torch.Tensor, group: Any) -> Any:
+    return _all_gather(tensor, *_place(group))
+
+
+def _place(group: ProcessGroup | None) -> tuple[str, int]:
+    if group is not None:
+        return group.group_name, group.size()
+    # Read in traced code, so that the compiler notices a new world.
+    world = dist.group.WORLD
+    return _WORLD, 1 if world is None else world.size()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _op_name(op: object, codec: object, deterministic: object) -> str | None:
+    """None if the options are bad."""
+    try:
+        parsed = arguments.parse_op(op)
+        arguments.parse_codec(codec, parsed, arguments.check_deterministic(deterministic))
+    except (TypeError, ValueError):
+        return None
+    return parsed.value
+
+
+# The operators.
+
+
+def _group(name: str, size: int | None = None) -> ProcessGroup | None:
+    group = None if name == _WORLD else torch_internals.group_named(name)
+    if (group is None and name != _WORLD) or size not in (None, route_for(group).size):
+        raise AccelError("this code was compiled for a group that has since been destroyed")
+    return group
+
+
+@torch.library.custom_op("accel::all_reduce", mutates_args=())
+def _all_reduce(
+    tensor: torch.Tensor, op: str, group: str, codec: str | None, deterministic: bool | None
+) -> torch.Tensor:
+    return collectives.all_reduce(
+        tensor, op, _group(group), codec=codec, deterministic=deterministic
+    )
+
+
+@torch.library.custom_op("accel::all_reduce_many", mutates_args=())
+def _all_reduce_many(
+    tensors: Sequence[torch.Tensor],
+    outline: str,
+    op: str,
+    group: str,
+    codec: str | None,
+    deterministic: bool | None,
+) -> list[torch.Tensor]:
+    route = route_for(_group(group))
+    with Preparing(route, tensors):
+        reduction = plans.reduction_for(route, op, codec, deterministic)
+        for tensor in tensors:
+            arguments.check_reducible(tensor, reduction.op, reduction.codec)
+        outs = [reduction.new_result(tensor, tensor.shape) for tensor in tensors]
+    route.run(lambda: coalescing.all_reduce(reduction, outline, tensors, outs))
+    return outs
+
+
+@torch.library.custom_op("accel::reduce_scatter", mutates_args=())
+def _reduce_scatter(
+    tensor: torch.Tensor, op: str, group: str, size: int, deterministic: bool | None
+) -> torch.Tensor:
+    return collectives.reduce_scatter(tensor, op, _group(group, size), deterministic=deterministic)
+
+
+@torch.library.custom_op("accel::all_gather", mutates_args=())
+def _all_gather(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
+    return collectives.all_gather(tensor, _group(group, size))
+
+
+# Their results' shapes.
+
+
+@_all_reduce.register_fake
+def _reduced(tensor: torch.Tensor, op: str, *_: object) -> torch.Tensor:
+    return tensor.new_empty(tensor.shape, dtype=result_dtype(tensor.dtype, ReduceOp(op)))
+
+
+@_all_reduce_many.register_fake
+def _all_reduced(tensors: list[torch.Tensor], outline: str, op: str, *_: object) -> Any:
+    return [_reduced(tensor, op) for tensor in tensors]
+
+
+@_reduce_scatter.register_fake
+def _scattered(tensor: torch.Tensor, op: str, group: str, size: int, *_: object) -> torch.Tensor:
+    # A shape that does not divide is refused when the call runs, where the peers are told.
+    shape = (tensor.shape[0] // size, *tensor.shape[1:]) if tensor.ndim else ()
+    return tensor.new_empty(shape, dtype=result_dtype(tensor.dtype, ReduceOp(op)))
+
+
+@_all_gather.register_fake
+def _gathered(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
+    return tensor.new_empty(arguments.gathered_shape(tensor.shape, size))
+
+
+# Their gradients.
+
+
+def _keep_options(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    data, *ctx.options = inputs
+    ctx.is_scalar = isinstance(data, torch.Tensor) and data.ndim == 0
+    ctx.tracked = [] if isinstance(data, torch.Tensor) else [t.requires_grad for t in data]
+
+
+def _all_reduce_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    return _all_reduce(gradient, *ctx.options), None, None, None, None
+
+
+def _all_reduce_many_backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
+    wanted = list(itertools.compress(gradients, ctx.tracked))
+    reduced = iter(_all_reduce_many(wanted, *ctx.options))
+    return [next(reduced) if is_tracked else None for is_tracked in ctx.tracked], *[None] * 5
+
+
+def _reduce_scatter_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    op, group, size, _ = ctx.options
+    share = gradient / size if op == "mean" else gradient
+    return _all_gather(share, group, size), None, None, None, None
+
+
+def _all_gather_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
+    mine = _reduce_scatter(gradient, "sum", *ctx.options, None)
+    return mine.view(()) if ctx.is_scalar else mine, None, None
+
+
+for _operator, _backward in (
+    (_all_reduce, _all_reduce_backward),
+    (_all_reduce_many, _all_reduce_many_backward),
+    (_reduce_scatter, _reduce_scatter_backward),
+    (_all_gather, _all_gather_backward),
+):
+    _operator.register_autograd(_backward, setup_context=_keep_options)
+    torch_internals.keep_in_order(_operator)

@@ -1,0 +1,17 @@
+// The collectives in which a byte crosses between cores once: written by one rank, read by others.
+#pragma once
+
+#include "job.h"
+
+namespace accel {
+
+// `in` has a part of `job.bytes` for each rank. `out` is one of those parts, or disjoint from all.
+Outcome reduce_scatter(Team& team, const Job& job, Monitor& monitor);
+
+// `out` has a part of `job.bytes` for each rank. `in` is this rank's part, or disjoint from all.
+Outcome all_gather(Team& team, const Job& job, Monitor& monitor);
+
+// From `root`'s `in` to every other rank's `out`.
+Outcome broadcast(Team& team, const Job& job, int root, Monitor& monitor);
+
+}  // namespace accel
