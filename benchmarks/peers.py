@@ -74,7 +74,7 @@ def run_rank(options: argparse.Namespace) -> None:
     os.environ.update(TORCHELASTIC_USE_AGENT_STORE="False", ACCEL_CPU_TRANSPORT="shm")
     accel.init()
     os.environ["ACCEL_CPU_TRANSPORT"] = "gloo"
-    over_gloo = dist.new_group()
+    over_gloo, gloo = dist.new_group(), dist.new_group(backend="gloo")
     assert accel.explain(0.0, over_gloo).reducer == "gloo"
 
     def mpi(tensor: torch.Tensor) -> Callable[[], object] | None:
@@ -85,7 +85,7 @@ def run_rank(options: argparse.Namespace) -> None:
     contenders: dict[str, Contender] = {
         "accel": lambda t: functools.partial(accel.all_reduce_, t),
         "accel-gloo": lambda t: functools.partial(accel.all_reduce_, t, "sum", over_gloo),
-        "gloo": lambda t: functools.partial(dist.all_reduce, t),
+        "gloo": lambda t: functools.partial(dist.all_reduce, t, group=gloo),
         "mpi": mpi,
         "copy": lambda t: functools.partial(torch.empty_like(t).copy_, t),
     }

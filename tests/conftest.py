@@ -19,7 +19,9 @@ hypothesis.settings.load_profile("seeded")
 
 # With `-n 2 --dist loadgroup`, these run beside the rest. They mostly keep one core busy, and
 # none of them has a deadline that a busy machine could miss.
-ASIDE = "bench cuda doctor kernels launchers layout npu_wheel packaging plugins quick_compiles rocm"
+ASIDE = """
+bench compile cuda doctor kernels launchers layout npu_wheel packaging plugins quick_compiles rocm
+"""
 
 
 @pytest.hookimpl(tryfirst=True)

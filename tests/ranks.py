@@ -12,14 +12,17 @@ import torch
 
 import accel
 import accelerators
-from accel import rendezvous
+from accel import host, rendezvous
 from accel.launcher import launch_environment
 
 PATIENCE = 120
 
 # Forking from a process that has imported torch takes a fiftieth of the time of a fresh start.
 _starter = multiprocessing.get_context("forkserver")
-_starter.set_forkserver_preload(["pytest", "hypothesis.strategies", "accel.collectives"])
+_SLOW_TO_IMPORT = (
+    "pytest hypothesis.strategies sklearn.datasets torch._dynamo torch.distributed.fsdp"
+)
+_starter.set_forkserver_preload([*_SLOW_TO_IMPORT.split(), "accel.collectives"])
 
 
 class Outcome(NamedTuple):
@@ -34,10 +37,11 @@ class Ranks:
     """`size` processes with a launcher's environment, which have called `accel.init` by default.
 
     `transport` is "shm", "gloo" or an accelerator. On one of those, once `init` has been called for
-    them, new tensors and those in a function's arguments are on the device.
+    them, new tensors and those in a function's arguments are on the device. `hosts`, a letter per
+    rank, makes the ranks believe that they are on those hosts.
     """
 
-    def __init__(self, size, transport=None, *, env=None, init=True, timeout=60):
+    def __init__(self, size, transport=None, *, env=None, init=True, timeout=60, hosts=None):
         self.size, self.transport = size, transport
         self._server = rendezvous.serve("127.0.0.1", 0)
         self._pipes, self.processes = [], []
@@ -56,6 +60,8 @@ class Ranks:
                 self.processes.append(process)
             if transport in accelerators.PLATFORMS:
                 self.run(_install, transport)
+            if hosts:
+                self.run(_move_to_host, hosts)
             if init:
                 self.run(_init, transport, timeout)
         except BaseException:
@@ -123,6 +129,10 @@ class Ranks:
 
 def _install(rank, transport):
     accelerators.install(transport)
+
+
+def _move_to_host(rank, hosts):
+    host.identity = lambda: hosts[rank]
 
 
 def _init(rank, transport, timeout):

@@ -349,6 +349,6 @@ def reduce_within_compiled_code(rank):
     return step(torch.full((2,), rank + 1.0)).tolist()
 
 
-def test_calls_within_torch_compile_run_eagerly(transport):
+def test_calls_that_torch_compile_cannot_trace_run_eagerly(transport):
     with Ranks(2, transport) as ranks:
         assert ranks.run(reduce_within_compiled_code) == [[14, 8]] * 2

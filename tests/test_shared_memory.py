@@ -147,7 +147,7 @@ def ask_for_gloo(rank):
 
 
 def move_to_another_host(rank):
-    host.identity = lambda: "elsewhere"
+    host.identity = lambda: f"host {rank}"
 
 
 def fall_back(rank):
@@ -179,7 +179,7 @@ def bits_on_shm():
         (run_out_of_memory, [2], "rank 2: cannot map rank 0's memory", 1),
         (forbid_memfd, [0], "rank 0: cannot create shared memory", 1),
         (ask_for_gloo, [2], "ACCEL_CPU_TRANSPORT=gloo is set on rank 2", 0),
-        (move_to_another_host, [1], "the ranks are on 2 hosts", 0),
+        (move_to_another_host, [1, 2], "the ranks are on 3 hosts", 0),
     ],
 )
 def test_all_fall_back_together_with_the_same_bits(bits_on_shm, obstacle, where, reason, warnings):

@@ -53,31 +53,38 @@ def _is_exact(ctx: Context) -> bool:
 
 
 def _measure(ctx: Context, options: argparse.Namespace) -> dict[str, Any]:
+    # Where the world's backend is accel's own, torch's needs a group of its own.
+    library = ctx.platform.dist_backend
+    is_ours = dist.get_backend() == ctx.platform.select_backend() != library
+    theirs = dist.new_group(backend=library) if is_ours else None
     try:
-        dist.all_reduce(torch.zeros(1, dtype=getattr(torch, options.dtype), device=ctx.device))
+        probe = torch.zeros(1, dtype=getattr(torch, options.dtype), device=ctx.device)
+        dist.all_reduce(probe, group=theirs)
     except RuntimeError as error:
         raise AccelError(
             f"there is nothing to compare with: torch cannot reduce {options.dtype} on"
-            f" {ctx.device.type} over {dist.get_backend()} ({error})"
+            f" {ctx.device.type} over {dist.get_backend(theirs)} ({error})"
         ) from None
     start = time.monotonic()
     results = []
     for index, nbytes in enumerate(options.sizes, 1):
         if ctx.rank == 0 and (sys.stderr.isatty() or time.monotonic() - start > _QUIET_SECONDS):
             print(f"[{index}/{len(options.sizes)}] {format_size(nbytes)}", file=sys.stderr)
-        results.append(_measure_size(ctx, options, nbytes))
+        results.append(_measure_size(ctx, options, nbytes, theirs))
     return {
         "ranks": ctx.world_size,
         "dtype": options.dtype,
         "op": options.op,
         "device": None if _is_exact(ctx) else ctx.platform.get_device_name(ctx.device),
-        "torch_backend": str(dist.get_backend()),
+        "torch_backend": str(dist.get_backend(theirs)),
         "host": timing.describe_host(),
         "results": results,
     }
 
 
-def _measure_size(ctx: Context, options: argparse.Namespace, nbytes: int) -> dict[str, Any]:
+def _measure_size(
+    ctx: Context, options: argparse.Namespace, nbytes: int, theirs: dist.ProcessGroup | None
+) -> dict[str, Any]:
     dtype, op = getattr(torch, options.dtype), ReduceOp(options.op)
     numel = nbytes // dtype.itemsize
     values = timing.rank_data(ctx.rank, numel, dtype)
@@ -100,7 +107,7 @@ def _measure_size(ctx: Context, options: argparse.Namespace, nbytes: int) -> dic
             "error": error,
         }
         calls[codec or "accel"] = functools.partial(all_reduce_, tensor, op, codec=codec)
-    calls["torch"] = functools.partial(dist.all_reduce, tensor, getattr(dist.ReduceOp, op.name))
+    calls["torch"] = functools.partial(dist.all_reduce, tensor, arguments.TORCH_OPS[op], theirs)
 
     reset = functools.partial(tensor.copy_, values)
     synchronize = torch.get_device_module(ctx.device).synchronize
