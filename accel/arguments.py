@@ -27,6 +27,7 @@ COMMON_SPELLINGS: tuple[tuple[object, ReduceOp], ...] = (
     *_BY_NAME.items(),
     *((sys.intern(name.upper()), op) for name, op in _BY_NAME.items()),
 )
+OP_BY_ID = {id(spelling): op for spelling, op in COMMON_SPELLINGS}
 
 
 def parse_op(op: object) -> ReduceOp:

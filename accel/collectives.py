@@ -6,10 +6,10 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, Work
 
-from . import arrays, plans
+from . import arrays, plans, shortcuts
 from .arguments import OpLike
 from .ops import ReduceOp
-from .routing import route_for, routes
+from .routing import Route, route_for, routes
 from .torch_internals import default_group, untraced
 
 Data = TypeVar("Data")
@@ -103,7 +103,11 @@ def reduce_scatter(
 
     The group's size must divide that dimension. Gradients flow through SUM and MEAN.
     """
-    if is_dynamo_compiling() and async_op is False and isinstance(tensor, torch.Tensor):
+    if async_op is False and not is_dynamo_compiling():
+        result = shortcuts.reduce_scatter(_route(group), tensor, op, deterministic)
+        if result is not None:
+            return result
+    elif async_op is False and isinstance(tensor, torch.Tensor):
         from . import traced
 
         if traced.takes(tensor, op, group, None, deterministic):
@@ -120,7 +124,10 @@ def all_gather(tensor: object, group: Group = None, *, async_op: bool = False) -
 
     Tensors with no dimension are stacked. Gradients flow through it.
     """
-    if is_dynamo_compiling() and async_op is False and isinstance(tensor, torch.Tensor):
+    if async_op is False and not is_dynamo_compiling():
+        if (result := shortcuts.all_gather(_route(group), tensor)) is not None:
+            return result
+    elif async_op is False and isinstance(tensor, torch.Tensor):
         from . import traced
 
         if traced.takes(tensor, ReduceOp.SUM, group, None, None):
@@ -143,6 +150,9 @@ def broadcast_(
 
     Autograd does not track it, but sees that the tensor has changed.
     """
+    is_plain = async_op is False and not is_dynamo_compiling()
+    if is_plain and shortcuts.broadcast_(_route(group), tensor, group_src) is not None:
+        return tensor
     return untraced(_perform)(plans.broadcast_, group, tensor, async_op, group_src)
 
 
@@ -156,6 +166,11 @@ def barrier(group: Group = None, *, async_op: bool = False) -> Any:
     The ranks meet on the CPU, so on every platform an absent one is named.
     """
     return untraced(_perform)(plans.barrier, group, (), async_op)
+
+
+def _route(group: Group) -> Route:
+    """The two all-reduces write this out, as a call costs them a few percent."""
+    return routes.get(id(default_group() if group is None else group)) or route_for(group)
 
 
 def _perform(

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .signature import Signature
 
 Shortcut: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
+ShortcutInto: TypeAlias = "Callable[[Collective, ReduceOp, int, torch.Tensor, torch.Tensor], bool]"
 
 #: By Collective, the method of a reducer that serves it.
 METHODS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast")
@@ -63,6 +64,9 @@ class Reducer(abc.ABC):
     #: a common call from the user's raw arguments, or returns None having done nothing. It is
     #: offered any device's tensors, and unlike the methods it is called outside the group's lock.
     shortcut: Shortcut | None = None
+    #: Likewise for the other collectives: `shortcut_into(collective, op, root, source, out)` takes
+    #: unchecked tensors of the plain types, and returns whether it ran the call.
+    shortcut_into: ShortcutInto | None = None
 
     #: Whether it declines every call that names no codec. Then the next reducer's shortcut is used.
     leaves_plain_calls = False

@@ -18,7 +18,7 @@ from .errors import AccelError, PeerLostError, PlatformError
 from .launcher import launch_info
 from .ops import ReduceOp
 from .platform import Platform
-from .reducer import METHODS, Call, Reducer, Shortcut
+from .reducer import METHODS, Call, Reducer, Shortcut, ShortcutInto
 from .side_stream import SideStream
 from .signature import Signature
 from .turns import Job, Task, Turns
@@ -45,6 +45,9 @@ class _Local(Reducer):
 
 def _no_shortcut(data: object, op: object, deterministic: object, in_place: bool) -> None:
     return None
+
+
+_NO_SHORTCUTS = _no_shortcut, None
 
 
 def _either(first: Shortcut, second: Shortcut) -> Shortcut:
@@ -84,6 +87,7 @@ class Route:
         self.turns = Turns(self._update_shortcut, self._note_interrupt)
         #: Off while it would overtake an asynchronous call, and after a failure.
         self.shortcut: Shortcut = _no_shortcut
+        self.shortcut_into: ShortcutInto | None = None
         #: The device, other than the CPU, that the group has been used with.
         self.accelerator: torch.device | None = None
         #: Each calls `fail` if work that was queued on a device has failed.
@@ -96,7 +100,7 @@ class Route:
         self._closed: str | None = None
         self._failure: AccelError | None = None
         self._side: SideStream | None = None
-        self._best_shortcut: Shortcut = _no_shortcut
+        self._shortcuts: tuple[Shortcut, ShortcutInto | None] = _NO_SHORTCUTS
         self._shortcut_lock = threading.RLock()
 
     @property
@@ -165,7 +169,8 @@ class Route:
     def _update_shortcut(self) -> None:
         with self._shortcut_lock:
             is_clear = self.turns.is_idle() and not (self._side and self._side.last)
-            self.shortcut = self._best_shortcut if is_clear and not self._failure else _no_shortcut
+            is_open = is_clear and not self._failure
+            self.shortcut, self.shortcut_into = self._shortcuts if is_open else _NO_SHORTCUTS
 
     def _note_interrupt(self) -> None:
         what = "broke off a collective, by Ctrl-C or another exception"
@@ -183,7 +188,8 @@ class Route:
             self.accelerator = device
         first = next((reducer for reducer in reducers if not reducer.leaves_plain_calls), None)
         if first is not None and first.shortcut:
-            self._best_shortcut = _either(first.shortcut, self._best_shortcut)
+            plain, into = self._shortcuts
+            self._shortcuts = _either(first.shortcut, plain), first.shortcut_into or into
             self._update_shortcut()
         return reducers
 
@@ -220,7 +226,7 @@ class Route:
         self.turns = Turns(self._update_shortcut, self._note_interrupt)
 
     def _free(self) -> None:
-        self._best_shortcut = _no_shortcut
+        self._shortcuts = _NO_SHORTCUTS
         self._update_shortcut()
         self._by_device_type.clear()
         self.polls.clear()

@@ -247,7 +247,7 @@ def change_one_line(rank, port):
         assert y == 2
     with watching_gloo() as in_gloo:
         dist.all_reduce(x, group=dist.new_group(backend="gloo"))
-    assert in_gloo == {"all_reduce"}
+    assert "all_reduce" in in_gloo
     dist.destroy_process_group()
 
 

@@ -1,5 +1,7 @@
 """Bad arguments and mismatched calls: a clear error on every rank, and a group that still works."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
@@ -60,6 +62,40 @@ def test_a_mismatch_between_large_tensors_reaches_every_rank(transport):
         assert ranks.run(still_works) == [45] * 9
 
 
+CALLS = {
+    "all_reduce SUM of float32": accel.all_reduce_,
+    "reduce_scatter SUM of float32": accel.reduce_scatter,
+    "reduce_scatter MAX of float32": lambda x: accel.reduce_scatter(x, "max"),
+    "all_gather of float32": accel.all_gather,
+    "all_gather of int32": lambda x: accel.all_gather(x.view(torch.int32)),
+    "broadcast from rank 0 of float32": accel.broadcast_,
+    "broadcast from rank 2 of float32": lambda x: accel.broadcast_(x, group_src=2),
+    "barrier": lambda x: accel.barrier(),
+}
+
+
+def make_every_pair_of_calls(rank, numel):
+    for usual, odd in itertools.permutations(CALLS, 2):
+        tensor = torch.full((numel,), rank + 1.0)
+        with pytest.raises(accel.CollectiveMismatchError) as caught:
+            CALLS[odd if rank == 1 else usual](tensor)
+        assert f"ranks 0, 2: {usual}" in str(caught.value)
+        assert f"rank 1: {odd}" in str(caught.value)
+        assert (caught.value.ranks, tensor.unique().tolist()) == ((1,), [rank + 1])
+
+
+@pytest.mark.parametrize("numel", [6, 60_000])
+def test_different_collectives_are_a_mismatch(trio, numel):
+    trio.run(make_every_pair_of_calls, numel)
+    assert trio.run(still_works) == [6] * 3
+
+
+def test_each_rank_says_which_keys_it_gave(pair):
+    errors = pair.errors(reduce_own, [{"loss": torch.ones(2)}, {"lost": 1}])
+    assert "this rank gave {'loss': _} of float32[2]" in str(errors[0])
+    assert "this rank gave {'lost': _} of number" in str(errors[1])
+
+
 def reduce_own(rank, values):
     return accel.all_reduce(values[rank])
 
@@ -74,6 +110,9 @@ def reduce_own(rank, values):
         ([torch.ones(1)], [torch.ones(1)] * 2),
         ([1, torch.ones(1)], [torch.ones(1), 1]),
         ([[1], 2], [1, [2]]),
+        ([torch.ones(3), torch.ones(5)], [torch.ones(5), torch.ones(3)]),
+        ({"loss": 1, "n": 2}, {"loss": 1, "count": 2}),
+        ({0: 1}, [1]),
     ],
     ids=str,
 )
@@ -131,6 +170,28 @@ BAD_CALLS = {
     "allocate": (RuntimeError, lambda: accel.all_reduce(torch.ones(1).expand(2**55))),
     "NumPy dtype object": (TypeError, lambda: accel.all_reduce(np.array([None]))),
     "masked": (TypeError, lambda: accel.all_reduce(np.ma.ones(4))),
+    "async_op must": (TypeError, lambda: accel.all_reduce_(torch.ones(4), async_op="yes")),
+    "does not divide": (ValueError, lambda: accel.reduce_scatter(torch.ones(3, 2))),
+    r"divide shape \(\)": (ValueError, lambda: accel.reduce_scatter(torch.tensor(1))),
+    "deterministic must be True": (
+        TypeError,
+        lambda: accel.reduce_scatter(torch.ones(4), deterministic=0),
+    ),
+    "all_gather needs a tensor": (TypeError, lambda: accel.all_gather([torch.ones(4)])),
+    "cannot gather a torch.sparse": (
+        TypeError,
+        lambda: accel.all_gather(torch.ones(4).to_sparse()),
+    ),
+    "cannot gather a Tensor that": (
+        TypeError,
+        lambda: torch.vmap(accel.all_gather)(torch.ones(2, 4)),
+    ),
+    "to allocate": (RuntimeError, lambda: accel.all_gather(torch.ones(1).expand(2**55))),
+    "cannot broadcast a tensor whose": (ValueError, lambda: accel.broadcast_(freed())),
+    "group_src must be from 0 to 1": (
+        ValueError,
+        lambda: accel.broadcast_(torch.ones(4), group_src=2),
+    ),
     "read-only": (ValueError, lambda: accel.all_reduce_(read_only())),
 }
 

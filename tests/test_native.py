@@ -12,7 +12,8 @@ from commands import require
 
 TESTS = Path(__file__).parent
 CSRC = TESTS.parent / "backends/cpu/csrc"
-SOURCES = [*CSRC.glob("kernels*.cpp"), CSRC / "team.cpp", CSRC / "all_reduce.cpp"]
+PROTOCOL = ("team", "all_reduce", "one_way")
+SOURCES = [*CSRC.glob("kernels*.cpp"), *(CSRC / f"{name}.cpp" for name in PROTOCOL)]
 
 
 def execute(*command):

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 
 from .. import dtypes, numerics, torch_internals
-from ..arguments import COMMON_SPELLINGS, TORCH_OPS, is_integer_mean
+from ..arguments import OP_BY_ID, TORCH_OPS, is_integer_mean
 from ..ops import Collective, ReduceOp
 from ..reducer import METHODS, Call, Reducer
+from ..shortcuts import PLAIN_TYPES
 from .terms import Terms
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _MOVEMENTS = (Collective.ALL_GATHER, Collective.BROADCAST)
 
 
@@ -35,7 +35,6 @@ class LibraryReducer(Reducer):
             for op in ReduceOp
             if (carrier := _carrier(dtype, op)) in reducible and not is_integer_mean(dtype, op)
         }
-        self._ops = {id(spelling): op for spelling, op in COMMON_SPELLINGS}
         if terms.obstacle is None:
             self.shortcut = self._run_if_plain
 
@@ -80,9 +79,9 @@ class LibraryReducer(Reducer):
     def _run_if_plain(
         self, data: Any, spelling: object, deterministic: object, in_place: bool
     ) -> torch.Tensor | None:
-        if type(data) not in _PLAIN_TYPES or torch.compiler.is_dynamo_compiling():
+        if type(data) not in PLAIN_TYPES or torch.compiler.is_dynamo_compiling():
             return None
-        op = self._ops.get(id(spelling))
+        op = OP_BY_ID.get(id(spelling))
         if op is None or (carrier := self._carriers.get((data.dtype, op))) is None:
             return None
         if deterministic is None:

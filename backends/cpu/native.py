@@ -11,7 +11,7 @@ import torch
 
 from accel import dtypes, numerics, torch_internals
 from accel.arguments import COMMON_SPELLINGS, is_integer_mean
-from accel.ops import ReduceOp
+from accel.ops import Collective, ReduceOp
 from accel.signature import Signature
 
 from . import extension
@@ -20,6 +20,7 @@ if not extension.missing_reason:
     from . import _native
 
 ReduceInto: TypeAlias = Callable[[ReduceOp, Sequence[torch.Tensor], torch.Tensor], None]
+_PLAIN_DTYPES = (*dtypes.FLOATS, *dtypes.SIGNED, *dtypes.UNSIGNED)
 
 
 @functools.cache
@@ -50,8 +51,8 @@ def copy_bytes(out: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 class TorchTable(NamedTuple):
     """What csrc/tensor_reader.cpp reads, by name."""
 
-    #: Pairs of an op, as a user may spell it, and {dtype: (signature word, kernel, item size)}.
-    plans: tuple[tuple[object, dict[torch.dtype, tuple[int, _native.Kernel, int]]], ...]
+    #: Pairs of an op, as a user may spell it, and its plans by dtype.
+    plans: tuple[tuple[object, dict[torch.dtype, _native.Plan]], ...]
     dlpack_api: object
     tensor_type: type = torch.Tensor
     parameter_type: type = torch.nn.Parameter
@@ -60,16 +61,25 @@ class TorchTable(NamedTuple):
 
 
 @functools.cache
+def plan(
+    instruction_set: str, collective: Collective, op: ReduceOp, root: int, dtype: torch.dtype
+) -> _native.Plan | None:
+    """None for a dtype that needs preparing."""
+    if dtype not in _PLAIN_DTYPES or is_integer_mean(dtype, op):
+        return None
+    reduces = collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER)
+    kind = (dtypes.NAMES if reduces else dtypes.PLAIN_NAMES)[dtype]
+    word, _ = Signature(op, kind, 0, root=root, collective=collective).pack()
+    return word, kernel(instruction_set, dtype, op), dtype.itemsize
+
+
+@functools.cache
 def torch_table(instruction_set: str) -> TorchTable:
     plans = {
         op: {
-            dtype: (
-                Signature(op, dtypes.NAMES[dtype], 0).pack()[0],
-                kernel(instruction_set, dtype, op),
-                dtype.itemsize,
-            )
-            for dtype in (*dtypes.FLOATS, *dtypes.SIGNED, *dtypes.UNSIGNED)
-            if not is_integer_mean(dtype, op)
+            dtype: found
+            for dtype in _PLAIN_DTYPES
+            if (found := plan(instruction_set, Collective.ALL_REDUCE, op, 0, dtype))
         }
         for op in ReduceOp
     }

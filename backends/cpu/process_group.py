@@ -4,14 +4,15 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
 from accel import arguments, registry, routing, torch_internals, work
 from accel.errors import PlatformError
+from accel.ops import Collective, ReduceOp
 from accel.refusal import Preparing
+from accel.shortcuts import PLAIN_TYPES
 
 from . import torch_plans
 
@@ -19,7 +20,6 @@ NAME = "accel"
 
 _OPS = {theirs: ours for ours, theirs in arguments.TORCH_OPS.items()}
 _SERVED = {*_OPS, dist.ReduceOp.PREMUL_SUM}
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
 def register() -> None:
@@ -60,7 +60,7 @@ class AccelGroup(ProcessGroup):
             and kind in _OPS
             and not getattr(opts, "asyncOp", True)
             and len(tensors) == 1
-            and type(tensors[0]) in _PLAIN_TYPES
+            and type(tensors[0]) in PLAIN_TYPES
             and route.shortcut(tensors[0].data, _OPS[kind], True, True) is not None
         ):
             return work.Finished(tensors)
@@ -96,6 +96,9 @@ class AccelGroup(ProcessGroup):
         return self._perform(torch_plans.reduce_scatter_list, opts, outs, parts, opts.reduceOp)
 
     def reduce_scatter_single(self, out: Tensor, source: Tensor, opts: Any = None) -> Work:
+        op = opts and _OPS.get(opts.reduceOp.op)
+        if op and self._ran_at_once(opts, Collective.REDUCE_SCATTER, op, 0, source, out):
+            return work.Finished([out])
         return self.reduce_scatter_single_coalesced([out], [source], opts)
 
     def reduce_scatter_single_coalesced(
@@ -116,6 +119,8 @@ class AccelGroup(ProcessGroup):
         return self._perform(torch_plans.all_gather_list, opts, tensors, outs)
 
     def all_gather_single(self, out: Tensor, source: Tensor, opts: Any = None) -> Work:
+        if self._ran_at_once(opts, Collective.ALL_GATHER, ReduceOp.SUM, 0, source, out):
+            return work.Finished([out])
         return self._perform(torch_plans.all_gather, opts, [out], [source])
 
     def all_gather_single_coalesced(
@@ -125,7 +130,12 @@ class AccelGroup(ProcessGroup):
 
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, root: int = 0) -> Work:
         root = opts.rootRank if isinstance(opts, dist.BroadcastOptions) else opts or root
-        return self._perform(torch_plans.broadcast, opts, _listed(tensors), root)
+        tensors = _listed(tensors)
+        if len(tensors) == 1 and self._ran_at_once(
+            opts, Collective.BROADCAST, ReduceOp.SUM, root, *tensors * 2
+        ):
+            return work.Finished(tensors)
+        return self._perform(torch_plans.broadcast, opts, tensors, root)
 
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         limit = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", timeout)
@@ -136,6 +146,19 @@ class AccelGroup(ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
+
+    def _ran_at_once(
+        self,
+        opts: Any,
+        collective: Collective,
+        op: ReduceOp,
+        root: int,
+        source: Tensor,
+        out: Tensor,
+    ) -> bool:
+        route = routing.routes.get(id(self))
+        run = None if route is None or getattr(opts, "asyncOp", True) else route.shortcut_into
+        return run is not None and root >= 0 and run(collective, op, root, source, out)
 
     def _perform(
         self, planner: Callable[..., work.Plan], opts: Any, tensors: list[Tensor], *rest: Any

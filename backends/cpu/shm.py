@@ -1,11 +1,13 @@
 """The shared-memory reducer. The algorithms are in csrc/all_reduce.cpp and csrc/one_way.cpp."""
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from accel.members import Members
+from accel.ops import Collective, ReduceOp
 from accel.reducer import METHODS, Call, Reducer
 from accel.signature import mismatch_error
 
@@ -62,6 +64,7 @@ class ShmReducer(Reducer):
             Fault.INTERRUPTED,
         )  # fmt: skip
         self.shortcut = self.channel.shortcut
+        self.shortcut_into = functools.partial(_shortcut_into, self.channel, instruction_set)
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         self.channel.all_reduce(self._reduction(call, source, out))
@@ -81,6 +84,21 @@ class ShmReducer(Reducer):
     def _reduction(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
         kernel = native.kernel(self._instruction_set, call.dtype, call.op)
         return call.signature.pack(), kernel, source.data_ptr(), out.data_ptr(), out.nbytes
+
+
+def _shortcut_into(
+    channel: _native.Channel,
+    instruction_set: str,
+    collective: Collective,
+    op: ReduceOp,
+    root: int,
+    source: torch.Tensor,
+    out: torch.Tensor,
+) -> bool:
+    plan = native.plan(instruction_set, collective, op, root, source.dtype)
+    if plan is None or out.dtype is not source.dtype:
+        return False
+    return channel.shortcut_into(collective, root, plan, source, out)
 
 
 def _movement(call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":

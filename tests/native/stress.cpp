@@ -1,6 +1,6 @@
 // Drives the C++ kernel without Python, so that it can run under sanitizers and on an emulated Arm.
 //
-//   stress calls RANKS COUNT   calls of random size, with random delays, checked on every rank
+//   stress calls RANKS COUNT   calls of random kind and size, with delays, checked on every rank
 //   stress digest              prints a digest of every kernel's results, per instruction set
 //
 // Ranks are threads, because ThreadSanitizer cannot see across processes.
@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "all_reduce.h"
+#include "one_way.h"
 
 using namespace accel;
 
@@ -46,6 +47,8 @@ float expected_sum(long call, size_t index, std::vector<float>& level) {
   return level[0];
 }
 
+enum Kind : uint64_t { kAllReduce, kReduceScatter, kAllGather, kBroadcast };
+
 constexpr size_t kChunkBytes = 6000;
 constexpr Fault kGaveUp = 3;
 
@@ -61,33 +64,44 @@ void run_rank(void* segment, int rank, int size, long calls) {
 
   for (long call = 0; call < calls; ++call) {
     const size_t limit = size_t{1} << shared() % 14;
-    size_t count = shared() % limit;
+    const Kind kind = static_cast<Kind>(shared() % 2 ? shared() % 4 : 0);
+    const int root = shared() % size;
+    const bool has_parts = kind == kReduceScatter || kind == kAllGather;
+    size_t count = shared() % limit / (has_parts ? size : 1);
     const int odd_one = size > 1 && shared() % 64 == 0 ? static_cast<int>(shared() % size) : -1;
     if (rank == odd_one) count += 1 + own() % 3000;
 
     // Exactly sized, so that AddressSanitizer sees one byte too many.
-    std::vector<float> in(count), separate(count);
-    for (size_t i = 0; i < count; ++i) in[i] = value_of(call, rank, i);
-    std::vector<float>& out = own() % 2 ? in : separate;
+    std::vector<float> in(count * (kind == kReduceScatter ? size : 1));
+    std::vector<float> separate(count * (kind == kAllGather ? size : 1));
+    for (size_t i = 0; i < in.size(); ++i) in[i] = value_of(call, rank, i);
+    std::vector<float>& out = kind == kBroadcast || (!has_parts && own() % 2) ? in : separate;
     const std::vector<float> before = out;
 
     if (own() % 16 == 0) std::this_thread::yield();
     // Some delays are long enough to put the other ranks to sleep.
     if (own() % 1024 == 0) std::this_thread::sleep_for(std::chrono::microseconds(own() % 1500));
-    const Outcome outcome = all_reduce.run({{0, count},
-                                            sum,
-                                            reinterpret_cast<char*>(in.data()),
-                                            reinterpret_cast<char*>(out.data()),
-                                            count * sizeof(float)},
-                                           monitor);
+    const Job job{{kind, count},
+                  sum,
+                  reinterpret_cast<char*>(in.data()),
+                  reinterpret_cast<char*>(out.data()),
+                  count * sizeof(float)};
+    const Outcome outcome = kind == kAllReduce       ? all_reduce.run(job, monitor)
+                            : kind == kReduceScatter ? reduce_scatter(team, job, monitor)
+                            : kind == kAllGather     ? all_gather(team, job, monitor)
+                                                     : broadcast(team, job, root, monitor);
     if (odd_one >= 0) {
       require(outcome == Outcome::kMismatch, "mismatch not seen", rank, call);
       require(out == before, "written despite a mismatch", rank, call);
       continue;
     }
     require(outcome == Outcome::kDone, "not done", rank, call);
-    for (size_t i = 0; i < count; ++i) {
-      require(out[i] == expected_sum(call, i, level), "wrong sum", rank, call);
+    for (size_t i = 0; i < out.size(); ++i) {
+      const float right = kind == kAllReduce       ? expected_sum(call, i, level)
+                          : kind == kReduceScatter ? expected_sum(call, rank * count + i, level)
+                          : kind == kAllGather     ? value_of(call, i / count, i % count)
+                                                   : value_of(call, root, i);
+      require(out[i] == right, "wrong value", rank, call);
     }
   }
 

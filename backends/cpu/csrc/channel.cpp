@@ -168,6 +168,41 @@ PyObject* run(PyObject* self, Collective collective) {
   return channel.run([&] { return collective(channel); }) ? Py_NewRef(Py_None) : nullptr;
 }
 
+// As in accel.ops.
+enum : long { kReduceScatter = 1, kAllGather = 2, kBroadcast = 3 };
+
+// Whether `whole` has a part for each rank, and `part` is apart from it or is this rank's own.
+bool fits(const Team& team, const char* part, size_t bytes, const char* whole, size_t whole_bytes) {
+  const bool apart = part + bytes <= whole || whole + whole_bytes <= part;
+  return whole_bytes == team.size() * bytes && (apart || part == whole + team.rank() * bytes);
+}
+
+PyObject* shortcut_into(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+  if (count != 5) return PyErr_Format(PyExc_TypeError, "expected five arguments");
+  Channel& channel = channel_of(self);
+  Team& team = channel.team;
+  const long collective = PyLong_AsLong(args[0]), root = PyLong_AsLong(args[1]);
+  Job job;
+  size_t in_bytes, out_bytes;
+  const bool usual =
+      !PyErr_Occurred() && !channel.busy && !channel.waiting &&
+      channel.reader.prepare_pair(args[2], args[3], args[4], job, in_bytes, out_bytes);
+  if (!usual) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
+
+  bool done;
+  if (collective == kReduceScatter && fits(team, job.out, out_bytes, job.in, in_bytes)) {
+    done = channel.run([&] { return accel::reduce_scatter(team, job, channel); });
+  } else if (collective == kAllGather && fits(team, job.in, in_bytes, job.out, out_bytes)) {
+    done = channel.run([&] { return accel::all_gather(team, job, channel); });
+  } else if (collective == kBroadcast && root >= 0 && root < team.size()) {
+    done =
+        channel.run([&] { return accel::broadcast(team, job, static_cast<int>(root), channel); });
+  } else {
+    Py_RETURN_FALSE;
+  }
+  return done ? Py_NewRef(Py_True) : nullptr;
+}
+
 PyObject* all_reduce(PyObject* self, PyObject* job_tuple) {
   Job job;
   if (!to_job(job_tuple, &job)) return nullptr;
@@ -264,6 +299,8 @@ PyObject* close(PyObject* self, PyObject*) {
 
 PyMethodDef methods[] = {
     {"shortcut", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(shortcut)),
+     METH_FASTCALL, nullptr},
+    {"shortcut_into", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(shortcut_into)),
      METH_FASTCALL, nullptr},
     {"all_reduce", all_reduce, METH_O, nullptr},
     {"reduce_scatter", reduce_scatter, METH_O, nullptr},

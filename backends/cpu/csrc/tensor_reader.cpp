@@ -1,6 +1,16 @@
 #include "tensor_reader.h"
 
+#include <algorithm>
+
 namespace accel {
+namespace {
+
+// It will meet the same error, and tell the other ranks. Ctrl-C must get through.
+void leave_error_to_general_path() {
+  if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+}
+
+}  // namespace
 
 bool TensorReader::load(PyObject* table) {
   const auto fetch = [](Ref& into, PyObject* from, const char* name) {
@@ -35,28 +45,40 @@ bool TensorReader::load(PyObject* table) {
 
 Ref TensorReader::prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const {
   Ref result = try_prepare(tensor, op, in_place, job);
-  // The general path will meet the same error, and tell the other ranks. Ctrl-C must get through.
-  if (!result && PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
+  if (!result) leave_error_to_general_path();
   return result;
 }
 
+bool TensorReader::prepare_pair(PyObject* plan, PyObject* source, PyObject* out, Job& job,
+                                size_t& source_bytes, size_t& out_bytes) const {
+  const size_t item_size = PyLong_AsSize_t(PyTuple_GetItem(plan, 2));
+  const Memory from =
+      is_plain(source) && is_plain(out) ? locate_values(source, item_size) : Memory{};
+  const Memory to = !from.address || out == source ? from : locate_values(out, item_size);
+  if (!to.address || !to_kernel(PyTuple_GetItem(plan, 1), &job.reduce)) {
+    leave_error_to_general_path();
+    return false;
+  }
+  source_bytes = from.numel * item_size;
+  out_bytes = to.numel * item_size;
+  job.signature = {PyLong_AsUnsignedLongLong(PyTuple_GetItem(plan, 0)), from.numel};
+  job.in = from.address;
+  job.out = to.address;
+  job.bytes = std::min(source_bytes, out_bytes);
+  return true;
+}
+
 Ref TensorReader::try_prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const {
-  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
-  if (type != tensor_type_.get() && type != parameter_type_.get()) return Ref();
+  if (!is_plain(tensor)) return Ref();
   const Ref dtype = dtype_.of(tensor);
   PyObject* plan = dtype ? find_plan(op, dtype.get()) : nullptr;
-  const Memory memory = plan ? locate(tensor) : Memory{};
-  if (!memory.address || call(is_neg_.get(), tensor).get() != Py_False ||
-      (!in_place && requires_grad_.of(tensor).get() != Py_False) ||
+  if (!plan) return Ref();
+  const size_t item_size = PyLong_AsSize_t(PyTuple_GetItem(plan, 2));
+  const Memory memory = locate_values(tensor, item_size);
+  if (!memory.address || (!in_place && requires_grad_.of(tensor).get() != Py_False) ||
       !to_kernel(PyTuple_GetItem(plan, 1), &job.reduce)) {
     return Ref();
   }
-
-  // A view of freed storage, such as FSDP leaves, has its offset for an address.
-  const size_t item_size = PyLong_AsSize_t(PyTuple_GetItem(plan, 2));
-  const Ref offset = call(storage_offset_.get(), tensor);
-  const auto address = reinterpret_cast<size_t>(memory.address);
-  if (!offset || address == PyLong_AsSize_t(offset.get()) * item_size) return Ref();
 
   job.signature = {PyLong_AsUnsignedLongLong(PyTuple_GetItem(plan, 0)), memory.numel};
   job.bytes = memory.numel * item_size;
@@ -81,6 +103,21 @@ PyObject* TensorReader::find_plan(PyObject* op, PyObject* dtype) const {
     if (PyTuple_GetItem(entry, 0) == op) return PyDict_GetItem(PyTuple_GetItem(entry, 1), dtype);
   }
   return nullptr;
+}
+
+bool TensorReader::is_plain(PyObject* tensor) const {
+  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(tensor));
+  return type == tensor_type_.get() || type == parameter_type_.get();
+}
+
+// As `locate`, but null too unless that memory holds the tensor's values.
+TensorReader::Memory TensorReader::locate_values(PyObject* tensor, size_t item_size) const {
+  const Memory memory = locate(tensor);
+  if (!memory.address || call(is_neg_.get(), tensor).get() != Py_False) return {};
+  // A view of freed storage, such as FSDP leaves, has its offset for an address.
+  const Ref offset = call(storage_offset_.get(), tensor);
+  const auto address = reinterpret_cast<size_t>(memory.address);
+  return !offset || address == PyLong_AsSize_t(offset.get()) * item_size ? Memory{} : memory;
 }
 
 TensorReader::Memory TensorReader::locate(PyObject* tensor) const {

@@ -18,6 +18,11 @@ class TensorReader {
   // if this call is not one for the fast path.
   Ref prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const;
 
+  // Fills in `job` for two tensors of the plan's dtype, and gives their sizes in bytes. False, with
+  // no exception set, if they are not for the fast path.
+  bool prepare_pair(PyObject* plan, PyObject* source, PyObject* out, Job& job, size_t& source_bytes,
+                    size_t& out_bytes) const;
+
   // Tells autograd that the tensor was written. False with an exception set.
   bool bump_version(PyObject* tensor) const;
 
@@ -37,6 +42,8 @@ class TensorReader {
 
   Ref try_prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const;
   PyObject* find_plan(PyObject* op, PyObject* dtype) const;
+  bool is_plain(PyObject* tensor) const;
+  Memory locate_values(PyObject* tensor, size_t item_size) const;
   Memory locate(PyObject* tensor) const;
   Memory locate_by_methods(PyObject* tensor) const;
 
