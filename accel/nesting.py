@@ -10,13 +10,15 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
+# Tuples rather than unions, which torch.compile cannot always trace.
+_SEQUENCES = (list, tuple)
 NESTS = (list, tuple, dict)
 
 
 def leaves(data: object) -> list[Any]:
     if isinstance(data, dict):
         data = [data[key] for key in sorted(data, key=_spelling)]
-    if isinstance(data, list | tuple):
+    if isinstance(data, _SEQUENCES):
         return [leaf for item in data for leaf in leaves(item)]
     return [data]
 
@@ -30,7 +32,7 @@ def rebuild(data: Any, results: Iterator[Any]) -> Any:
         for key in data:
             rebuilt[key] = values[key]
         return rebuilt
-    if not isinstance(data, list | tuple):
+    if not isinstance(data, _SEQUENCES):
         return next(results)
     items = [rebuild(item, results) for item in data]
     return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
@@ -41,7 +43,7 @@ def outline(data: object) -> str:
     if isinstance(data, dict):
         items = [f"{_spelling(key)}: {outline(data[key])}" for key in sorted(data, key=_spelling)]
         return "{" + ", ".join(items) + "}"
-    if isinstance(data, list | tuple):
+    if isinstance(data, _SEQUENCES):
         return "[" + ", ".join([outline(item) for item in data]) + "]"
     return "_"
 

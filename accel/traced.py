@@ -61,9 +61,15 @@ def _place(group: ProcessGroup | None) -> tuple[str, int]:
     return _WORLD, 1 if world is None else world.size()
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _op_name(op: object, codec: object, deterministic: object) -> str | None:
     """None if the options are bad."""
+    # By name: to some versions of the compiler, torch's own ops are not constants.
+    name: str | None = _checked_op_name(getattr(op, "name", op), codec, deterministic)
+    return name
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _checked_op_name(op: object, codec: object, deterministic: object) -> str | None:
     try:
         parsed = arguments.parse_op(op)
         arguments.parse_codec(codec, parsed, arguments.check_deterministic(deterministic))

@@ -7,6 +7,7 @@ Both backends run in the same processes, in turns, and their results are compare
 
 import argparse
 import functools
+import os
 import warnings
 from collections.abc import Callable
 
@@ -34,6 +35,7 @@ def main() -> None:
     parser.add_argument("--threads", type=positive, help="for training; by default cores / ranks")
     parser.add_argument("--only", choices=["collectives", "training"])
     options = parser.parse_args()
+    os.environ["ACCEL_PLATFORM"] = "cpu"
     print(timing.describe_host(), flush=True)
     for size in options.ranks.split(","):
         accel.spawn(run_rank, int(size), options)

@@ -158,6 +158,14 @@ def _call_on_device(fn, args):
     return accelerators.moved(fn(*accelerators.moved(args, _device())), "cpu")
 
 
+def _portable(error):
+    """pytest's own failures cannot be pickled, nor can the compiler's."""
+    try:
+        return pickle.loads(pickle.dumps(error))
+    except Exception:
+        return AssertionError(str(error))
+
+
 def _serve(pipe, environment):
     for name in [name for name in os.environ if name.startswith("ACCEL_")]:
         del os.environ[name]
@@ -173,9 +181,6 @@ def _serve(pipe, environment):
             outcome = Outcome(value, None, "", time.monotonic())
         except BaseException as error:
             ended = time.monotonic()
-            # pytest's own failures cannot be pickled.
-            plain = isinstance(error, Exception | KeyboardInterrupt)
-            portable = error if plain else AssertionError(str(error))
-            outcome = Outcome(None, portable, traceback.format_exc(), ended)
+            outcome = Outcome(None, _portable(error), traceback.format_exc(), ended)
         pipe.send_bytes(pickle.dumps(outcome))
         outcome = value = None

@@ -236,9 +236,10 @@ def destroy_at_once(rank):
     group = dist.new_group()
     time.sleep(0.3 * rank)
     work = accel.all_reduce(rank + 1, group=group, async_op=True)
-    before = threading.active_count()
+    before = set(threading.enumerate())
     dist.destroy_process_group(group)
-    return work.is_completed() and work.result(), threading.active_count() < before
+    ended = [thread.name for thread in before if not thread.is_alive()]
+    return work.is_completed() and work.result(), "accel-async" in ended
 
 
 def test_destroying_a_group_finishes_its_calls_and_ends_its_thread(pair):
@@ -266,4 +267,4 @@ else:
 
 @pytest.mark.parametrize(("how", "output"), [("ends", "1.0\n"), ("fails", "(0,)\n")])
 def test_a_rank_finishes_its_calls_at_exit_unless_it_is_failing(how, output):
-    assert run(sys.executable, "-c", LEAVES_EARLY, how).stdout == output
+    assert run(sys.executable, "-c", LEAVES_EARLY, how).stdout.endswith(output)

@@ -85,17 +85,17 @@ def test_a_call_whose_result_is_unused_is_still_made(ranks):
 
 
 def compile_torchs_own_calls(rank):
-    def step(x):
+    def step(x, group):
         part = x.new_empty(100)
-        dist.reduce_scatter_tensor(part, x)
+        dist.reduce_scatter_tensor(part, x, group=group)
         dist.all_reduce(x, dist.ReduceOp.AVG)
         return x, part
 
     values = reference.random_tensors(0, 3, 300, torch.bfloat16)
     compiled = torch.compile(step, backend="aot_eager", fullgraph=True)
-    compiled(values[rank].clone())
+    compiled(values[rank].clone(), dist.group.WORLD)
     with watching_gloo() as in_gloo:
-        mean, part = compiled(values[rank].clone())
+        mean, part = compiled(values[rank].clone(), dist.group.WORLD)
     reference.assert_same_bits(mean, reference.reduce(values, "mean"))
     reference.assert_same_bits(part, reference.reduce(values).chunk(3)[rank])
     assert in_gloo == set()

@@ -12,7 +12,6 @@ from accel import host, settings
 from accel.devices import DeviceInfo
 from accel.platform import Platform
 from accel.problem import Problem
-from accel.queries import is_torch_equal_or_newer
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -51,9 +50,6 @@ class CpuPlatform(Platform):
         return negotiate(group)
 
     def select_backend(self) -> str:
-        # Before that, torch's C++ code lets go of a Work written in Python, and then hangs on it.
-        if not is_torch_equal_or_newer("2.7.0.dev"):
-            return self.dist_backend
         from . import process_group
 
         process_group.register()

@@ -33,7 +33,7 @@ class AccelGroup(ProcessGroup):
 
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
-        cpu = registry.get_platform("cpu")
+        cpu, self._rank, self._size = registry.get_platform("cpu"), rank, size
         self._store, self._gloo = store, cpu.create_backend(store, rank, size, timeout)
         torch_internals.attach_backend(self, self._gloo, cpu.dist_backend, cpu.device_type)
 
@@ -45,6 +45,14 @@ class AccelGroup(ProcessGroup):
 
     def abort(self) -> None:
         routing.route_for(self).abort()
+
+    # In Python, or torch.compile could not call them in older versions of torch.
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
 
     # Reductions. Like torch's own methods, most take a tensor for a list, and an op for options.
 
