@@ -12,6 +12,15 @@ from .errors import AccelError
 Job: TypeAlias = Callable[[], Any]
 Task: TypeAlias = futures.Future[Any]
 
+_THREAD_NAME = "accel-async"
+# A call whose group is closed under it ends within a roll call's time.
+_LONGEST_FAREWELL_SECONDS = 2
+
+
+def is_background() -> bool:
+    """Whether the running call's caller has gone on to other work."""
+    return threading.current_thread().name == _THREAD_NAME
+
 
 class Turns:
     """`with turns:` is for a call that runs now; `submit` is for one that runs in the background.
@@ -127,7 +136,7 @@ class Turns:
             if self._worker is None:
                 bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
                 # A daemon, or Python would wait for it before any exit hook could end it.
-                thread = threading.Thread(target=self._serve, args=(bell,), name="accel-async")
+                thread = threading.Thread(target=self._serve, args=(bell,), name=_THREAD_NAME)
                 thread.daemon = True
                 thread.start()
                 self._worker = thread, bell
@@ -138,7 +147,3 @@ class Turns:
             if self._queued:
                 with self:
                     pass
-
-
-# A call whose group is closed under it ends within a roll call's time.
-_LONGEST_FAREWELL_SECONDS = 2

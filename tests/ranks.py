@@ -76,7 +76,8 @@ class Ranks:
     def outcomes(self, on=None):
         results = []
         for rank in self._select(on):
-            assert self._pipes[rank].poll(PATIENCE), f"rank {rank} hangs"
+            causes = "".join(result.trace for result in results)
+            assert self._pipes[rank].poll(PATIENCE), f"rank {rank} hangs\n{causes}"
             results.append(pickle.loads(self._pipes[rank].recv_bytes()))
         return results
 

@@ -15,7 +15,8 @@ import torch.distributed as dist
 
 import accel
 import reference
-from accelerators import ACCELERATORS, WITH_GPU, needs_gpu
+from accel import routing
+from accelerators import ACCELERATORS, needs_gpu
 from commands import run
 from ranks import Ranks
 
@@ -60,6 +61,26 @@ def test_a_call_returns_before_its_peer_comes_and_finishes_unattended(pair):
     # Rank 0's own thread is idle meanwhile.
     reference.assert_same_bits(pair.run(reduce_now, on=[1])[0], right)
     reference.assert_same_bits(pair.run(poll_for_the_result, on=[0])[0], right)
+
+
+def reduce_beside_busy_threads(rank):
+    torch.set_num_threads(os.cpu_count())
+    channel = routing.route_for(None).reducers(torch.device("cpu"))[-1].channel
+    values, steps = reference.random_tensors(0, 2, 3_000_001, torch.bfloat16), []
+    for in_background in (False, rank == 0):
+        before = channel.steps()
+        if in_background:
+            until((work := accel.all_reduce(values[rank], async_op=True)).is_completed)
+        result = work.result() if in_background else accel.all_reduce(values[rank])
+        reference.assert_same_bits(result, reference.reduce(values))
+        steps.append(channel.steps() - before)
+    return steps
+
+
+def test_a_call_that_shares_its_cores_takes_fewer_steps():
+    with Ranks(2, "shm") as ranks:
+        for usual, in_background in ranks.run(reduce_beside_busy_threads):
+            assert in_background < usual
 
 
 def chain_without_waiting(rank):
@@ -124,28 +145,38 @@ def test_only_waiting_holds_the_callers_stream_back():
 
 
 def overlap_on_the_gpu(rank):
-    accel.all_reduce_(torch.ones(1 << 20), async_op=True).wait()
-    x, y = torch.full((1 << 20,), rank + 1.0), torch.ones(8) + 1
-    accel.barrier()
-    time.sleep(1.0 * rank)
-    work = accel.all_reduce_(x, async_op=True)
-    assert (y + 1).sum().item() == 24
-    assert rank == 1 or not work.is_completed()
-    assert work.get_future().then(lambda done: done.value() * 2).wait().unique().tolist() == [6]
+    overlapped = []
+    # Twice, because loading a kernel for the first time waits for those that are running.
+    for delay in (0, 1.0):
+        x, y = torch.full((1 << 20,), rank + 1.0), torch.full((8,), 2.0)
+        accel.barrier()
+        time.sleep(delay * rank)
+        work = accel.all_reduce_(x, async_op=True)
+        assert (y + 1).sum().item() == 24
+        overlapped.append(not work.is_completed())
+        doubled = work.get_future().then(lambda done: done.value() * 2).wait()
+        assert doubled.unique().tolist() == [6]
+    return overlapped[-1]
 
+
+def capture_asynchronous_calls(rank):
+    x = torch.full((1 << 20,), rank + 1.0)
+    accel.all_gather(x[:1])
+    accel.all_reduce_(x, async_op=True).get_future().wait()
     graph = torch.cuda.CUDAGraph()
     with accel.graph_capture() as capture, torch.cuda.graph(graph, stream=capture.stream):
-        accel.all_reduce_(x)  # the call before was never waited for
+        accel.all_reduce_(x)
         accel.all_reduce_(x, async_op=True).wait()
         gathered = accel.all_gather(x[:1])
     graph.replay()
-    assert gathered.tolist() == [12, 12]
+    return gathered.tolist()
 
 
 @needs_gpu
-def test_the_gpu_computes_while_a_call_waits_for_its_peer():
-    with Ranks(2, "nccl", env=WITH_GPU) as ranks:
-        ranks.run(overlap_on_the_gpu)
+def test_the_gpu_computes_while_a_call_waits_and_graphs_capture_it():
+    with Ranks(2, "nccl") as ranks:
+        assert ranks.run(overlap_on_the_gpu)[0]
+        assert ranks.run(capture_asynchronous_calls) == [[12, 12]] * 2
 
 
 def call_from_callbacks(rank):

@@ -65,7 +65,7 @@ def test_memory_is_private_and_bounded_whatever_the_tensor():
 def test_the_bound_holds_at_any_world_size(size):
     from accel.backends.cpu import _native
 
-    assert _native.segment_bytes(size, 1 << 40) <= size * 8 << 20
+    assert _native.segment_bytes(size, (1 << 40, 1 << 40)) <= size * 8 << 20
 
 
 def can_unshare(*flags):

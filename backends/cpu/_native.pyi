@@ -25,7 +25,8 @@ def wait_for_change(address: int, old: int, seconds: float, /) -> bool:
 def memfd_create(name: str, /) -> int:
     """As `os.memfd_create`, which a Python built against an old C library, as conda's, lacks."""
 
-def segment_bytes(size: int, chunk_bytes: int, /) -> int: ...
+def segment_bytes(size: int, chunks: tuple[int, int], /) -> int:
+    """`chunks` is about how many bytes a usual step moves, and a long one."""
 
 class Watcher(Protocol):
     def tick(self, channel: Channel, seconds_waited: float, /) -> None:
@@ -45,7 +46,7 @@ class Channel:
         address: int,
         rank: int,
         size: int,
-        chunk_bytes: int,
+        chunks: tuple[int, int],
         crowded: bool,
         instruction_set: str,
         table: TorchTable,
@@ -59,7 +60,7 @@ class Channel:
     def shortcut_into(
         self, collective: int, root: int, plan: Plan, source: torch.Tensor, out: torch.Tensor, /
     ) -> bool: ...
-    def all_reduce(self, job: Job, /) -> None: ...
+    def all_reduce(self, job: Job, wants_long_steps: bool, /) -> None: ...
     def reduce_scatter(self, job: Job, /) -> None: ...
     def all_gather(self, job: Job, /) -> None: ...
     def broadcast(self, job: Job, root: int, /) -> None: ...

@@ -58,9 +58,10 @@ class Board:
         """An outbox has at least `nbytes`. Raises OSError if the memory cannot be had."""
         self._me, size = link.members.rank, len(ranks)
         index, chunk_bytes = ranks.index(self._me), nbytes + size * _CACHE_LINE
-        address = segment.map(_native.segment_bytes(size, chunk_bytes), index)
+        chunks = chunk_bytes, chunk_bytes
+        address = segment.map(_native.segment_bytes(size, chunks), index)
         self._channel = _native.Channel(
-            address, index, size, chunk_bytes, crowded, instruction_set,
+            address, index, size, chunks, crowded, instruction_set,
             native.torch_table(instruction_set), _Watcher(segment, link, ranks, other_processes),
             Fault.INTERRUPTED,
         )  # fmt: skip

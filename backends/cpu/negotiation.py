@@ -196,7 +196,7 @@ def _try_shm(
         segment = own_segment if members.rank == ranks[0] else Segment.open(Address(*address))
         if len(placement.hosts) == 1:
             watcher = Watcher(segment, members, others, link.timeout)
-            reducer = ShmReducer(watcher, chunk_bytes, cores < 1, instruction_set)
+            reducer = ShmReducer(watcher, chunk_bytes, cores, instruction_set)
         else:
             if len(ranks) > 1:
                 nbytes = board_bytes(members.size, chunk_bytes)

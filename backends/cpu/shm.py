@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from accel import turns
 from accel.members import Members
 from accel.ops import Collective, ReduceOp
 from accel.reducer import METHODS, Call, Reducer
@@ -14,6 +15,8 @@ from accel.signature import mismatch_error
 from . import _native, native
 from .faults import Fault, fault_error
 from .segment import Segment
+
+_LONG_STEP_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
@@ -51,23 +54,27 @@ class ShmReducer(Reducer):
     collectives = METHODS
 
     def __init__(
-        self, watcher: Watcher, chunk_bytes: int | None, crowded: bool, instruction_set: str
+        self, watcher: Watcher, chunk_bytes: int | None, cores: float, instruction_set: str
     ) -> None:
-        """Raises OSError if the memory cannot be had."""
+        """`cores` is how many there are for each rank. Raises OSError if the memory cannot be had."""
         rank, size = watcher.members.rank, watcher.members.size
-        chunk_bytes = chunk_bytes or _default_chunk_bytes(size, crowded)
-        address = watcher.segment.map(_native.segment_bytes(size, chunk_bytes), rank)
+        self._cores, crowded = cores, cores < 1
+        usual = chunk_bytes or _default_chunk_bytes(size, crowded)
+        chunks = usual, chunk_bytes or max(usual, _LONG_STEP_BYTES)
+        address = watcher.segment.map(_native.segment_bytes(size, chunks), rank)
         table = native.torch_table(instruction_set)
         self._instruction_set = instruction_set
         self.channel = _native.Channel(
-            address, rank, size, chunk_bytes, crowded, instruction_set, table, watcher,
+            address, rank, size, chunks, crowded, instruction_set, table, watcher,
             Fault.INTERRUPTED,
         )  # fmt: skip
         self.shortcut = self.channel.shortcut
         self.shortcut_into = functools.partial(_shortcut_into, self.channel, instruction_set)
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        self.channel.all_reduce(self._reduction(call, source, out))
+        # As in DDP's backward, where torch's threads hold every core meanwhile.
+        shares_cores = turns.is_background() and torch.get_num_threads() >= self._cores
+        self.channel.all_reduce(self._reduction(call, source, out), shares_cores)
 
     def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         self.channel.reduce_scatter(self._reduction(call, source, out))

@@ -49,13 +49,13 @@ float expected_sum(long call, size_t index, std::vector<float>& level) {
 
 enum Kind : uint64_t { kAllReduce, kReduceScatter, kAllGather, kBroadcast };
 
-constexpr size_t kChunkBytes = 6000;
+constexpr Team::Chunks kChunks{3000, 11000};
 constexpr Fault kGaveUp = 3;
 
 void run_rank(void* segment, int rank, int size, long calls) {
   const auto sets = usable_instruction_sets();
   const InstructionSet& set = *sets[rank % sets.size()];
-  Team team(segment, rank, size, kChunkBytes, rank % 2);
+  Team team(segment, rank, size, kChunks, rank % 2);
   AllReduce all_reduce(team, set.trade);
   const ReduceFn sum = set.find_reduce("float32", Op::kSum);
   Patient monitor;
@@ -85,7 +85,8 @@ void run_rank(void* segment, int rank, int size, long calls) {
                   sum,
                   reinterpret_cast<char*>(in.data()),
                   reinterpret_cast<char*>(out.data()),
-                  count * sizeof(float)};
+                  count * sizeof(float),
+                  own() % (2 * size) == 0};
     const Outcome outcome = kind == kAllReduce       ? all_reduce.run(job, monitor)
                             : kind == kReduceScatter ? reduce_scatter(team, job, monitor)
                             : kind == kAllGather     ? all_gather(team, job, monitor)
@@ -115,7 +116,7 @@ void run_rank(void* segment, int rank, int size, long calls) {
 }
 
 void run_calls(int size, long calls) {
-  const size_t bytes = Team::segment_bytes(size, kChunkBytes);
+  const size_t bytes = Team::segment_bytes(size, kChunks);
   const std::unique_ptr<void, decltype(&std::free)> segment(std::aligned_alloc(128, bytes),
                                                             std::free);
   std::memset(segment.get(), 0, bytes);

@@ -27,6 +27,7 @@ constexpr size_t kTurnBytes = 1024;
 constexpr size_t kLeastTileBytes = 256;
 // How far ahead the tensor is prefetched.
 constexpr size_t kTensorLead = 1024;
+constexpr size_t kPiecesWorthRestarting = 4;
 
 // Asks for the lines exclusively: a plain read would share them, and the write after it would
 // have to go back to the other core.
@@ -46,6 +47,13 @@ void read_ahead(const char* tensor, size_t from, size_t to) {
   for (size_t at = from; at < to; at += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, 2);
   }
+}
+
+bool any_wants_long_steps(const Team& team) {
+  for (int rank = 0; rank < team.size(); ++rank) {
+    if (team.header(rank, team.step()).wants_long_steps) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -78,12 +86,25 @@ Outcome AllReduce::one_shot(const Job& job, Monitor& monitor) {
 
 Outcome AllReduce::two_shot(const Job& job, Monitor& monitor) {
   const size_t span = divide_up(job.bytes, team_.size() * kCacheLine) * kCacheLine;
+  advance(job, span, 0);
+  team_.header(team_.rank(), team_.step() + 1).wants_long_steps = job.wants_long_steps;
+  const Outcome agreement = agree(team_, job.signature, monitor);
+  if (agreement != Outcome::kDone) return agreement;
+
+  const bool is_long = span > kPiecesWorthRestarting * team_.cell_bytes();
+  if (!is_long || !any_wants_long_steps(team_)) return later_rounds(job, span, monitor);
+  // The cells change, so the first piece is staged again.
+  team_.take_long_steps(true);
+  advance(job, span, 0);
+  const bool passed = team_.barrier(monitor);
+  const Outcome outcome = passed ? later_rounds(job, span, monitor) : Outcome::kStopped;
+  team_.take_long_steps(false);
+  return outcome;
+}
+
+Outcome AllReduce::later_rounds(const Job& job, size_t span, Monitor& monitor) {
   const ptrdiff_t pieces = divide_up(span, team_.cell_bytes());
   const ptrdiff_t rounds_per_tick = divide_up(kTickBytes, team_.size() * team_.cell_bytes());
-
-  advance(job, span, 0);
-  const Outcome outcome = agree(team_, job.signature, monitor);
-  if (outcome != Outcome::kDone) return outcome;
   for (ptrdiff_t round = 1; round <= pieces; ++round) {
     advance(job, span, round);
     if (round % rounds_per_tick == 0 && !monitor.tick(0)) return Outcome::kStopped;

@@ -16,6 +16,7 @@ class AllReduce {
  private:
   Outcome one_shot(const Job& job, Monitor& monitor);
   Outcome two_shot(const Job& job, Monitor& monitor);
+  Outcome later_rounds(const Job& job, size_t span, Monitor& monitor);
   void advance(const Job& job, size_t span, ptrdiff_t round);
 
   // One peer's share of a round of two_shot.

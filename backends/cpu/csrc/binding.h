@@ -50,6 +50,7 @@ inline void take_gil(PyThreadState* thread) {
 
 // Converters for PyArg_ParseTuple's "O&".
 int to_address(PyObject* number, void* address);
+int to_chunks(PyObject* pair, void* chunks);
 int to_kernel(PyObject* capsule, void* reduce_fn);
 int to_instruction_set(PyObject* name, void* instruction_set);
 

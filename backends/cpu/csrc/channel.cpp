@@ -12,10 +12,10 @@ namespace {
 
 // `busy`, `waiting` and `thread` change only under the GIL; the rest belongs to the running call.
 struct Channel final : Monitor {
-  Channel(PyObject* self, void* segment, int rank, int size, size_t chunk_bytes, bool crowded,
+  Channel(PyObject* self, void* segment, int rank, int size, Team::Chunks chunks, bool crowded,
           const InstructionSet& set, PyObject* watcher, Fault interrupted)
       : self(self),
-        team(segment, rank, size, chunk_bytes, crowded),
+        team(segment, rank, size, chunks, crowded),
         all_reduce(team, set.trade),
         watcher(Ref::share(watcher)),
         interrupted(interrupted) {}
@@ -108,19 +108,20 @@ PyObject* to_list(const std::vector<int>& ranks) {
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
   void* segment;
   int rank, size, crowded;
-  Py_ssize_t chunk_bytes;
+  Team::Chunks chunks;
   const InstructionSet* set;
   PyObject *table, *watcher;
   Fault interrupted;
-  if (!PyArg_ParseTuple(args, "O&iinpO&OOI", to_address, &segment, &rank, &size, &chunk_bytes,
-                        &crowded, to_instruction_set, &set, &table, &watcher, &interrupted)) {
+  if (!PyArg_ParseTuple(args, "O&iiO&pO&OOI", to_address, &segment, &rank, &size, to_chunks,
+                        &chunks, &crowded, to_instruction_set, &set, &table, &watcher,
+                        &interrupted)) {
     return nullptr;
   }
   if (rank < 0 || rank >= size) return PyErr_Format(PyExc_ValueError, "rank %d of %d", rank, size);
   Ref self(PyType_GenericAlloc(type, 0));
   if (!self) return nullptr;
-  reinterpret_cast<ChannelObject*>(self.get())->channel = new Channel(
-      self.get(), segment, rank, size, chunk_bytes, crowded, *set, watcher, interrupted);
+  reinterpret_cast<ChannelObject*>(self.get())->channel =
+      new Channel(self.get(), segment, rank, size, chunks, crowded, *set, watcher, interrupted);
   return channel_of(self.get()).reader.load(table) ? self.release() : nullptr;
 }
 
@@ -203,9 +204,11 @@ PyObject* shortcut_into(PyObject* self, PyObject* const* args, Py_ssize_t count)
   return done ? Py_NewRef(Py_True) : nullptr;
 }
 
-PyObject* all_reduce(PyObject* self, PyObject* job_tuple) {
+PyObject* all_reduce(PyObject* self, PyObject* args) {
   Job job;
-  if (!to_job(job_tuple, &job)) return nullptr;
+  int wants_long_steps;
+  if (!PyArg_ParseTuple(args, "O&p", to_job, &job, &wants_long_steps)) return nullptr;
+  job.wants_long_steps = wants_long_steps;
   return run(self, [&](Channel& channel) { return channel.all_reduce.run(job, channel); });
 }
 
@@ -302,7 +305,7 @@ PyMethodDef methods[] = {
      METH_FASTCALL, nullptr},
     {"shortcut_into", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(shortcut_into)),
      METH_FASTCALL, nullptr},
-    {"all_reduce", all_reduce, METH_O, nullptr},
+    {"all_reduce", all_reduce, METH_VARARGS, nullptr},
     {"reduce_scatter", reduce_scatter, METH_O, nullptr},
     {"all_gather", all_gather, METH_O, nullptr},
     {"broadcast", broadcast, METH_VARARGS, nullptr},

@@ -11,7 +11,8 @@ struct Job {
   ReduceFn reduce;  // null for a call that only moves bytes
   const char* in;
   char* out;
-  size_t bytes;  // of the smaller of `in` and `out`
+  size_t bytes;                   // of the smaller of `in` and `out`
+  bool wants_long_steps = false;  // see Team::take_long_steps; one rank's wish is enough
 };
 
 enum class Outcome {

@@ -21,6 +21,17 @@ int to_address(PyObject* number, void* address) {
   return !PyErr_Occurred();
 }
 
+int to_chunks(PyObject* pair, void* chunks) {
+  Py_ssize_t usual, long_step;
+  if (!PyArg_ParseTuple(pair, "nn", &usual, &long_step)) return 0;
+  if (usual < 1 || long_step < usual) {
+    PyErr_SetString(PyExc_ValueError, "chunks must be positive, and the second no smaller");
+    return 0;
+  }
+  *static_cast<Team::Chunks*>(chunks) = {size_t(usual), size_t(long_step)};
+  return 1;
+}
+
 int to_kernel(PyObject* capsule, void* reduce_fn) {
   void* pointer = PyCapsule_GetPointer(capsule, kKernelCapsule);
   *static_cast<ReduceFn*>(reduce_fn) = reinterpret_cast<ReduceFn>(pointer);
@@ -113,10 +124,10 @@ PyObject* memfd_create(PyObject*, PyObject* args) {
 
 PyObject* segment_bytes(PyObject*, PyObject* args) {
   int size;
-  Py_ssize_t chunk_bytes;
-  if (!PyArg_ParseTuple(args, "in", &size, &chunk_bytes)) return nullptr;
-  if (size < 1 || chunk_bytes < 1) return PyErr_Format(PyExc_ValueError, "sizes must be positive");
-  return PyLong_FromSize_t(Team::segment_bytes(size, chunk_bytes));
+  Team::Chunks chunks;
+  if (!PyArg_ParseTuple(args, "iO&", &size, to_chunks, &chunks)) return nullptr;
+  if (size < 1) return PyErr_Format(PyExc_ValueError, "the size must be positive");
+  return PyLong_FromSize_t(Team::segment_bytes(size, chunks));
 }
 
 PyMethodDef functions[] = {

@@ -55,19 +55,27 @@ size_t Team::slots_offset(int size) {
   return round_up(sizeof(Control) + size * sizeof(uint32_t), alignof(Header));
 }
 
-size_t Team::segment_bytes(int size, size_t chunk_bytes) {
-  return slots_offset(size) + 2 * size * slot_bytes_for(size, cell_bytes_for(size, chunk_bytes));
+size_t Team::segment_bytes(int size, Chunks chunks) {
+  const size_t slot_bytes = slot_bytes_for(size, cell_bytes_for(size, chunks.long_step));
+  return slots_offset(size) + 2 * size * slot_bytes;
 }
 
-Team::Team(void* segment, int rank, int size, size_t chunk_bytes, bool crowded)
+Team::Team(void* segment, int rank, int size, Chunks chunks, bool crowded)
     : rank_(rank),
       size_(size),
       crowded_(crowded),
-      cell_bytes_(cell_bytes_for(size, chunk_bytes)),
-      cell_stride_(cell_stride_for(cell_bytes_)),
-      slot_bytes_(slot_bytes_for(size, cell_bytes_)),
+      usual_cell_bytes_(cell_bytes_for(size, chunks.usual)),
+      long_cell_bytes_(cell_bytes_for(size, chunks.long_step)),
+      slot_bytes_(slot_bytes_for(size, long_cell_bytes_)),
       control_(static_cast<Control*>(segment)),
-      slots_(static_cast<char*>(segment) + slots_offset(size)) {}
+      slots_(static_cast<char*>(segment) + slots_offset(size)) {
+  take_long_steps(false);
+}
+
+void Team::take_long_steps(bool on) {
+  cell_bytes_ = on ? long_cell_bytes_ : usual_cell_bytes_;
+  cell_stride_ = cell_stride_for(cell_bytes_);
+}
 
 // The counters and `sleepers` are sequentially consistent, which is more than release and acquire:
 // either the last rank to arrive sees a sleeper, or that sleeper sees it before going to sleep.

@@ -45,14 +45,23 @@ class Team {
   struct alignas(2 * kCacheLine) Header {
     std::atomic<uint64_t> step;
     Signature signature;
+    bool wants_long_steps;
     alignas(32) char payload[kInlineBytes];
   };
 
-  // `chunk_bytes` is about how much of a tensor one step moves.
-  static size_t segment_bytes(int size, size_t chunk_bytes);
+  // About how much of a tensor one step moves. A long step is at least as much as a usual one.
+  struct Chunks {
+    size_t usual, long_step;
+  };
+
+  static size_t segment_bytes(int size, Chunks chunks);
 
   // `segment` starts out zeroed and page-aligned. `crowded` says that ranks outnumber cores.
-  Team(void* segment, int rank, int size, size_t chunk_bytes, bool crowded);
+  Team(void* segment, int rank, int size, Chunks chunks, bool crowded);
+
+  // For ranks whose cores are busy with other work: one of them is nearly always off its core, so
+  // barriers should be few. All switch together after a barrier, and back before their next call.
+  void take_long_steps(bool on);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -94,7 +103,8 @@ class Team {
 
   const int rank_, size_;
   const bool crowded_;
-  const size_t cell_bytes_, cell_stride_, slot_bytes_;
+  const size_t usual_cell_bytes_, long_cell_bytes_, slot_bytes_;
+  size_t cell_bytes_, cell_stride_;
   Control* const control_;
   char* const slots_;
   uint64_t step_ = 0;
