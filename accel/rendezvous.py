@@ -1,6 +1,5 @@
 """Ranks find each other through a TCP store, with a deadline, and name those that are missing."""
 
-import functools
 import socket
 import time
 from datetime import timedelta
@@ -24,18 +23,9 @@ def serve(host: str, port: int) -> dist.TCPStore:
         raise AccelError(f"cannot listen on port {port} of {host}: {cause}") from error
     port = listener.getsockname()[1]
     # Left to itself, torch would listen on every interface.
-    start = functools.partial(
-        dist.TCPStore,
-        host,
-        port,
-        is_master=True,
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
+    return dist.TCPStore(
+        host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
     )
-    try:
-        return start()
-    except NotImplementedError:  # in torch 2.6, only the older server takes a socket
-        return start(use_libuv=False)
 
 
 def join(host: str, port: int, rank: int, size: int, timeout: timedelta, prefix: str) -> dist.Store:

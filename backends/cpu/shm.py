@@ -56,7 +56,7 @@ class ShmReducer(Reducer):
     def __init__(
         self, watcher: Watcher, chunk_bytes: int | None, cores: float, instruction_set: str
     ) -> None:
-        """`cores` is how many there are for each rank. Raises OSError if the memory cannot be had."""
+        """`cores` is per rank. Raises OSError if the memory cannot be had."""
         rank, size = watcher.members.rank, watcher.members.size
         self._cores, crowded = cores, cores < 1
         usual = chunk_bytes or _default_chunk_bytes(size, crowded)
