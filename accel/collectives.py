@@ -49,8 +49,8 @@ def all_reduce(
         if async_op is False and traced.takes(data, op, group, codec, deterministic):
             return traced.all_reduce(data, op, group, codec, deterministic)
     elif codec is None and async_op is False:
-        route = routes.get(id(default_group() if group is None else group)) or route_for(group)
-        if (result := route.shortcut(data, op, deterministic, False)) is not None:
+        route = routes.get(id(default_group() if group is None else group))
+        if route and (result := route.shortcut(data, op, deterministic, False)) is not None:
             return result
     return untraced(_perform)(plans.all_reduce, group, data, async_op, op, codec, deterministic)
 
@@ -77,8 +77,8 @@ def all_reduce_(
     Autograd does not track it, but sees that the tensor has changed.
     """
     if codec is None and async_op is False:
-        route = routes.get(id(default_group() if group is None else group)) or route_for(group)
-        if route.shortcut(tensor, op, deterministic, True) is not None:
+        route = routes.get(id(default_group() if group is None else group))
+        if route and route.shortcut(tensor, op, deterministic, True) is not None:
             return tensor
     return untraced(_perform)(plans.all_reduce_, group, tensor, async_op, op, codec, deterministic)
 

@@ -1,8 +1,4 @@
-"""For each public collective: checks the arguments, makes room for the result, and plans the call.
-
-Gradients are attached here, on the caller's thread. Autograd orders a backward pass by when and
-where its nodes were made, and that order must be the same on every rank.
-"""
+"""For each public collective: checks the arguments, makes room for the result, plans the call."""
 
 import functools
 from collections.abc import Callable
@@ -11,7 +7,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from . import arguments, arrays, coalescing, codecs, movement, nesting, scalars, torch_internals
+from . import (
+    arguments,
+    arrays,
+    coalescing,
+    codecs,
+    gradients,
+    movement,
+    nesting,
+    scalars,
+    torch_internals,
+)
 from .arguments import OpLike
 from .errors import AccelError
 from .members import check_whole_number
@@ -39,8 +45,9 @@ def all_reduce(
     leaves = nesting.leaves(data)
     operands = [operand_for(leaf, reduction) for leaf in leaves]
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
-    adjoint = functools.partial(_reduce_gradient, reduction)
-    outs = [_tracked(t, reduction.new_result(t, t.shape), adjoint) for t in tensors]
+    adjoint = functools.partial(_reduce_gradients, reduction)
+    outs = [reduction.new_result(tensor, tensor.shape) for tensor in tensors]
+    outs = gradients.attach(tensors, outs, adjoint)
     # Now, since the caller may refill a list or dict while an asynchronous call waits its turn.
     shell = nesting.rebuild(data, iter(leaves))
 
@@ -76,12 +83,12 @@ def reduce_scatter(route: Route, data: object, op: OpLike, deterministic: bool |
     arguments.check_reducible(tensor, reduction.op)
     out = reduction.new_result(tensor, arguments.scattered_shape(tensor.shape, route.size))
 
-    def adjoint(gradient: torch.Tensor) -> Any:
+    def adjoint(gradient: torch.Tensor) -> list[torch.Tensor]:
         _check_has_gradient(reduction)
         share = gradient / route.size if reduction.op is ReduceOp.MEAN else gradient
-        return perform(all_gather, route, share, False)
+        return [perform(all_gather, route, share, False)]
 
-    return _into(data, tensor, _tracked(tensor, out, adjoint), reduction.into)
+    return _into(data, tensor, gradients.attach([tensor], [out], adjoint)[0], reduction.into)
 
 
 def all_gather(route: Route, data: object) -> Plan:
@@ -92,11 +99,11 @@ def all_gather(route: Route, data: object) -> Plan:
         arguments.gathered_shape(shape, route.size), dtype=tensor.dtype, device=tensor.device
     )
 
-    def adjoint(gradient: torch.Tensor) -> Any:
-        return perform(reduce_scatter, route, gradient, False, ReduceOp.SUM, None).view(shape)
+    def adjoint(gradient: torch.Tensor) -> list[torch.Tensor]:
+        return [perform(reduce_scatter, route, gradient, False, ReduceOp.SUM, None).view(shape)]
 
     gather = functools.partial(movement.all_gather, route)
-    return _into(data, tensor, _tracked(tensor, out, adjoint), gather)
+    return _into(data, tensor, gradients.attach([tensor], [out], adjoint)[0], gather)
 
 
 def broadcast_(route: Route, data: object, root: int) -> Plan:
@@ -191,32 +198,13 @@ def _like(leaf: object, result: Any) -> object:
     return np.asarray(result)[()]
 
 
-def _reduce_gradient(reduction: Reduction, gradient: torch.Tensor) -> Any:
+def _reduce_gradients(reduction: Reduction, *values: torch.Tensor) -> list[torch.Tensor]:
     _check_has_gradient(reduction)
     options = reduction.op, reduction.codec, reduction.deterministic
-    return perform(all_reduce, reduction.route, gradient, False, *options)
+    data = values[0] if len(values) == 1 else values
+    return nesting.leaves(perform(all_reduce, reduction.route, data, False, *options))
 
 
 def _check_has_gradient(reduction: Reduction) -> None:
     if reduction.op in (ReduceOp.MAX, ReduceOp.MIN):
         raise AccelError(f"{reduction.collective.label} with {reduction.op.name} has no gradient")
-
-
-def _tracked(
-    tensor: torch.Tensor, out: torch.Tensor, adjoint: Callable[[torch.Tensor], torch.Tensor]
-) -> torch.Tensor:
-    """`out`, which is yet to be filled, as a function of `tensor`."""
-    if tensor.requires_grad and torch.is_grad_enabled():
-        out = _Linear.apply(tensor, [out], adjoint)  # type: ignore[no-untyped-call]
-    return out
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, outs: list[torch.Tensor], adjoint: Any) -> Any:
-        ctx.adjoint = adjoint
-        return outs[0]  # in a list, or autograd would take it for an input
-
-    @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return ctx.adjoint(gradient.to_dense()), None, None

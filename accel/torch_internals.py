@@ -5,7 +5,7 @@ import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -39,11 +39,37 @@ def untraced(function: Function) -> Function:
     return cast(Function, _untraced[function])
 
 
+def never_traced(function: Function) -> Function:
+    """`untraced`, for a method that traced code may call."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return untraced(function)(*arguments, **options)
+
+    return cast(Function, call)
+
+
+def register_in_flight(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
+    """Lets compiled code wait for an eager call, where the user has asked torch for that."""
+    c10d = torch._C._distributed_c10d
+    if c10d._allow_inflight_collective_as_graph_input():
+        for tensor in tensors:
+            c10d._register_work(tensor, work)
+
+
 def keep_in_order(operator: Any) -> None:
     """Tells torch.compile to neither drop nor reorder the calls of a custom operator."""
     from torch._higher_order_ops import effects
 
     effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
+
+
+def is_tracing_checkpoint() -> bool:
+    """For a function that torch.compile runs as it traces: whether it is within `checkpoint`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    enclosing = InstructionTranslator.current_tx().output.current_tracer.source_fn_stack
+    return any("checkpoint" in str(name) for name, _ in enclosing)
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -5,7 +5,7 @@ effects: a compiler that dropped or swapped calls on one rank would pair them wr
 """
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,17 +40,26 @@ def takes(data: object, op: object, group: Any, codec: object, deterministic: ob
 def all_reduce(data: Any, op: object, group: Any, codec: Any, deterministic: Any) -> Any:
     options = _op_name(op, codec, deterministic), _place(group)[0], codec, deterministic
     if isinstance(data, torch.Tensor):
-        return _all_reduce(data, *options)
-    outs = _all_reduce_many(nesting.leaves(data), nesting.outline(data), *options)
+        return _operators().all_reduce(data, *options)
+    outs = _operators().all_reduce_many(nesting.leaves(data), nesting.outline(data), *options)
     return nesting.rebuild(data, iter(outs))
 
 
 def reduce_scatter(tensor: torch.Tensor, op: object, group: Any, deterministic: Any) -> Any:
-    return _reduce_scatter(tensor, _op_name(op, None, deterministic), *_place(group), deterministic)
+    name = _op_name(op, None, deterministic)
+    return _operators().reduce_scatter(tensor, name, *_place(group), deterministic)
 
 
 def all_gather(tensor: torch.Tensor, group: Any) -> Any:
-    return _all_gather(tensor, *_place(group))
+    return _operators().all_gather(tensor, *_place(group))
+
+
+def _operators() -> Any:
+    """torch cannot recompute an operator with effects, so checkpointed code gets plain twins."""
+    return torch.ops.accel_recomputable if _is_checkpointed() else torch.ops.accel
+
+
+_is_checkpointed = torch.compiler.assume_constant_result(torch_internals.is_tracing_checkpoint)
 
 
 def _place(group: ProcessGroup | None) -> tuple[str, int]:
@@ -88,7 +97,6 @@ def _group(name: str, size: int | None = None) -> ProcessGroup | None:
     return group
 
 
-@torch.library.custom_op("accel::all_reduce", mutates_args=())
 def _all_reduce(
     tensor: torch.Tensor, op: str, group: str, codec: str | None, deterministic: bool | None
 ) -> torch.Tensor:
@@ -97,7 +105,6 @@ def _all_reduce(
     )
 
 
-@torch.library.custom_op("accel::all_reduce_many", mutates_args=())
 def _all_reduce_many(
     tensors: Sequence[torch.Tensor],
     outline: str,
@@ -116,14 +123,12 @@ def _all_reduce_many(
     return outs
 
 
-@torch.library.custom_op("accel::reduce_scatter", mutates_args=())
 def _reduce_scatter(
     tensor: torch.Tensor, op: str, group: str, size: int, deterministic: bool | None
 ) -> torch.Tensor:
     return collectives.reduce_scatter(tensor, op, _group(group, size), deterministic=deterministic)
 
 
-@torch.library.custom_op("accel::all_gather", mutates_args=())
 def _all_gather(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
     return collectives.all_gather(tensor, _group(group, size))
 
@@ -131,24 +136,20 @@ def _all_gather(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
 # Their results' shapes.
 
 
-@_all_reduce.register_fake
 def _reduced(tensor: torch.Tensor, op: str, *_: object) -> torch.Tensor:
     return tensor.new_empty(tensor.shape, dtype=result_dtype(tensor.dtype, ReduceOp(op)))
 
 
-@_all_reduce_many.register_fake
 def _all_reduced(tensors: list[torch.Tensor], outline: str, op: str, *_: object) -> Any:
     return [_reduced(tensor, op) for tensor in tensors]
 
 
-@_reduce_scatter.register_fake
 def _scattered(tensor: torch.Tensor, op: str, group: str, size: int, *_: object) -> torch.Tensor:
     # A shape that does not divide is refused when the call runs, where the peers are told.
     shape = (tensor.shape[0] // size, *tensor.shape[1:]) if tensor.ndim else ()
     return tensor.new_empty(shape, dtype=result_dtype(tensor.dtype, ReduceOp(op)))
 
 
-@_all_gather.register_fake
 def _gathered(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
     return tensor.new_empty(arguments.gathered_shape(tensor.shape, size))
 
@@ -163,31 +164,37 @@ def _keep_options(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 
 def _all_reduce_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-    return _all_reduce(gradient, *ctx.options), None, None, None, None
+    return torch.ops.accel.all_reduce(gradient, *ctx.options), None, None, None, None
 
 
 def _all_reduce_many_backward(ctx: Any, gradients: list[torch.Tensor]) -> tuple[Any, ...]:
     wanted = list(itertools.compress(gradients, ctx.tracked))
-    reduced = iter(_all_reduce_many(wanted, *ctx.options))
+    reduced = iter(torch.ops.accel.all_reduce_many(wanted, *ctx.options))
     return [next(reduced) if is_tracked else None for is_tracked in ctx.tracked], *[None] * 5
 
 
 def _reduce_scatter_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     op, group, size, _ = ctx.options
     share = gradient / size if op == "mean" else gradient
-    return _all_gather(share, group, size), None, None, None, None
+    return torch.ops.accel.all_gather(share, group, size), None, None, None, None
 
 
 def _all_gather_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-    mine = _reduce_scatter(gradient, "sum", *ctx.options, None)
+    mine = torch.ops.accel.reduce_scatter(gradient, "sum", *ctx.options, None)
     return mine.view(()) if ctx.is_scalar else mine, None, None
 
 
-for _operator, _backward in (
-    (_all_reduce, _all_reduce_backward),
-    (_all_reduce_many, _all_reduce_many_backward),
-    (_reduce_scatter, _reduce_scatter_backward),
-    (_all_gather, _all_gather_backward),
-):
-    _operator.register_autograd(_backward, setup_context=_keep_options)
-    torch_internals.keep_in_order(_operator)
+def _register(function: Callable[..., Any], fake: Any, backward: Any) -> None:
+    for namespace in ("accel", "accel_recomputable"):
+        name = f"{namespace}::{function.__name__.removeprefix('_')}"
+        operator = torch.library.custom_op(name, function, mutates_args=())
+        operator.register_fake(fake)
+        operator.register_autograd(backward, setup_context=_keep_options)
+        if namespace == "accel":
+            torch_internals.keep_in_order(operator)
+
+
+_register(_all_reduce, _reduced, _all_reduce_backward)
+_register(_all_reduce_many, _all_reduced, _all_reduce_many_backward)
+_register(_reduce_scatter, _scattered, _reduce_scatter_backward)
+_register(_all_gather, _gathered, _all_gather_backward)

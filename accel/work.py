@@ -2,7 +2,9 @@
 
 import contextlib
 import os
+import weakref
 from collections.abc import Sequence
+from concurrent import futures
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from .errors import AccelError, CollectiveTimeoutError
 from .routing import Route
 from .side_stream import Mark, SideStream
+from .torch_internals import never_traced
 from .turns import Job, Task, Turns
 
 _NO_LIMIT = timedelta(0)
@@ -70,6 +73,7 @@ class _OnDevice(Finished):
         super().__init__(result)
         self._side, self._mark = side, mark
 
+    @never_traced
     def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
         self._side.join(self._mark)
         return True
@@ -95,6 +99,7 @@ class _OnHost(dist.Work):
         self._future: torch.futures.Future[Any] | None = None
         self._pid = os.getpid()
 
+    @never_traced
     def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
         seconds = timeout.total_seconds() if timeout else None
         if not self._task.done() and os.getpid() != self._pid:
@@ -122,16 +127,23 @@ class _OnHost(dist.Work):
         self.wait()
         return self._task.result()
 
+    @never_traced
     def get_future(self) -> torch.futures.Future[Any]:
+        if self._turns.is_mine():  # in a callback, which would keep the call from its turn
+            self._turns.wait(self._task)
         if self._future is None:
             future: torch.futures.Future[Any] = torch.futures.Future()
-            # C++ takes what `set_exception` stores for a value. A callback's error it does see.
-            self._future = future.then(lambda done: done.value()) if self._for_cpp else future
+            self._future = future
+            if self._for_cpp:
+                # C++ takes what `set_exception` stores for a value. A callback's error it does see.
+                self._future = future.then(lambda done: done.value())
+                # DDP's hooks chain their callbacks and drop the future.
+                weakref.finalize(self._future, self._turns.seal, self._task).atexit = False
             self._task.add_done_callback(lambda task: _pass_on(task, future))
         return self._future
 
 
-def _pass_on(task: Task, future: torch.futures.Future[Any]) -> None:
+def _pass_on(task: futures.Future[Any], future: torch.futures.Future[Any]) -> None:
     if (error := task.exception()) is None:
         future.set_result(task.result())
     else:

@@ -6,7 +6,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from . import network, registry, rendezvous, sockets, store_gather
+from . import network, registry, rendezvous, store_gather
 from .errors import AccelError, PlatformError
 from .launcher import LaunchInfo
 from .members import Members
@@ -44,7 +44,7 @@ def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.T
             )
 
         variables = loopback_variables(platform) if one_host else {}
-        with network.confined(variables), sockets.recorded():
+        with network.confined(variables):
             dist.init_process_group(
                 backend, store=store, rank=rank, world_size=size, timeout=timeout
             )

@@ -12,6 +12,7 @@ import pytest
 from commands import require
 
 _UNSHARE = ["unshare", "--net", "--pid", "--ipc", "--fork", "--kill-child", "--mount-proc"]
+_RECEIVE_BUFFERS = "/proc/sys/net/ipv4/tcp_rmem"
 _BOOT = "mount -t tmpfs none /dev/shm && ip link set lo up && echo up && exec sleep infinity"
 
 
@@ -33,9 +34,19 @@ class Host:
 
     def start(self, *command, **options):
         spaces = ["--net", "--pid", "--ipc", "--mount"]
-        entering = ["nsenter", "--target", str(self.pid), *spaces, *command]
+        # Behind a shell, because nsenter stops for good when its child is stopped.
+        shell = ["sh", "-c", '"$@"; exit $?', "sh"]
+        entering = ["nsenter", "--target", str(self.pid), *spaces, *shell, *command]
         self._started.append(subprocess.Popen(entering, **options))
         return self._started[-1]
+
+    def throttle(self, rate):
+        """Also keeps its receive buffers small, so that a rank that stops reading fills them."""
+        shape = f"tc qdisc add dev eth0 root tbf rate {rate} burst 64k latency 50ms"
+        if self.start(
+            "sh", "-c", f"{shape} && echo 4096 131072 262144 > {_RECEIVE_BUFFERS}"
+        ).wait():
+            pytest.skip("needs the right to shape traffic")
 
     def bytes_sent(self):
         """With every header."""

@@ -1,6 +1,7 @@
 """`async_op=True`: overlap, order, errors and the end of a group."""
 
 import contextlib
+import functools
 import os
 import signal
 import sys
@@ -179,22 +180,45 @@ def test_the_gpu_computes_while_a_call_waits_and_graphs_capture_it():
         assert ranks.run(capture_asynchronous_calls) == [[12, 12]] * 2
 
 
-def call_from_callbacks(rank):
+def call_from_chained_callbacks(rank):
     """As torch's PowerSGD hook does. One rank runs far ahead of its callbacks."""
 
     def gather(done):
-        return accel.all_gather(done.value(), async_op=True).get_future().wait()
+        return accel.all_gather(done.value()[0], async_op=True).get_future().wait()
 
     futures = []
     for turn in range(20):
-        work = accel.all_reduce(torch.tensor([turn + rank]), async_op=True)
-        futures.append(work.get_future().then(gather))
+        tensor = torch.tensor([turn + rank])
+        futures.append(dist.all_reduce(tensor, async_op=True).get_future().then(gather))
         time.sleep(0.002 * rank)
     return [future.wait().tolist() for future in futures]
 
 
-def test_a_callback_may_make_calls_and_wait_for_them(pair):
-    assert pair.run(call_from_callbacks) == [[[2 * turn + 1] * 2 for turn in range(20)]] * 2
+def test_a_hooks_callbacks_may_make_calls_and_wait_for_them(pair):
+    right = [[2 * turn + 1] * 2 for turn in range(20)]
+    assert pair.run(call_from_chained_callbacks) == [right] * 2
+
+
+def attach_callbacks_later(rank, call):
+    """Rank 0 attaches them while the calls wait, and rank 1 when they are done."""
+    time.sleep(0.2 * rank)
+    works = [call(torch.tensor([10**turn]), async_op=True) for turn in range(3)]
+    futures = [work.get_future() for work in works]
+    if rank == 1:
+        futures[-1].wait()
+
+    def callback(turn, _):
+        return accel.all_reduce(turn)
+
+    results = [future.then(functools.partial(callback, n)) for n, future in enumerate(futures)]
+    waits_for_a_later_call = futures[0].then(lambda _: works[2].get_future().wait())
+    waits_for_a_later_call.wait()
+    return [result.wait() for result in results], [work.result()[0].item() for work in works]
+
+
+@pytest.mark.parametrize("call", [accel.all_reduce_, dist.all_reduce], ids=["accel", "torch"])
+def test_a_callbacks_calls_do_not_overtake_earlier_ones(pair, call):
+    assert pair.run(attach_callbacks_later, call) == [([0, 2, 4], [2, 20, 200])] * 2
 
 
 def expect_from_both(work, kind, message):
@@ -261,6 +285,18 @@ def test_a_wait_may_be_given_up_while_the_call_goes_on(pair):
     assert pair.interrupt(0) < 1
     (theirs,) = pair.run(reduce_now, on=[1])
     reference.assert_same_bits(pair.run(poll_for_the_result, on=[0])[0], theirs)
+
+
+def test_ctrl_c_behind_a_pending_call_fails_the_group():
+    with Ranks(2, "shm") as ranks:
+        ranks.run(begin, on=[0])
+        time.sleep(0.2)
+        ranks.start(reduce_now, on=[0])
+        time.sleep(0.2)
+        ranks.interrupt(0)
+        ranks.run(reduce_now, on=[1])
+        (error,) = ranks.errors(reduce_now, on=[0])
+    assert (type(error), error.ranks) == (accel.PeerLostError, (0,))
 
 
 def destroy_at_once(rank):

@@ -105,6 +105,10 @@ def use_the_groups_own_methods(rank):
         assert_same_bits(x, reference.reduce([value * 0.3 for value in values]))
         dist.all_reduce(x := functional.all_reduce(fresh(), "max", group), Op.MIN)
         assert_same_bits(x + 0, right("max") + 0)
+        with functional.allow_inflight_collective_as_graph_input_ctx():
+            time.sleep(0.1 * rank)
+            dist.all_reduce(x := fresh(), async_op=True)
+            assert_same_bits(functional.wait_tensor(x), right())
     assert in_gloo == set()
 
 
@@ -173,6 +177,9 @@ def use_what_gloo_does(rank):
         assert rank or x == 7
         dist.all_to_all_single(x := torch.empty(3), torch.arange(3.0) + 10 * rank)
         assert x.tolist() == [rank, 10 + rank, 20 + rank]
+        outs = [torch.empty(r + rank) for r in range(3)]
+        dist.all_to_all(outs, [torch.full((r + rank,), rank + 0.5) for r in range(3)])
+        assert [out.tolist() for out in outs] == [[r + 0.5] * (r + rank) for r in range(3)]
         dist.gather_object(rank, objects := [None] * 3 if rank == 1 else None, 1)
         assert objects == ([0, 1, 2] if rank == 1 else None)
         dist.scatter_object_list(objects := [None], ["a", "b", "c"], 0)

@@ -191,6 +191,11 @@ def differentiate(rank):
         (again,) = torch.autograd.grad((first * first).sum(), x)
         torch.testing.assert_close(again.cpu(), second, rtol=1e-4, atol=1e-3)
 
+    # Each rank's loss uses another key.
+    nest = {key: torch.ones(2, requires_grad=True) for key in range(size)}
+    (10**rank * accel.all_reduce(nest)[rank]).sum().backward()
+    assert [leaf.grad.tolist() for leaf in nest.values()] == [[10**key] * 2 for key in nest]
+
     with pytest.raises(accel.AccelError, match="reduce_scatter with MAX has no gradient"):
         accel.reduce_scatter(x, "max").sum().backward()
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils.checkpoint import checkpoint
 
 import accel
 import reference
@@ -28,14 +29,14 @@ def whole_numbers(rank, *shape):
     return values.float().to(torch.get_default_device()).requires_grad_()
 
 
-def check_layer(rank, compiled, group, rows):
+def check_layer(rank, compiled, group, rows, eager=layer):
     outcomes = []
-    for function in (compiled, layer):
+    for function in (compiled, eager):
         x, w = whole_numbers(rank, rows, 3), whole_numbers(rank + 9, 3)
         results = function(x, w, group)
         outcomes.append([*results, *torch.autograd.grad(results[0].square().sum(), (x, w))])
-    for ours, eager in zip(*outcomes, strict=True):
-        torch.testing.assert_close(ours, eager)
+    for ours, right in zip(*outcomes, strict=True):
+        torch.testing.assert_close(ours, right)
 
 
 def compile_with_dynamic_shapes(rank, backend):
@@ -71,6 +72,19 @@ def test_each_group_gets_its_own_code(ranks):
     ranks.run(compile_for_several_groups, accel.find_available_port())
 
 
+def compile_with_a_checkpoint(rank):
+    def checkpointed(x, w, group):
+        y, *rest = checkpoint(layer, accel.all_reduce(x), w, group, use_reentrant=False)
+        return accel.all_reduce(y), *rest
+
+    compiled = torch.compile(checkpointed, backend="aot_eager", fullgraph=True)
+    check_layer(rank, compiled, None, 2, eager=checkpointed)
+
+
+def test_activation_checkpointing(ranks):
+    ranks.run(compile_with_a_checkpoint)
+
+
 def use_only_some_results(rank):
     def both(x, y):
         first, second = accel.all_reduce(x), accel.all_reduce(y)
@@ -103,6 +117,22 @@ def compile_torchs_own_calls(rank):
 
 def test_compiled_torch_distributed_calls_reach_the_backend(ranks):
     ranks.run(compile_torchs_own_calls)
+
+
+def break_the_graph(rank):
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        dist.broadcast(y := x + 1, 2)
+        dist.barrier()
+        dist.all_reduce(y, async_op=True).wait()
+        accel.all_reduce_(y, async_op=True).wait()
+        return accel.all_reduce_(y * 2, group=dist.group.WORLD)
+
+    return step(torch.tensor([rank])).item()
+
+
+def test_what_cannot_be_traced_is_a_graph_break(ranks):
+    assert ranks.run(break_the_graph) == [3 * 3 * 3 * 2 * 3] * 3
 
 
 def compile_bad_calls(rank):

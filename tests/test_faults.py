@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import threading
 import time
 
@@ -65,8 +66,20 @@ def fork_a_worker(rank):
     return pid
 
 
-def test_a_killed_rank_is_named_though_its_forked_worker_lives():
-    with Ranks(2, "shm") as ranks:
+def use_a_gloo_group_beside_a_connection(rank):
+    _kept["group"] = dist.new_group(backend="gloo")
+    reduce_once(rank)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        own = socket.create_connection(server.getsockname(), timeout=60)
+        if (pid := os.fork()) == 0:
+            os._exit(own.send(b"x"))
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def test_a_killed_rank_is_named_though_its_forked_worker_lives(transport):
+    with Ranks(2, transport) as ranks:
+        # A worker keeps the program's own connections.
+        assert ranks.run(use_a_gloo_group_beside_a_connection) == [1, 1]
         (worker,) = ranks.run(fork_a_worker, on=[1])
         try:
             ranks.signal(1, signal.SIGKILL)

@@ -13,6 +13,8 @@ from namespaces import Network
 from namespaces_rank import DTYPES, MEASURED_BYTES, TIMEOUT, digest_of_everything
 from ranks import PATIENCE, Ranks
 
+BETWEEN_HOSTS = {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
+
 
 class Job:
     def __init__(self, network, hosts, folder, *arguments):
@@ -24,7 +26,7 @@ class Job:
                 *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={count}"),
                 *(f"--nnodes={len(nodes)}", f"--node-rank={node}", "--master-addr=10.0.0.1"),
                 *(ROOT / "tests/namespaces_rank.py", folder, *arguments),
-                env=os.environ | {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"},
+                env=os.environ | BETWEEN_HOSTS,
             )
             for node, (host, count) in enumerate(nodes)
         ]
@@ -85,5 +87,32 @@ def test_bits_bytes_and_disasters(tmp_path, hosts, disaster, numel):
         for rank, (kind, culprits, when) in zip(survivors, failures, strict=True):
             print(f"rank {rank} blamed {culprits} after {when - struck:.1f} s")
             assert kind == "PeerLostError"
-            assert {hosts[culprit] for culprit in culprits} == set(hosts) - {hosts[rank]}
+            others = {other for other, host in enumerate(hosts) if host != hosts[rank]}
+            assert culprits
+            assert set(culprits) <= others if victim else set(culprits) == others
             assert when - struck < TIMEOUT
+
+
+OVER_A_SLOW_LINK = """
+import os, signal, subprocess, torch, accel
+accel.init(timeout=100)
+rank, tensor = accel.init(timeout=4).rank, torch.zeros(1 << 20)
+if rank == 1:  # stopped for most of the timeout, with data on its way
+    script = "sleep 0.3; kill -STOP {0}; sleep 2.7; kill -CONT {0}".format(os.getpid())
+    subprocess.Popen(["sh", "-c", script])
+accel.broadcast_(tensor[: 1 << 19])
+accel.barrier()
+assert accel.broadcast_(tensor + 1 - rank).all()  # rank 0 is gone long before this has arrived
+accel.shutdown()
+"""
+
+
+def test_a_slow_link_with_a_paused_rank_or_an_early_leaver_is_no_failure():
+    with Network() as network:
+        ranks = []
+        for rank, host in enumerate(network.hosts.values()):
+            host.throttle("20mbit")
+            place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_PORT": "29500"}
+            environment = os.environ | place | {"MASTER_ADDR": "10.0.0.1"} | BETWEEN_HOSTS
+            ranks.append(host.start(sys.executable, "-c", OVER_A_SLOW_LINK, env=environment))
+        assert [rank.wait(PATIENCE) for rank in ranks] == [0, 0]

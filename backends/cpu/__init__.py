@@ -58,13 +58,13 @@ class CpuPlatform(Platform):
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         from torch.distributed import ProcessGroupGloo
 
-        from accel import runtime, sockets
+        from accel import runtime
 
-        with sockets.recorded() as connections:
-            gloo = ProcessGroupGloo(store, rank, size, timeout)
-        # Half, which leaves time to notice it and tell every rank before the deadline.
-        sockets.expire_after(connections, runtime.timeout_seconds(gloo) / 2)
-        return gloo
+        from . import sockets
+
+        return sockets.watch_new(
+            lambda: ProcessGroupGloo(store, rank, size, timeout), runtime.timeout_seconds
+        )
 
     def details(self) -> Mapping[str, str]:
         from . import extension

@@ -11,6 +11,7 @@ class Fault(enum.IntEnum):
     LOST = 1
     INTERRUPTED = 2
     TIMED_OUT = 3
+    CUT_OFF = 4
 
 
 def fault_error(
@@ -20,6 +21,7 @@ def fault_error(
         Fault.LOST: "died or left the group",
         Fault.INTERRUPTED: "broke off a collective, by Ctrl-C or another exception",
         Fault.TIMED_OUT: f"kept a collective waiting for more than {timeout:g} s",
+        Fault.CUT_OFF: f"could not be reached for {timeout / 2:g} s: a host or a link is down",
     }[fault]
     kind = CollectiveTimeoutError if fault is Fault.TIMED_OUT else PeerLostError
     return kind(f"{members.name(culprits)} {what}; this group can no longer be used", culprits)

@@ -17,7 +17,7 @@ from accel import runtime, torch_internals
 from accel.errors import AccelError
 from accel.members import Members
 
-from . import side_gloo
+from . import side_gloo, sockets
 from .faults import Fault, fault_error
 from .helper_thread import TICK_SECONDS, HelperThread, Job
 from .roll_call import RollCall
@@ -168,7 +168,7 @@ class Link:
                 # gloo does not wake a wait whose connection closes in the middle of its message,
                 # but it does refuse a new receive. Each probe stays posted, so they thin out.
                 self.recv(self._probe, awaited.peer, Tag.PROBE)
-                next_probe = waited + min(waited, self.timeout() / 8)
+                next_probe *= 2
 
         job.wait(tick, self.spin_seconds)
 
@@ -177,7 +177,10 @@ class Link:
         self._ticks_waited = int(seconds_waited / TICK_SECONDS)
         if self._roll_call.has_begun():
             raise Failed(None, peer)
-        if seconds_waited > self.timeout():
+        timeout = self.timeout()
+        if seconds_waited > timeout / 2 and sockets.is_cut_off(self._backend, timeout / 2):
+            raise Failed(Fault.CUT_OFF, peer)
+        if seconds_waited > timeout:
             raise Failed(Fault.TIMED_OUT, peer)
 
     def gather(self, value: object) -> list[Any]:
@@ -195,6 +198,12 @@ class Link:
     def rest(self) -> None:
         """Ends the helper thread until it is next needed."""
         self._helper.stop()
+
+    def close(self) -> None:
+        """`sever`, once the peers have what was sent to them."""
+        if not self._verdict and not self._busy:
+            sockets.drain()
+        self.sever()
 
     def sever(self) -> None:
         """Closes every connection, so that peers notice and nothing more is written to any tensor.

@@ -86,7 +86,7 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
     route = routing.route_for(group)
     if isinstance(outcome[-1], LinkReducer):
         # Whatever still holds the group would keep its connections open, and the peers waiting.
-        route.on_destroy.append(link.sever)
+        route.on_destroy.append(link.close)
     return [LossyReducer(link, outcome[-1], route), *outcome]
 
 

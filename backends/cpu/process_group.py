@@ -4,15 +4,17 @@ from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from accel import arguments, registry, routing, torch_internals, work
+from accel import arguments, flat, registry, routing, torch_internals, work
 from accel.errors import PlatformError
 from accel.ops import Collective, ReduceOp
 from accel.refusal import Preparing
 from accel.shortcuts import PLAIN_TYPES
+from accel.torch_internals import never_traced
 
 from . import torch_plans
 
@@ -46,6 +48,9 @@ class AccelGroup(ProcessGroup):
     def abort(self) -> None:
         routing.route_for(self).abort()
 
+    def split_group(self, *arguments: Any, **options: Any) -> ProcessGroup:
+        raise PlatformError(f"a group of the backend {NAME} cannot be split: use new_group")
+
     # In Python, or torch.compile could not call them in older versions of torch.
 
     def rank(self) -> int:
@@ -56,6 +61,7 @@ class AccelGroup(ProcessGroup):
 
     # Reductions. Like torch's own methods, most take a tensor for a list, and an op for options.
 
+    @never_traced
     def allreduce(
         self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None
     ) -> Work:
@@ -76,12 +82,14 @@ class AccelGroup(ProcessGroup):
             return self._gloo.allreduce(tensors, opts)
         return self._perform(torch_plans.all_reduce, opts, tensors, opts.reduceOp)
 
+    @never_traced
     def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
         opts = opts or dist.AllreduceCoalescedOptions()
         if opts.reduceOp.op not in _SERVED:
             return self._gloo.allreduce_coalesced(tensors, opts)
         return self._perform(torch_plans.all_reduce_coalesced, opts, tensors, opts.reduceOp)
 
+    @never_traced
     def reduce(
         self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None, root: int = 0
     ) -> Work:
@@ -92,6 +100,7 @@ class AccelGroup(ProcessGroup):
             return self._gloo.reduce(tensors, opts)
         return self._perform(torch_plans.reduce, opts, tensors, opts.reduceOp, opts.rootRank)
 
+    @never_traced
     def reduce_scatter(
         self, outs: Any, parts: Any, opts: Any = None, timeout: Any = None, op: Any = None
     ) -> Work:
@@ -103,12 +112,14 @@ class AccelGroup(ProcessGroup):
             return self._gloo.reduce_scatter(outs, parts, opts)
         return self._perform(torch_plans.reduce_scatter_list, opts, outs, parts, opts.reduceOp)
 
+    @never_traced
     def reduce_scatter_single(self, out: Tensor, source: Tensor, opts: Any = None) -> Work:
         op = opts and _OPS.get(opts.reduceOp.op)
         if op and self._ran_at_once(opts, Collective.REDUCE_SCATTER, op, 0, source, out):
             return work.Finished([out])
         return self.reduce_scatter_single_coalesced([out], [source], opts)
 
+    @never_traced
     def reduce_scatter_single_coalesced(
         self, outs: list[Tensor], sources: list[Tensor], opts: Any = None
     ) -> Work:
@@ -121,21 +132,25 @@ class AccelGroup(ProcessGroup):
 
     # The others.
 
+    @never_traced
     def allgather(self, outs: Any, tensors: Any, opts: Any = None, timeout: Any = None) -> Work:
         if isinstance(tensors, Tensor):
             outs, tensors = [outs], [tensors]
         return self._perform(torch_plans.all_gather_list, opts, tensors, outs)
 
+    @never_traced
     def all_gather_single(self, out: Tensor, source: Tensor, opts: Any = None) -> Work:
         if self._ran_at_once(opts, Collective.ALL_GATHER, ReduceOp.SUM, 0, source, out):
             return work.Finished([out])
         return self._perform(torch_plans.all_gather, opts, [out], [source])
 
+    @never_traced
     def all_gather_single_coalesced(
         self, outs: list[Tensor], sources: list[Tensor], opts: Any = None
     ) -> Work:
         return self._perform(torch_plans.all_gather, opts, outs, sources)
 
+    @never_traced
     def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, root: int = 0) -> Work:
         root = opts.rootRank if isinstance(opts, dist.BroadcastOptions) else opts or root
         tensors = _listed(tensors)
@@ -145,9 +160,21 @@ class AccelGroup(ProcessGroup):
             return work.Finished(tensors)
         return self._perform(torch_plans.broadcast, opts, tensors, root)
 
+    @never_traced
     def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
         limit = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", timeout)
         return self._perform(torch_plans.barrier, opts, [], limit)
+
+    @never_traced
+    def alltoall(self, outs: list[Tensor], sources: list[Tensor], *options: Any) -> Work:
+        """Through gloo's single-tensor form. torch spares gloo the list form, but only by name."""
+        sizes = [[tensor.numel() for tensor in tensors] for tensors in (outs, sources)]
+        outgoing = torch.cat([source.detach().reshape(-1) for source in sources])
+        incoming = outgoing.new_empty(sum(sizes[0]))
+        self._gloo.alltoall_base(incoming, outgoing, *sizes, dist.AllToAllOptions()).wait()
+        for out, part in zip(outs, incoming.split(sizes[0]), strict=True):
+            flat.write_back(part, out.data)
+        return work.Finished(outs)
 
     # Their names before torch 2.13.
     _reduce_scatter_base = reduce_scatter_single
@@ -177,7 +204,9 @@ class AccelGroup(ProcessGroup):
             if plan.tensors and not plan.tensors[0].is_cpu:
                 self._check_is_only_backend()
         if async_op:
-            return work.start(route, plan, for_cpp=True)
+            started = work.start(route, plan, for_cpp=True)
+            torch_internals.register_in_flight(plan.tensors, started)
+            return started
         return work.Finished(route.run(plan.job))
 
     def _check_is_only_backend(self) -> None:

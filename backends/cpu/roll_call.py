@@ -65,7 +65,7 @@ class RollCall:
             }
             silent = [rank for rank in range(self._members.size) if rank not in notices]
             verdict = _judge(notices, silent, closed)
-            timed_out = verdict[0] is Fault.TIMED_OUT
+            timed_out = verdict[0] in (Fault.TIMED_OUT, Fault.CUT_OFF)
             patience = _ANSWER_SECONDS_AFTER_TIMEOUT if timed_out else _ANSWER_SECONDS
             if closed.issuperset(silent) or time.monotonic() - start > patience:
                 return verdict
@@ -83,7 +83,10 @@ def _judge(
     lost = accused(Fault.LOST)
     if dead := [rank for rank in silent if rank in lost] or sorted(closed.intersection(silent)):
         return Fault.LOST, dead
+    if silent and accused(Fault.CUT_OFF):
+        return Fault.CUT_OFF, silent
     if not accused(Fault.TIMED_OUT):
-        return Fault.LOST, lost  # both ends live, so the connection itself failed
+        # Both ends live, so the connection itself failed.
+        return Fault.LOST, lost or accused(Fault.CUT_OFF)
     # If all have answered, the one at fault has arrived since, and has waited least.
     return Fault.TIMED_OUT, silent or [min(notices, key=lambda rank: notices[rank].ticks_waited)]

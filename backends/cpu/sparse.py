@@ -29,5 +29,5 @@ def all_reduce_(reduction: Reduction, tensor: torch.Tensor) -> None:
     result = torch.sparse_coo_tensor(
         union.t(), rows, mine.shape, check_invariants=False, is_coalesced=True
     )
-    with torch.no_grad():
+    with torch.inference_mode(tensor.is_inference()), torch.no_grad():
         tensor.copy_(result)
