@@ -60,8 +60,23 @@ def register_in_flight(tensors: Iterable[torch.Tensor], work: dist.Work) -> None
 def keep_in_order(operator: Any) -> None:
     """Tells torch.compile to neither drop nor reorder the calls of a custom operator."""
     from torch._higher_order_ops import effects
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
 
-    effects._register_effectful_op(operator._opoverload, effects._EffectType.ORDERED)
+    overload, effect = operator._opoverload, effects._EffectType.ORDERED
+    effects._register_effectful_op(overload, effect)
+    torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)  # which torch 2.9 forgets
+
+    # Inductor files that order under a buffer's name, and looks it up under an operation's.
+    def lower(*arguments: Any, **options: Any) -> Any:
+        first, previous = len(V.graph.operations), V.graph.effectful_ops.get(effect)
+        result = lowering.fallback_handler(overload, False)(*arguments, **options)
+        if previous is not None and hasattr(V.graph, "additional_star_deps"):
+            for made in V.graph.operations[first:]:
+                V.graph.additional_star_deps[made.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowering.register_lowering(overload, type_promotion_kind=None)(lower)
 
 
 def is_tracing_checkpoint() -> bool:

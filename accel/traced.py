@@ -67,7 +67,7 @@ def _place(group: ProcessGroup | None) -> tuple[str, int]:
         return group.group_name, group.size()
     # Read in traced code, so that the compiler notices a new world.
     world = dist.group.WORLD
-    return _WORLD, 1 if world is None else world.size()
+    return _WORLD, world.size() if dist.is_initialized() else 1  # type: ignore[union-attr]
 
 
 def _op_name(op: object, codec: object, deterministic: object) -> str | None:

@@ -140,7 +140,7 @@ def watch_the_streams(rank):
     assert main.awaited[2:] == [main]
 
 
-def test_only_waiting_holds_the_callers_stream_back():
+def test_on_the_double_only_waiting_holds_the_callers_stream_back():
     with Ranks(2, "npu-double") as ranks:
         ranks.run(watch_the_streams)
 

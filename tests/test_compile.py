@@ -1,5 +1,7 @@
 """The collectives under torch.compile(fullgraph=True)."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -55,7 +57,7 @@ def test_inductor_traces_forward_and_backward(transport):
 
 @pytest.fixture(scope="module")
 def ranks():
-    with Ranks(3, "shm") as started:
+    with Ranks(3, "shm", timeout=300) as started:
         yield started
 
 
@@ -156,10 +158,12 @@ def outlive_the_world(rank):
     gather = torch.compile(lambda x: accel.all_gather(x), backend="aot_eager", fullgraph=True)
     sizes = [len(gather(torch.ones(1)))]
     accel.shutdown()
+    os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
+    sizes.append(len(gather(torch.ones(1))))
     dist.init_process_group(accel.select_backend(), store=dist.HashStore(), rank=0, world_size=1)
     return [*sizes, len(gather(torch.ones(1)))]
 
 
 def test_compiled_code_follows_a_new_world():
     with Ranks(2) as ranks:
-        assert ranks.run(outlive_the_world) == [[2, 1]] * 2
+        assert ranks.run(outlive_the_world) == [[2, 1, 1]] * 2
