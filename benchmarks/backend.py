@@ -31,9 +31,9 @@ def main() -> None:
     parser.add_argument("--ranks", default="4,8")
     parser.add_argument("--sizes", type=parse_sizes, default="64,4K,64K,1M,16M,128M")
     parser.add_argument("--rounds", type=positive, default=7)
-    parser.add_argument("--tokens", type=positive, default=64, help="per rank and step")
+    parser.add_argument("--tokens", default="64", help="per rank and step")
     parser.add_argument("--threads", type=positive, help="for training; by default cores / ranks")
-    parser.add_argument("--only", choices=["collectives", "training"])
+    parser.add_argument("--only", choices=["collectives", "DDP", "FSDP2"])
     options = parser.parse_args()
     os.environ["ACCEL_PLATFORM"] = "cpu"
     print(timing.describe_host(), flush=True)
@@ -52,15 +52,17 @@ def run_rank(ctx: Context, options: argparse.Namespace) -> None:
 
     threads = options.threads or torch.get_num_threads()
     torch.set_num_threads(1)
-    for nbytes in options.sizes if options.only != "training" else ():
+    for nbytes in options.sizes if options.only in (None, "collectives") else ():
         figures = [
             both(time_collective(name, groups, nbytes, options.rounds), 1e6)
             for name in ("all_reduce", "all_gather", "reduce_scatter")
         ]
         show(format_size(nbytes), *figures)
     torch.set_num_threads(threads)
-    for kind in ("DDP", "FSDP2") if options.only != "collectives" else ():
-        show(kind, threads, options.tokens, both(time_training(kind, groups, options), 1e3))
+    for kind in ("DDP", "FSDP2"):
+        for tokens in options.tokens.split(",") if options.only in (None, kind) else ():
+            seconds = time_training(kind, groups, int(tokens), options.rounds)
+            show(kind, threads, tokens, both(seconds, 1e3))
 
 
 def both(seconds: dict[str, float], scale: float) -> str:
@@ -100,14 +102,14 @@ def time_collective(name: str, groups: Groups, nbytes: int, rounds: int) -> dict
     return timing.compare(calls, reset, rounds)
 
 
-def time_training(kind: str, groups: Groups, options: argparse.Namespace) -> dict[str, float]:
+def time_training(kind: str, groups: Groups, length: int, rounds: int) -> dict[str, float]:
     generator = torch.Generator().manual_seed(dist.get_rank())
-    tokens = torch.randint(VOCABULARY, (1, options.tokens + 1), generator=generator)
+    tokens = torch.randint(VOCABULARY, (1, length + 1), generator=generator)
     steps = {backend: make_step(kind, group, tokens) for backend, group in groups.items()}
     for _ in range(3):  # DDP rebuilds its buckets, and the optimizer makes its state
         ours, theirs = (step() for step in steps.values())
         timing.check(abs(ours - theirs) < 1e-3 * theirs, f"{kind}'s loss")
-    return timing.compare(steps, lambda: None, options.rounds)
+    return timing.compare(steps, lambda: None, rounds)
 
 
 def make_step(kind: str, group: dist.ProcessGroup, tokens: torch.Tensor) -> Callable[[], float]:

@@ -17,10 +17,11 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# With `-n 2 --dist loadgroup`, these run beside the rest. They mostly keep one core busy, and
-# none of them has a deadline that a busy machine could miss.
+# With `-n 2 --dist loadgroup`, these run beside the rest. None of them has a deadline that a
+# busy machine could miss.
 ASIDE = """
-bench compile cuda doctor kernels launchers layout npu_wheel packaging plugins quick_compiles rocm
+bench collectives compile cuda doctor kernels launchers layout npu_wheel packaging plugins
+quick_compiles reductions rocm training
 """
 
 

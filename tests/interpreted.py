@@ -5,6 +5,7 @@ import ctypes
 import functools
 import mmap
 import os
+import sys
 
 import torch
 
@@ -84,6 +85,10 @@ class Platform(accel.Platform):
 
 def install(rank):
     """Shrinks the sizes, so that small tensors take several programs and rounds."""
+    # The workers' parent has imported Triton, for torch's compiler, without the interpreter.
+    for name in [name for name in sys.modules if name.partition(".")[0] == "triton"]:
+        if not name.startswith("triton._C"):
+            del sys.modules[name]
     import triton.language as tl
 
     from accel.backends.gpu.quick import channel, device_sync, trial
