@@ -68,7 +68,9 @@ class Turns:
             raise
         try:
             if self._calling_back is not None:
-                self._run_through(self._calling_back.horizon)
+                # Read for each task: another thread may seal it, and then submit more.
+                while self._queued and self._queued[0][1].number <= self._calling_back.horizon:
+                    self._run_next()
             elif self._depth == 1:
                 while self._queued or self._ran:
                     self._advance()
@@ -141,15 +143,14 @@ class Turns:
         self._depth += 1
         return True
 
-    def _run_through(self, number: float) -> None:
-        while self._queued and self._queued[0][1].number <= number:
-            job, task = self._queued.popleft()
-            self._ran.append((task, self._run(job, task)))
+    def _run_next(self) -> None:
+        job, task = self._queued.popleft()
+        self._ran.append((task, self._run(job, task)))
 
     def _advance(self) -> None:
         """Completes the oldest task."""
         if not self._ran:
-            self._run_through(self._queued[0][1].number)
+            self._run_next()
         task, complete = self._ran.popleft()
         outer, self._calling_back = self._calling_back, task
         try:

@@ -38,6 +38,8 @@ class AccelGroup(ProcessGroup):
         cpu, self._rank, self._size = registry.get_platform("cpu"), rank, size
         self._store, self._gloo = store, cpu.create_backend(store, rank, size, timeout)
         torch_internals.attach_backend(self, self._gloo, cpu.dist_backend, cpu.device_type)
+        # A rank that destroyed the group at once would fail a peer that is still connecting.
+        self._gloo.barrier(dist.BarrierOptions()).wait()
 
     def getBackendName(self) -> str:
         return NAME
