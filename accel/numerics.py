@@ -4,7 +4,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -13,6 +13,7 @@ from .float_mode import DefaultFloatMode
 from .ops import ReduceOp
 
 T = TypeVar("T")
+Sliceable = TypeVar("Sliceable", bound=Sequence[object])
 
 #: torch runs an elementwise operation of up to this many elements on the calling thread. Its other
 #: threads have floating-point modes of their own, which DefaultFloatMode cannot reach.
@@ -31,12 +32,18 @@ _NAN_BITS = {
 }
 
 
+def halves(values: Sliceable) -> tuple[Sliceable, Sliceable]:
+    """The two children of a node of the canonical tree."""
+    half = 1 << (len(values) - 1).bit_length() - 1
+    return cast(Sliceable, values[:half]), cast(Sliceable, values[half:])
+
+
 def pairwise(values: Sequence[T], join: Callable[[T, T], T]) -> T:
     """Combines `values` in the canonical order: neighbours first, an odd one carried up."""
     if len(values) == 1:
         return values[0]
-    half = 1 << (len(values) - 1).bit_length() - 1
-    return join(pairwise(values[:half], join), pairwise(values[half:], join))
+    left, right = halves(values)
+    return join(pairwise(left, join), pairwise(right, join))
 
 
 def combine(op: ReduceOp, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -14,8 +14,10 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from . import forks, registry, torch_internals
-from .errors import AccelError, PeerLostError, PlatformError
+from .errors import AccelError, PlatformError
+from .faults import Fault, fault_error
 from .launcher import launch_info
+from .members import Members
 from .ops import ReduceOp
 from .platform import Platform
 from .reducer import METHODS, Call, Reducer, Shortcut, ShortcutInto
@@ -173,9 +175,8 @@ class Route:
             self.shortcut, self.shortcut_into = self._shortcuts if is_open else _NO_SHORTCUTS
 
     def _note_interrupt(self) -> None:
-        what = "broke off a collective, by Ctrl-C or another exception"
-        message = f"rank {self.rank} {what}; this group can no longer be used"
-        self.fail(PeerLostError(message, [self.rank]))
+        members = Members(self.rank, self.size, None)
+        self.fail(fault_error(Fault.INTERRUPTED, [self.rank], members, 0))
 
     def _set_up(self, device: torch.device) -> Sequence[Reducer]:
         if self.group is None:

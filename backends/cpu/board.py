@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 
 from accel.errors import AccelError
+from accel.faults import Fault
 
 from . import _native, native
-from .faults import Fault
 from .link import Failed, Link
 from .segment import Segment
 

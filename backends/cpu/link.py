@@ -15,10 +15,10 @@ from torch.distributed import ProcessGroup
 
 from accel import runtime, torch_internals
 from accel.errors import AccelError
+from accel.faults import Fault, fault_error
 from accel.members import Members
 
 from . import side_gloo, sockets
-from .faults import Fault, fault_error
 from .helper_thread import TICK_SECONDS, HelperThread, Job
 from .roll_call import RollCall
 from .tripwire import Tripwire

@@ -9,7 +9,6 @@ from accel.ops import ReduceOp
 from accel.reducer import Call
 
 from .native import ReduceInto
-from .placement import halves
 
 
 class Partials:
@@ -35,7 +34,7 @@ class Partials:
         """The final values, from the partial results of blocks that cover all `size` ranks."""
         if len(terms) == size:
             return self._reduce(self._call.op, [terms[range(r, r + 1)] for r in range(size)], out)
-        sides = [self._fold(terms, half) for half in halves(range(size))]
+        sides = [self._fold(terms, half) for half in numerics.halves(range(size))]
         if self._wide is out.dtype and self._op is self._call.op:
             return self._reduce(self._op, sides, out)
         blocks = self.join(sides).split(numerics.BLOCK), out.split(numerics.BLOCK)
@@ -45,7 +44,7 @@ class Partials:
     def _fold(self, terms: Mapping[range, torch.Tensor], ranks: range) -> torch.Tensor:
         if ranks in terms:
             return terms[ranks]
-        return self.join([self._fold(terms, half) for half in halves(ranks)])
+        return self.join([self._fold(terms, half) for half in numerics.halves(ranks)])
 
     def _widened(self, values: torch.Tensor) -> torch.Tensor:
         if values.dtype is self._wide:

@@ -2,11 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-
-def halves(ranks: range) -> tuple[range, range]:
-    """The two children of a node of the canonical tree."""
-    half = 1 << (len(ranks) - 1).bit_length() - 1
-    return ranks[:half], ranks[half:]
+from accel.numerics import halves
 
 
 class Placement:

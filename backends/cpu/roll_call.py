@@ -12,9 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from accel.faults import Fault
 from accel.members import Members
-
-from .faults import Fault
 
 _ANSWER_SECONDS = 0.1
 # Longer after a timeout, when silence is the only evidence.

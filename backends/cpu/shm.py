@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from accel import turns
+from accel.faults import Fault, fault_error
 from accel.members import Members
 from accel.ops import Collective, ReduceOp
 from accel.reducer import METHODS, Call, Reducer
 from accel.signature import mismatch_error
 
 from . import _native, native
-from .faults import Fault, fault_error
 from .segment import Segment
 
 _LONG_STEP_BYTES = 2 << 20

@@ -6,10 +6,10 @@ import torch
 
 from accel import codecs, dtypes, log
 from accel.accelerator.terms import Terms
+from accel.faults import Fault, fault_error
 from accel.ops import ReduceOp
 from accel.reducer import Call, Reducer
 
-from ...cpu.faults import Fault, fault_error
 from .connection import Connection, Unavailable
 from .device import Device
 

@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from ...cpu.faults import Fault
+from accel.faults import Fault
 
 
 class Word(enum.IntEnum):

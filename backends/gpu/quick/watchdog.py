@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from accel import host, log
 from accel.accelerator.terms import Terms
+from accel.faults import fault_error
 
-from ...cpu.faults import fault_error
 from .watch import Watch
 
 TRIAL_SECONDS = 30

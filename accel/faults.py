@@ -3,8 +3,8 @@
 import enum
 from collections.abc import Sequence
 
-from accel.errors import AccelError, CollectiveTimeoutError, PeerLostError
-from accel.members import Members
+from .errors import AccelError, CollectiveTimeoutError, PeerLostError
+from .members import Members
 
 
 class Fault(enum.IntEnum):
