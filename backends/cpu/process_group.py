@@ -178,7 +178,23 @@ class AccelGroup(ProcessGroup):
             flat.write_back(part, out.data)
         return work.Finished(outs)
 
+    # Left to torch, these would enter gloo with the GIL held, and wait for a lock that gloo's
+    # thread holds while it waits for the GIL to free the last call's tensors.
+
+    @never_traced
+    def all_to_all_single(self, *arguments: Any, **options: Any) -> Work:
+        return _in_gloo(self._gloo.alltoall_base, arguments, options)
+
+    @never_traced
+    def gather(self, *arguments: Any, **options: Any) -> Work:
+        return _in_gloo(self._gloo.gather, arguments, options)
+
+    @never_traced
+    def scatter(self, *arguments: Any, **options: Any) -> Work:
+        return _in_gloo(self._gloo.scatter, arguments, options)
+
     # Their names before torch 2.13.
+    alltoall_base = all_to_all_single
     _reduce_scatter_base = reduce_scatter_single
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     _allgather_base = all_gather_single
@@ -219,6 +235,23 @@ class AccelGroup(ProcessGroup):
                 f"torch cannot combine the backend {NAME} with another, as in {named!r}:"
                 f" give the CPU a group of its own, with new_group(backend={NAME!r})"
             )
+
+
+def _in_gloo(method: Callable[..., Work], arguments: Any, options: dict[str, Any]) -> Work:
+    arguments = _unwrapped(arguments)
+    started = method(*arguments, **{name: _unwrapped(value) for name, value in options.items()})
+    torch_internals.register_in_flight(filter(torch.is_tensor, arguments[:1]), started)
+    return started
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unwrapped(each) for each in value]
+    if not isinstance(value, Tensor):
+        return value
+    if torch_internals.is_wrapper(value := torch_internals.settled(value)):
+        raise TypeError(f"gloo cannot take a {type(value).__name__}, which only wraps its values")
+    return value
 
 
 def _listed(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
