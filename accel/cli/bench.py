@@ -1,11 +1,13 @@
 """`accel bench`: checks all_reduce, and times it beside torch's own."""
 
 import argparse
+import contextlib
 import functools
 import json
+import os
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -37,15 +39,30 @@ def run(options: argparse.Namespace) -> None:
         except (TypeError, ValueError) as error:
             raise AccelError(str(error)) from None
     launch = launch_info()
-    if launch.world_size == 1 and not launch.serves_store:
-        report = spawn(_measure, options.ranks or 2, options)[0]
-    elif options.ranks in (None, launch.world_size):
-        report = _measure(init(), options)
-        shutdown()
-    else:
-        raise AccelError(f"--ranks {options.ranks}, but the launcher started {launch.world_size}")
+    with _stdout_to_stderr():
+        if launch.world_size == 1 and not launch.serves_store:
+            report = spawn(_measure, options.ranks or 2, options)[0]
+        elif options.ranks in (None, launch.world_size):
+            report = _measure(init(), options)
+            shutdown()
+        else:
+            started = launch.world_size
+            raise AccelError(f"--ranks {options.ranks}, but the launcher started {started}")
     if launch.rank == 0:
         print(json.dumps(report, indent=2) if options.json else _table(report))
+
+
+@contextlib.contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Up to torch 2.10 gloo announces each connection there, as NCCL_DEBUG makes NCCL do."""
+    sys.stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def _is_exact(ctx: Context) -> bool:
