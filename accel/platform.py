@@ -82,6 +82,10 @@ class Platform(abc.ABC):
         scope = f"{host.identity()}/{uuid}" if uuid else host.device_namespace()
         return f"{scope}/{self.visible_devices()[index]}"
 
+    def sharing_environment(self, rank: int) -> Mapping[str, str]:
+        """For tests: variables with which the backend accepts several ranks on one device."""
+        return {}
+
     def reducers(self, group: ProcessGroup) -> Sequence[Reducer]:
         """This platform's reducers for `group`, best first.
 

@@ -46,7 +46,7 @@ def spawn(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
     if not callable(fn):
         raise TypeError(f"spawn takes a function first, not {fn!r}")
     try:
-        job = _dump((fn, args))
+        job = dump_tensors((fn, args))
     except Exception as error:
         raise TypeError(
             f"spawn needs a module-level function and picklable arguments: {error}"
@@ -103,19 +103,27 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> l
     culprit = min(failures, key=lambda rank: failures[rank].secondary)
     cause = None
     with contextlib.suppress(Exception):  # many exceptions do not survive pickling
-        cause = _load(failures[culprit].pickled_error)
+        cause = load_tensors(failures[culprit].pickled_error)
     raise AccelError(f"rank {culprit} {failures[culprit].summary}", [culprit]) from cause
 
 
 def _receive(process: BaseProcess, pipe: Connection) -> Any:
     with contextlib.suppress(EOFError, OSError):
         if pipe.poll():
-            return _load(pipe.recv_bytes())
+            return load_tensors(pipe.recv_bytes())
     process.join(_GRACE_SECONDS)
-    code = process.exitcode
+    return _Failure(f"{describe_exit(process.exitcode)} before it returned a result")
+
+
+def describe_exit(code: int | None) -> str:
     if code is not None and code < 0:
-        return _Failure(f"was killed by signal {-code} ({signal.strsignal(-code)})")
-    return _Failure(f"exited with code {code} before it returned a result")
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"
+
+
+def is_secondary(error: BaseException | None) -> bool:
+    """Whether it may only report what another rank did."""
+    return isinstance(error, CollectiveMismatchError | CollectiveTimeoutError | PeerLostError)
 
 
 def _run_rank(environment: Mapping[str, str], pipe: Connection) -> None:
@@ -124,16 +132,13 @@ def _run_rank(environment: Mapping[str, str], pipe: Connection) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, torch.get_num_threads() // int(environment["WORLD_SIZE"])))
     try:
-        fn, args = _load(pipe.recv_bytes())
-        outcome = _dump(fn(runtime.init(), *args))
+        fn, args = load_tensors(pipe.recv_bytes())
+        outcome = dump_tensors(fn(runtime.init(), *args))
     except BaseException as error:
-        failure = _Failure(f"failed:\n\n{traceback.format_exc()}")
-        failure.secondary = isinstance(
-            error, CollectiveMismatchError | CollectiveTimeoutError | PeerLostError
-        )
+        failure = _Failure(f"failed:\n\n{traceback.format_exc()}", secondary=is_secondary(error))
         with contextlib.suppress(Exception):
-            failure.pickled_error = _dump(error)
-        outcome = _dump(failure)
+            failure.pickled_error = dump_tensors(error)
+        outcome = dump_tensors(failure)
     # The parent may end this process as soon as it hears of a failure.
     sys.stdout.flush()
     sys.stderr.flush()
@@ -141,14 +146,14 @@ def _run_rank(environment: Mapping[str, str], pipe: Connection) -> None:
     runtime.shutdown()
 
 
-def _dump(value: object) -> bytes:
+def dump_tensors(value: object) -> bytes:
     """multiprocessing would only lend a tensor's memory, and plain pickle fails on float8."""
     buffer = io.BytesIO()
     torch.save(value, buffer)
     return buffer.getvalue()
 
 
-def _load(data: bytes) -> Any:
+def load_tensors(data: bytes) -> Any:
     """Only ever given what a parent and its own children send each other."""
     return torch.load(io.BytesIO(data), weights_only=False)
 

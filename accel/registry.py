@@ -58,9 +58,8 @@ def current_platform() -> Platform:
     forced = settings.forced_platform()
     if forced is None:
         return find_platform(lambda platform: True, "this machine")
-    reason = unusable_reason(forced)
-    if reason is not None:
-        raise PlatformError(f"ACCEL_PLATFORM={forced}: {_unusable(forced, reason)}")
+    if reason := why_not(forced):
+        raise PlatformError(f"ACCEL_PLATFORM={forced}: {reason}")
     return get_platform(forced)
 
 
@@ -85,12 +84,28 @@ def platform_for(device_type: str) -> Platform:
 
 
 def serves_device_type(device_type: str) -> bool:
-    platforms = filter(None, map(_try_loading, names()))
-    return any(p.device_type == device_type and unusable_reason(p.name) is None for p in platforms)
+    serving = [platform for platform in platforms() if platform.device_type == device_type]
+    return any(unusable_reason(platform.name) is None for platform in serving)
 
 
 def names() -> list[str]:
     return list(_table())
+
+
+def platforms() -> list[Platform]:
+    """Those that load, usable or not."""
+    return list(filter(None, map(_try_loading, names())))
+
+
+def registered() -> dict[str, str | type[Platform]]:
+    """What `register_platform` has been given."""
+    return dict(_registered)
+
+
+def why_not(name: str) -> str | None:
+    """For a user who insists on a platform: why it cannot be had, with the cure."""
+    reason = unusable_reason(name.lower())
+    return None if reason is None else _unusable(name.lower(), reason)
 
 
 def unusable_reason(name: str) -> str | None:

@@ -9,10 +9,11 @@ from .errors import AccelError
 
 CODECS = ("fp", "int8", "int6", "int4")
 _LARGEST_SIZE = 1 << 50
+PLATFORM, QUICK_REDUCE = "ACCEL_PLATFORM", "ACCEL_QUICK_REDUCE"
 _VARIABLES = (
-    "ACCEL_PLATFORM",
+    PLATFORM,
     "ACCEL_CHECK_CALLS",
-    "ACCEL_QUICK_REDUCE",
+    QUICK_REDUCE,
     "ACCEL_QUICK_REDUCE_MIN_BYTES",
     "ACCEL_QUICK_REDUCE_MAX_BYTES",
     "ACCEL_QUICK_REDUCE_LOSSY_BYTES",
@@ -45,7 +46,7 @@ class QuickReduce(NamedTuple):
 
 def forced_platform() -> str | None:
     """The registry knows the valid names, and checks this one."""
-    return _read("ACCEL_PLATFORM") or None
+    return _read(PLATFORM) or None
 
 
 def checks_calls() -> bool:
@@ -53,7 +54,7 @@ def checks_calls() -> bool:
 
 
 def quick_reduce() -> QuickReduce:
-    codec = _choice("ACCEL_QUICK_REDUCE", ("off", *CODECS))
+    codec = _choice(QUICK_REDUCE, ("off", *CODECS))
     least = _integer("ACCEL_QUICK_REDUCE_MIN_BYTES", 0, _LARGEST_SIZE)
     most = _integer("ACCEL_QUICK_REDUCE_MAX_BYTES", 0, _LARGEST_SIZE)
     lossy = _integer("ACCEL_QUICK_REDUCE_LOSSY_BYTES", 0, _LARGEST_SIZE)

@@ -27,6 +27,9 @@ _GPU = os.environ["TESTS_GPU"]
 WITH_GPU = {"CUDA_VISIBLE_DEVICES": _GPU}
 
 needs_gpu = pytest.mark.skipif(not _GPU, reason="needs an NVIDIA GPU")
+# Older versions cannot load a device that is written in Python.
+_DOUBLES_NEED = "2.10.0.dev"
+needs_doubles = pytest.mark.needs(torch=_DOUBLES_NEED)
 NCCL = pytest.param("nccl", marks=needs_gpu)
 ACCELERATORS = ["npu-double", "gpu-double", NCCL]
 
@@ -42,18 +45,21 @@ class GpuDouble(NpuPlatform):
         return accelerator.reducers(self, group, after=[OrderedReducer])
 
 
-def environment(kind, rank):
-    if kind != "nccl":
-        return {"ASCEND_RT_VISIBLE_DEVICES": str(rank)}
-    # NCCL lets ranks share a GPU if it takes them for different hosts.
-    over_loopback = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-    return WITH_GPU | over_loopback | {"NCCL_HOSTID": f"host-{rank}"}
-
-
-def install(kind):
-    """In a worker, before accel first looks for a platform."""
+def environment(kind):
+    """For ranks that are to use it."""
     if kind == "nccl":
+        return WITH_GPU | {"NCCL_SOCKET_IFNAME": "lo"}
+    if not accel.is_torch_equal_or_newer(_DOUBLES_NEED):
+        pytest.skip(f"needs torch {_DOUBLES_NEED} or newer")
+    return {"TESTS_DOUBLE": kind}
+
+
+def install_the_double():
+    """On a rank that is to use one, before accel first looks for a platform."""
+    kind = os.environ.pop("TESTS_DOUBLE", None)
+    if kind is None:
         return
+    os.environ["ASCEND_RT_VISIBLE_DEVICES"] = os.environ["RANK"]
     sys.path.insert(0, str(DOUBLES))
     from torch_npu import hccl, kernels
 

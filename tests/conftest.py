@@ -3,10 +3,13 @@ import os
 import hypothesis
 import pytest
 
-pytest.register_assert_rewrite("reference")
+import accelerators
+import installs
+import ranks
+from machines import Machine
+from projects import Project
 
-from machines import Machine  # noqa: E402
-from ranks import Ranks  # noqa: E402
+accelerators.install_the_double()
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -25,6 +28,10 @@ quick_compiles reductions rocm training
 """
 
 
+def pytest_configure(config):
+    ranks.Ranks.config = config
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
@@ -34,10 +41,8 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
-    launcher = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
-    for name in list(os.environ):
-        if name.startswith(("ACCEL_", "SLURM_", "OMPI_COMM_", "PMI_", "PMIX_", *launcher)):
-            monkeypatch.delenv(name)
+    for name in os.environ.keys() - ranks.clean_environment().keys():
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture(scope="module", params=["shm", "gloo"])
@@ -45,19 +50,54 @@ def transport(request):
     return request.param
 
 
+@pytest.fixture
+def variables():
+    """For the ranks. A test replaces it through `parametrize`."""
+    return {}
+
+
+@pytest.fixture
+def _launch(transport, variables, monkeypatch):
+    for name, value in (ranks.variables_for(transport) | variables).items():
+        monkeypatch.setenv(name, value)
+
+
+@pytest.fixture
+def rank(_launch, transport, accel_ctx):
+    """Puts a distributed test on `transport`. On an accelerator, new tensors are on the device."""
+    if hasattr(accel_ctx, "device"):
+        ranks.take_up(transport)
+    return accel_ctx.rank
+
+
 @pytest.fixture(scope="module")
 def pair(transport):
     """Two ranks shared by a module's tests, which must leave the group healthy."""
-    with Ranks(2, transport) as ranks:
-        yield ranks
-
-
-@pytest.fixture(scope="module")
-def trio(transport):
-    with Ranks(3, transport) as ranks:
-        yield ranks
+    with ranks.Ranks(2, transport) as started:
+        yield started
 
 
 @pytest.fixture
 def machine(monkeypatch, tmp_path):
     return Machine(monkeypatch, tmp_path)
+
+
+@pytest.fixture(scope="session")
+def wheel(tmp_path_factory):
+    return installs.build_wheel(tmp_path_factory.mktemp("wheel"))
+
+
+@pytest.fixture(scope="session")
+def installed(wheel):
+    """The `bin` of an environment that has the wheel."""
+    return installs.install(wheel, wheel.parent)
+
+
+@pytest.fixture(scope="session")
+def toy(tmp_path_factory):
+    return installs.install_the_toy(tmp_path_factory.mktemp("toy"))
+
+
+@pytest.fixture
+def project(pytester, installed, monkeypatch):
+    return Project(pytester, installed, monkeypatch)

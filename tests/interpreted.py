@@ -13,7 +13,6 @@ import accel
 from accel import accelerator
 from accel.backends.gpu.quick.reducer import QuickReducer
 
-ENVIRONMENT = {"TRITON_INTERPRET": "1"}
 #: What `Device` does wrong on this rank, if anything.
 defect = None
 #: The mappings that are open, by address.
@@ -83,8 +82,9 @@ class Platform(accel.Platform):
         return accelerator.reducers(self, group, before=[quick])
 
 
-def install(rank):
+def install():
     """Shrinks the sizes, so that small tensors take several programs and rounds."""
+    os.environ["TRITON_INTERPRET"] = "1"
     # The workers' parent has imported Triton, for torch's compiler, without the interpreter.
     for name in [name for name in sys.modules if name.partition(".")[0] == "triton"]:
         if not name.startswith("triton._C"):

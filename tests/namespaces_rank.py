@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import accel
-import reference
+from accel.testing.conformance import reference
 
 TIMEOUT = 6
 DTYPES = ("float32", "bfloat16")

@@ -1,67 +1,107 @@
-"""Worker processes that a test drives one step at a time, and may stop or kill."""
+"""Ranks on a chosen transport, for the `rank` fixture and for tests that must direct them.
 
-import multiprocessing
+Most tests are `pytest.mark.distributed`. Those that stop or kill a rank, or hold one back, or
+compare several jobs, use `Ranks`: the plugin's own workers, driven a step at a time.
+"""
+
+import itertools
 import os
 import pickle
 import signal
+import sys
 import time
-import traceback
-from typing import NamedTuple
+from datetime import timedelta
 
+import pytest
 import torch
+import torch.distributed as dist
 
 import accel
 import accelerators
-from accel import host, rendezvous
-from accel.launcher import launch_environment
+from accel import host
+from accel.testing import modules, plugin, steps, verdicts
 
 PATIENCE = 120
-
-# Forking from a process that has imported torch takes a fiftieth of the time of a fresh start.
-_starter = multiprocessing.get_context("forkserver")
-_SLOW_TO_IMPORT = (
-    "pytest hypothesis.strategies sklearn.datasets torch._dynamo torch.distributed.fsdp"
-)
-_starter.set_forkserver_preload([*_SLOW_TO_IMPORT.split(), "accel.collectives"])
+_LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+_meetings = itertools.count()
 
 
-class Outcome(NamedTuple):
-    value: object
-    error: BaseException | None
-    trace: str
-    #: time.monotonic(), which all processes of a host share.
-    ended: float
+def on(*transports):
+    """Each is "shm", "gloo", an accelerator, or None for whatever accel picks."""
+    return pytest.mark.parametrize("transport", transports)
+
+
+def given(**variables):
+    """Environment variables for a distributed test's ranks."""
+    return pytest.mark.parametrize("variables", [variables], ids=["set"])
+
+
+def clean_environment():
+    unwanted = ("ACCEL_", "SLURM_", "OMPI_COMM_", "PMI_", "PMIX_", *_LAUNCHERS)
+    return {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
+
+
+def variables_for(transport):
+    if transport in accelerators.PLATFORMS:
+        return accelerators.environment(transport)
+    return {"ACCEL_CPU_TRANSPORT": transport} if transport else {}
+
+
+def take_up(transport):
+    """On a rank that has its group."""
+    ctx = accel.init()
+    torch.set_num_threads(1)
+    if transport in accelerators.PLATFORMS:
+        assert ctx.platform.name == accelerators.PLATFORMS[transport]
+        torch.set_default_device(ctx.device)
+        assert accel.explain(torch.zeros(1)).reducer == ctx.platform.dist_backend
+    elif transport:
+        assert accel.explain(torch.zeros(1)).reducer == transport
+    if transport == "gloo" and ctx.rank % 2 == 0:
+        from accel.backends.cpu.link import Link  # not preloaded: tests hide the extension
+
+        # Ranks spin only where cores are plenty. Half of them always do, so both ways are tested.
+        Link.of(dist.group.WORLD).spin_seconds = 0.0005
+
+
+def gathered(value):
+    """Every rank's `value`, by way of the launcher's store rather than of accel."""
+    launch, meeting = accel.launch_info(), next(_meetings)
+    store = dist.TCPStore("127.0.0.1", launch.master_port, timeout=timedelta(seconds=PATIENCE))
+    store.set(f"tests/{meeting}/{launch.rank}", pickle.dumps(value))
+    return [pickle.loads(store.get(f"tests/{meeting}/{r}")) for r in range(launch.world_size)]
+
+
+def assert_ranks_agree(value):
+    assert [theirs == value for theirs in gathered(value)] == [True] * dist.get_world_size()
+
+
+def shared_port():
+    return gathered(accel.find_available_port())[0]
+
+
+def move_to_host(rank, hosts):
+    """Makes a rank believe that it is on the host with its letter."""
+    host.identity = lambda: hosts[rank]
 
 
 class Ranks:
-    """`size` processes with a launcher's environment, which have called `accel.init` by default.
+    """`size` workers, which by default have called `accel.init` and taken up `transport`.
 
-    `transport` is "shm", "gloo" or an accelerator. On one of those, once `init` has been called for
-    them, new tensors and those in a function's arguments are on the device. `hosts`, a letter per
-    rank, makes the ranks believe that they are on those hosts.
+    On an accelerator, tensors in a function's arguments are then moved to the device.
     """
+
+    config = None
 
     def __init__(self, size, transport=None, *, env=None, init=True, timeout=60, hosts=None):
         self.size, self.transport = size, transport
-        self._server = rendezvous.serve("127.0.0.1", 0)
-        self._pipes, self.processes = [], []
+        environment = clean_environment() | variables_for(transport) | (env or {})
+        self._team = plugin.pool_of(self.config).new_team(size, environment)
+        self.pids = [rank.pid for rank in self._team.ranks]
         try:
-            for rank in range(size):
-                environment = launch_environment(rank, size, "127.0.0.1", self._server.port)
-                if transport in accelerators.PLATFORMS:
-                    environment |= accelerators.environment(transport, rank)
-                elif transport:
-                    environment["ACCEL_CPU_TRANSPORT"] = transport
-                ours, theirs = _starter.Pipe()
-                process = _starter.Process(target=_serve, args=(theirs, environment | (env or {})))
-                process.start()
-                theirs.close()
-                self._pipes.append(ours)
-                self.processes.append(process)
-            if transport in accelerators.PLATFORMS:
-                self.run(_install, transport)
+            self.run(_enter, sys.path, os.getcwd(), modules.sources_for(self.config))
             if hosts:
-                self.run(_move_to_host, hosts)
+                self.run(move_to_host, hosts)
             if init:
                 self.run(_init, transport, timeout)
         except BaseException:
@@ -71,27 +111,25 @@ class Ranks:
     def start(self, fn, *args, on=None):
         """Begins `fn(rank, *args)` on the ranks `on`, by default all."""
         for rank in self._select(on):
-            self._pipes[rank].send_bytes(pickle.dumps((fn, (rank, *args))))
+            self._team.start(_call, fn, (rank, *args), on=[rank])
 
     def outcomes(self, on=None):
-        results = []
-        for rank in self._select(on):
-            causes = "".join(result.trace for result in results)
-            assert self._pipes[rank].poll(PATIENCE), f"rank {rank} hangs\n{causes}"
-            results.append(pickle.loads(self._pipes[rank].recv_bytes()))
-        return results
+        found = self._team.gather(on, seconds=PATIENCE)
+        lost = [r for r in self._select(on) if r not in found or found[r].exit_code is not None]
+        if lost:
+            stacks = self._team.stacks(lost).items()
+            entries = [(r, "hangs or died", verdicts.readable_stacks(dump)) for r, dump in stacks]
+            entries += [(r, "raised", o.trace) for r, o in found.items() if o.trace]
+            pytest.fail(verdicts.sections(entries))
+        return [found[rank] for rank in self._select(on)]
 
     def run(self, fn, *args, on=None):
         """Each rank's result. Fails if any rank raised."""
         self.start(fn, *args, on=on)
-        outcomes = self.outcomes(on)
-        failures = [
-            f"rank {rank}:\n{outcome.trace}"
-            for rank, outcome in zip(self._select(on), outcomes, strict=True)
-            if outcome.error is not None
-        ]
-        assert not failures, "\n".join(failures)
-        return [outcome.value for outcome in outcomes]
+        outcomes = dict(zip(self._select(on), self.outcomes(on), strict=True))
+        failures = verdicts.sections((r, "raised", o.trace) for r, o in outcomes.items() if o.trace)
+        assert not failures, failures
+        return [outcome.value for outcome in outcomes.values()]
 
     def errors(self, fn, *args, on=None):
         """What each rank raised, or None."""
@@ -99,7 +137,7 @@ class Ranks:
         return [outcome.error for outcome in self.outcomes(on)]
 
     def signal(self, rank, number):
-        os.kill(self.processes[rank].pid, number)
+        os.kill(self.pids[rank], number)
 
     def interrupt(self, rank):
         """Presses Ctrl-C on a busy rank, and returns the seconds until it was raised there."""
@@ -110,13 +148,9 @@ class Ranks:
         return outcome.ended - pressed
 
     def close(self):
-        for process in self.processes:
-            process.kill()
-        for process in self.processes:
-            process.join()
-        for pipe in self._pipes:
-            pipe.close()
-        self._server = None
+        for rank in self._team.ranks:
+            print(rank.stdout.read() + rank.stderr.read(), end="")
+        self._team.close()
 
     def __enter__(self):
         return self
@@ -128,60 +162,19 @@ class Ranks:
         return range(self.size) if on is None else on
 
 
-def _install(rank, transport):
-    accelerators.install(transport)
-
-
-def _move_to_host(rank, hosts):
-    host.identity = lambda: hosts[rank]
+def _enter(rank, *surroundings):
+    torch.set_num_threads(1)
+    steps.enter(*surroundings)
+    steps.choose_platform({})
 
 
 def _init(rank, transport, timeout):
-    ctx = accel.init(timeout=timeout)
-    if transport in accelerators.PLATFORMS:
-        assert ctx.platform.name == accelerators.PLATFORMS[transport]
-        torch.set_default_device(ctx.device)
-        assert accel.explain(torch.zeros(1)).reducer == ctx.platform.dist_backend
-    elif transport:
-        assert accel.explain(torch.zeros(1)).reducer == transport
-    if transport == "gloo" and rank % 2 == 0:
-        from accel.backends.cpu.link import Link  # not preloaded: tests hide the extension
-
-        # Ranks spin only where cores are plenty. Half of them always do, so both ways are tested.
-        Link.of(torch.distributed.group.WORLD).spin_seconds = 0.0005
+    accel.init(timeout=timeout)
+    take_up(transport)
 
 
-def _device():
-    return torch.empty(0).device.type
-
-
-def _call_on_device(fn, args):
-    return accelerators.moved(fn(*accelerators.moved(args, _device())), "cpu")
-
-
-def _portable(error):
-    """pytest's own failures cannot be pickled, nor can the compiler's."""
-    try:
-        return pickle.loads(pickle.dumps(error))
-    except Exception:
-        return AssertionError(str(error))
-
-
-def _serve(pipe, environment):
-    for name in [name for name in os.environ if name.startswith("ACCEL_")]:
-        del os.environ[name]
-    os.environ.update(environment)
-    torch.set_num_threads(1)
-    while True:
-        try:
-            fn, args = pickle.loads(pipe.recv_bytes())
-        except EOFError:
-            return
-        try:
-            value = fn(*args) if _device() == "cpu" else _call_on_device(fn, args)
-            outcome = Outcome(value, None, "", time.monotonic())
-        except BaseException as error:
-            ended = time.monotonic()
-            outcome = Outcome(None, _portable(error), traceback.format_exc(), ended)
-        pipe.send_bytes(pickle.dumps(outcome))
-        outcome = value = None
+def _call(fn, args):
+    device = torch.empty(0).device.type
+    if device == "cpu":
+        return fn(*args)
+    return accelerators.moved(fn(*accelerators.moved(args, device)), "cpu")

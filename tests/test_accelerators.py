@@ -10,13 +10,11 @@ import torch
 import torch.distributed as dist
 
 import accel
-import reference
 from accel import host, store_gather
 from accel.members import Members
+from accel.testing.conformance import reference
 from accelerators import NCCL, needs_gpu
-from ranks import Ranks
-
-CHECKED = {"ACCEL_CHECK_CALLS": "1"}
+from ranks import Ranks, given, on, shared_port
 
 
 @pytest.fixture(scope="module", params=["npu-double", NCCL])
@@ -40,7 +38,16 @@ def check_group(group, members, rank, reducer=None):
     assert accel.explain(tensors[me], group).reducer == "shm"
 
 
-def same_bits_as_the_cpu(rank, largest):
+@pytest.mark.distributed
+@pytest.mark.parametrize(
+    ("transport", "world_size", "largest"),
+    [
+        ("npu-double", 3, 5003),
+        ("gpu-double", 7, 5003),
+        *(pytest.param("nccl", size, 1_200_007, marks=needs_gpu) for size in (2, 4, 7)),
+    ],
+)
+def test_deterministic_gives_the_cpus_bits_down_to_the_nans(rank, largest):
     for seed, dtype in enumerate(reference.DTYPES):
         for op, numel in zip(reference.ops_for(dtype), (largest, 3001, 3001, 77), strict=False):
             values = reference.random_tensor(seed, rank, numel, dtype)
@@ -50,28 +57,13 @@ def same_bits_as_the_cpu(rank, largest):
             assert reference.raw(result) == reference.raw(accel.all_reduce(values, op)), (dtype, op)
 
 
-@pytest.mark.parametrize(
-    ("kind", "size", "largest"),
-    [
-        ("npu-double", 3, 5003),
-        ("gpu-double", 7, 5003),
-        *(pytest.param("nccl", size, 1_200_007, marks=needs_gpu) for size in (2, 4, 7)),
-    ],
-)
-def test_deterministic_gives_the_cpus_bits_down_to_the_nans(kind, size, largest):
-    with Ranks(size, kind) as ranks:
-        ranks.run(same_bits_as_the_cpu, largest)
-
-
-def explain_a_deterministic_call(rank):
-    return accel.explain(torch.ones(4), deterministic=True)
-
-
-def test_explain_says_why_the_library_was_passed_over(pair):
-    (explanation,) = pair.run(explain_a_deterministic_call, on=[1])
-    library, exact = ("nccl", "ordered") if pair.transport == "nccl" else ("hccl", "host")
-    assert explanation.reducer == exact
-    assert "deterministic" in explanation.declined[library]
+@pytest.mark.distributed(2)
+def test_explain_says_why_the_library_was_passed_over(rank, transport):
+    if rank == 1:  # one rank may ask alone
+        explanation = accel.explain(torch.ones(4), deterministic=True)
+        library, exact = ("nccl", "ordered") if transport == "nccl" else ("hccl", "host")
+        assert explanation.reducer == exact
+        assert "deterministic" in explanation.declined[library]
 
 
 def use_subgroups(rank):
@@ -83,19 +75,20 @@ def use_subgroups(rank):
     accel.destroy_group(group)
 
 
-def test_the_world_and_subgroups(trio):
-    trio.run(use_subgroups)
+@pytest.mark.distributed(3)
+def test_the_world_and_subgroups(rank):
+    use_subgroups(rank)
 
 
-def gather_beside_a_sibling(rank):
+@pytest.mark.distributed(4, init=False)
+@on(None)
+def test_groups_that_were_split_from_one_may_share_its_store(rank):
     siblings = [0, 1] if rank < 2 else [2, 3]
     store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
-    return store_gather.gather(store, "meet", Members(rank % 2, 2, siblings), rank, 20)
-
-
-def test_groups_that_were_split_from_one_may_share_its_store():
-    with Ranks(4, init=False) as ranks:
-        assert ranks.run(gather_beside_a_sibling) == [[0, 1], [0, 1], [2, 3], [2, 3]]
+    assert (
+        store_gather.gather(store, "meet", Members(rank % 2, 2, siblings), rank, 20)
+        == [[0, 1], [0, 1], [2, 3], [2, 3]][rank]
+    )
 
 
 def use_a_plain_world(rank, backend):
@@ -111,13 +104,15 @@ def use_a_plain_world(rank, backend):
     dist.destroy_process_group()
 
 
+@pytest.mark.distributed(2, init=False)
 @pytest.mark.parametrize("backend", ["{1}", "cpu:gloo,{0}:{1}", "gloo"])
-def test_a_world_made_by_init_process_group(transport, backend):
-    with Ranks(2, transport, init=False) as ranks:
-        ranks.run(use_a_plain_world, backend)
+def test_a_world_made_by_init_process_group(rank, backend):
+    use_a_plain_world(rank, backend)
 
 
-def use_stateless_groups(rank, port):
+@pytest.mark.distributed(2, init=False)
+def test_stateless_groups(rank):
+    port = shared_port()
     device = accel.current_platform().set_device(0)
     for backend, reducer in ((None, None), (accel.select_backend(), None), ("gloo", "host")):
         group = accel.stateless_group("localhost", port, rank, 2, backend, timeout=60)
@@ -131,12 +126,9 @@ def use_stateless_groups(rank, port):
     assert not dist.is_initialized()
 
 
-def test_stateless_groups(transport):
-    with Ranks(2, transport, init=False) as ranks:
-        ranks.run(use_stateless_groups, accel.find_available_port())
-
-
-def share_a_device(rank, adopt):
+@pytest.mark.distributed(2, init=False)
+@pytest.mark.parametrize("adopt", [False, True])
+def test_ranks_that_share_a_device_work_with_one_notice(rank, adopt):
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = "0"
     os.environ.pop("NCCL_HOSTID", None)
     notices = []
@@ -151,28 +143,16 @@ def share_a_device(rank, adopt):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).to(ctx.device))
         model(torch.full((1,), rank + 1.0, device=ctx.device)).backward()
         assert model.module.weight.grad.item() == 1.5
-    return notices
+    assert ["ranks 0, 1 share a device" in notice for notice in notices] == [True] * (rank == 0)
 
 
-@pytest.mark.parametrize("adopt", [False, True])
-def test_ranks_that_share_a_device_work_with_one_notice(transport, adopt):
-    with Ranks(2, transport, init=False) as ranks:
-        (notice,), others = ranks.run(share_a_device, adopt)
-    assert "ranks 0, 1 share a device" in notice
-    assert others == []
-
-
-def init_with_rank_1_masked(rank):
+@pytest.mark.distributed(3, init=False)
+def test_a_rank_that_finds_no_device_is_named(rank):
     if rank == 1:
         os.environ.update(ASCEND_RT_VISIBLE_DEVICES="", CUDA_VISIBLE_DEVICES="")
-    accel.init(timeout=60)
-
-
-def test_a_rank_that_finds_no_device_is_named(transport):
-    with Ranks(3, transport, init=False) as ranks:
-        for error in ranks.errors(init_with_rank_1_masked):
-            assert (type(error), error.ranks) == (accel.PlatformError, (1,))
-            assert "rank 1: cpu" in str(error)
+    with pytest.raises(accel.PlatformError, match="rank 1: cpu") as caught:
+        accel.init(timeout=60)
+    assert caught.value.ranks == (1,)
 
 
 def make_a_group(rank):
@@ -209,12 +189,6 @@ def check_world_of_two(rank):
     check_group(None, [0, 1], rank)
 
 
-@pytest.fixture(scope="module")
-def checked(transport):
-    with Ranks(2, transport, env=CHECKED) as ranks:
-        yield ranks
-
-
 ODD_CALLS = {
     "998 elements, on the device": lambda: accel.all_reduce_(torch.ones(998)),
     " 0 elements, on the device": lambda: accel.all_reduce_(torch.ones(0)),
@@ -228,22 +202,20 @@ ODD_CALLS = {
 }
 
 
-def call_oddly(rank, words):
+@pytest.mark.distributed(2)
+@given(ACCEL_CHECK_CALLS="1")
+@pytest.mark.parametrize("words", ODD_CALLS)
+def test_the_check_catches_a_mismatch_and_the_group_lives_on(rank, words):
     tensor = torch.ones(1000)
     if rank == 1 and "bad" in words:
         with pytest.raises((TypeError, ValueError)):
             ODD_CALLS[words]()
-        return
+        return check_world_of_two(rank)
     with pytest.raises(accel.CollectiveMismatchError, match=f"rank 1: .*{words}") as caught:
         ODD_CALLS[words]() if rank else accel.all_reduce_(tensor)
     assert "rank 0: all_reduce SUM of float32, 1000 elements, on the device" in str(caught.value)
     assert tensor.tolist() == [1] * 1000
-
-
-@pytest.mark.parametrize("words", ODD_CALLS)
-def test_the_check_catches_a_mismatch_and_the_group_lives_on(checked, words):
-    checked.run(call_oddly, words)
-    checked.run(check_world_of_two)
+    check_world_of_two(rank)
 
 
 def init_with_a_setting_on_rank_1(rank, value):
@@ -267,7 +239,9 @@ def test_one_ranks_check_holds_for_all_and_names_a_dead_rank(transport):
             assert (type(error), error.ranks) == (accel.PeerLostError, (1,))
 
 
-def leave_the_host(rank, port):
+@pytest.mark.distributed(2, init=False)
+def test_a_library_kept_on_loopback_is_not_asked_to_span_hosts(rank):
+    port = shared_port()
     os.environ.pop("NCCL_SOCKET_IFNAME", None)
     type(accel.current_platform()).loopback_environment = {"NCCL_SOCKET_IFNAME": "lo"}
     accel.init(timeout=60)
@@ -277,12 +251,9 @@ def leave_the_host(rank, port):
         accel.stateless_group("localhost", port, rank, 2)
 
 
-def test_a_library_kept_on_loopback_is_not_asked_to_span_hosts(transport):
-    with Ranks(2, transport, init=False) as ranks:
-        ranks.run(leave_the_host, accel.find_available_port())
-
-
-def reduce_on_a_side_stream_and_in_a_graph(rank):
+@pytest.mark.distributed(3, fresh=True)
+@on(NCCL)
+def test_calls_follow_the_current_stream_and_can_be_captured(rank):
     stream, graph, ops = torch.cuda.Stream(), torch.cuda.CUDAGraph(), ("sum", "mean", "max")
     tensor = torch.zeros(1000)
 
@@ -305,9 +276,3 @@ def reduce_on_a_side_stream_and_in_a_graph(rank):
         tensor.fill_(value + rank)
         graph.replay()
         check(captured, value)
-
-
-@pytest.mark.parametrize("kind", [NCCL])
-def test_calls_follow_the_current_stream_and_can_be_captured(kind):
-    with Ranks(3, kind) as ranks:
-        ranks.run(reduce_on_a_side_stream_and_in_a_graph)

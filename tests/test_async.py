@@ -15,20 +15,14 @@ import torch
 import torch.distributed as dist
 
 import accel
-import reference
 from accel import routing
-from accelerators import ACCELERATORS, needs_gpu
+from accel.testing.conformance import reference
+from accelerators import ACCELERATORS, NCCL
 from commands import run
-from ranks import Ranks
+from projects import until
+from ranks import Ranks, on
 
 _kept = {}
-
-
-def until(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def begin(rank, numel=100_000):
@@ -64,7 +58,9 @@ def test_a_call_returns_before_its_peer_comes_and_finishes_unattended(pair):
     reference.assert_same_bits(pair.run(poll_for_the_result, on=[0])[0], right)
 
 
-def reduce_beside_busy_threads(rank):
+@pytest.mark.distributed(2)
+@on("shm")
+def test_a_call_that_shares_its_cores_takes_fewer_steps(rank):
     torch.set_num_threads(os.cpu_count())
     channel = routing.route_for(None).reducers(torch.device("cpu"))[-1].channel
     values, steps = reference.random_tensors(0, 2, 3_000_001, torch.bfloat16), []
@@ -75,16 +71,12 @@ def reduce_beside_busy_threads(rank):
         result = work.result() if in_background else accel.all_reduce(values[rank])
         reference.assert_same_bits(result, reference.reduce(values))
         steps.append(channel.steps() - before)
-    return steps
+    assert steps[1] < steps[0]
 
 
-def test_a_call_that_shares_its_cores_takes_fewer_steps():
-    with Ranks(2, "shm") as ranks:
-        for usual, in_background in ranks.run(reduce_beside_busy_threads):
-            assert in_background < usual
-
-
-def chain_without_waiting(rank):
+@pytest.mark.distributed(3)
+@on("shm", "gloo", *ACCELERATORS[1:])
+def test_calls_keep_their_order(rank):
     """Each call reads what the one before has written."""
     values = [torch.arange(60_000) % 7 + r for r in range(3)]
     for turn in range(20):
@@ -115,17 +107,9 @@ def chain_without_waiting(rank):
         assert (torch.equal(nest["x"], right), nest["n"], array.tolist()) == (True, turn, [3, 3])
 
 
-def test_calls_keep_their_order(trio):
-    trio.run(chain_without_waiting)
-
-
-@pytest.mark.parametrize("accelerator", ACCELERATORS[1:])
-def test_calls_keep_their_order_on_a_device(accelerator):
-    with Ranks(3, accelerator) as ranks:
-        ranks.run(chain_without_waiting)
-
-
-def watch_the_streams(rank):
+@pytest.mark.distributed(2, fresh=True)
+@on("npu-double")
+def test_on_the_double_only_waiting_holds_the_callers_stream_back(rank):
     main = torch.npu.current_stream()
     first = accel.all_reduce_(torch.ones(3), async_op=True)
     accel.all_reduce_(torch.ones(3), async_op=True)
@@ -138,11 +122,6 @@ def watch_the_streams(rank):
     assert main.awaited == [side, side]
     accel.barrier()
     assert main.awaited[2:] == [main]
-
-
-def test_on_the_double_only_waiting_holds_the_callers_stream_back():
-    with Ranks(2, "npu-double") as ranks:
-        ranks.run(watch_the_streams)
 
 
 def overlap_on_the_gpu(rank):
@@ -173,14 +152,15 @@ def capture_asynchronous_calls(rank):
     return gathered.tolist()
 
 
-@needs_gpu
-def test_the_gpu_computes_while_a_call_waits_and_graphs_capture_it():
-    with Ranks(2, "nccl") as ranks:
-        assert ranks.run(overlap_on_the_gpu)[0]
-        assert ranks.run(capture_asynchronous_calls) == [[12, 12]] * 2
+@pytest.mark.distributed(2, fresh=True)
+@on(NCCL)
+def test_the_gpu_computes_while_a_call_waits_and_graphs_capture_it(rank):
+    assert overlap_on_the_gpu(rank) or rank == 1
+    assert capture_asynchronous_calls(rank) == [12, 12]
 
 
-def call_from_chained_callbacks(rank):
+@pytest.mark.distributed(2)
+def test_a_hooks_callbacks_may_make_calls_and_wait_for_them(rank):
     """As torch's PowerSGD hook does. One rank runs far ahead of its callbacks."""
 
     def gather(done):
@@ -191,15 +171,12 @@ def call_from_chained_callbacks(rank):
         tensor = torch.tensor([turn + rank])
         futures.append(dist.all_reduce(tensor, async_op=True).get_future().then(gather))
         time.sleep(0.002 * rank)
-    return [future.wait().tolist() for future in futures]
+    assert [future.wait().tolist() for future in futures] == [[2 * n + 1] * 2 for n in range(20)]
 
 
-def test_a_hooks_callbacks_may_make_calls_and_wait_for_them(pair):
-    right = [[2 * turn + 1] * 2 for turn in range(20)]
-    assert pair.run(call_from_chained_callbacks) == [right] * 2
-
-
-def attach_callbacks_later(rank, call):
+@pytest.mark.distributed(2)
+@pytest.mark.parametrize("call", [accel.all_reduce_, dist.all_reduce], ids=["accel", "torch"])
+def test_a_callbacks_calls_do_not_overtake_earlier_ones(rank, call):
     """Rank 0 attaches them while the calls wait, and rank 1 when they are done."""
     time.sleep(0.2 * rank)
     works = [call(torch.tensor([10**turn]), async_op=True) for turn in range(3)]
@@ -213,12 +190,10 @@ def attach_callbacks_later(rank, call):
     results = [future.then(functools.partial(callback, n)) for n, future in enumerate(futures)]
     waits_for_a_later_call = futures[0].then(lambda _: works[2].get_future().wait())
     waits_for_a_later_call.wait()
-    return [result.wait() for result in results], [work.result()[0].item() for work in works]
-
-
-@pytest.mark.parametrize("call", [accel.all_reduce_, dist.all_reduce], ids=["accel", "torch"])
-def test_a_callbacks_calls_do_not_overtake_earlier_ones(pair, call):
-    assert pair.run(attach_callbacks_later, call) == [([0, 2, 4], [2, 20, 200])] * 2
+    assert ([result.wait() for result in results], [work.result()[0].item() for work in works]) == (
+        [0, 2, 4],
+        [2, 20, 200],
+    )
 
 
 def expect_from_both(work, kind, message):
@@ -232,7 +207,8 @@ def expect_from_both(work, kind, message):
         future.then(lambda done: done.value()).wait()
 
 
-def fail_and_go_on(rank):
+@pytest.mark.distributed(2)
+def test_errors_reach_wait_and_the_future(rank):
     tensor = torch.ones(4 + rank)
     mismatched = accel.all_reduce_(tensor, async_op=True)
     if rank == 0:
@@ -243,11 +219,7 @@ def fail_and_go_on(rank):
         expect_from_both(refused, accel.CollectiveMismatchError, "rank 0: .* bad argument")
     after = accel.all_reduce(rank + 1, async_op=True)
     expect_from_both(mismatched, accel.CollectiveMismatchError, "rank 1: .* 5 elements")
-    return tensor.unique().tolist(), after.result()
-
-
-def test_errors_reach_wait_and_the_future(pair):
-    assert pair.run(fail_and_go_on) == [([1], 3)] * 2
+    assert (tensor.unique().tolist(), after.result()) == ([1], 3)
 
 
 def expect_a_lost_peer(rank):
@@ -299,18 +271,15 @@ def test_ctrl_c_behind_a_pending_call_fails_the_group():
     assert (type(error), error.ranks) == (accel.PeerLostError, (0,))
 
 
-def destroy_at_once(rank):
+@pytest.mark.distributed(2)
+def test_destroying_a_group_finishes_its_calls_and_ends_its_thread(rank):
     group = dist.new_group()
     time.sleep(0.3 * rank)
     work = accel.all_reduce(rank + 1, group=group, async_op=True)
     before = set(threading.enumerate())
     dist.destroy_process_group(group)
     ended = [thread.name for thread in before if not thread.is_alive()]
-    return work.is_completed() and work.result(), "accel-async" in ended
-
-
-def test_destroying_a_group_finishes_its_calls_and_ends_its_thread(pair):
-    assert pair.run(destroy_at_once) == [(3, True)] * 2
+    assert (work.is_completed() and work.result(), "accel-async" in ended) == (3, True)
 
 
 LEAVES_EARLY = """

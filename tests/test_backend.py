@@ -15,9 +15,9 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 
 import accel
-import reference
-from ranks import Ranks
-from reference import assert_same_bits
+from accel.testing.conformance import reference
+from accel.testing.conformance.reference import assert_same_bits
+from ranks import Ranks, on, shared_port
 
 Op = dist.ReduceOp
 OPS = {"sum": Op.SUM, "mean": Op.AVG, "max": Op.MAX, "min": Op.MIN}
@@ -39,7 +39,9 @@ def finish(outcome):
         outcome.wait()
 
 
-def reduce_in_every_way(rank, async_op):
+@pytest.mark.distributed(3)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_every_reduction_keeps_the_numeric_promise(rank, async_op):
     assert (dist.get_backend(), dist.group.WORLD.name()) == ("accel", "accel")
     mine = slice(1000 * rank, 1000 * (rank + 1))
     with watching_gloo() as in_gloo:
@@ -79,12 +81,8 @@ def reduce_in_every_way(rank, async_op):
     assert in_gloo == set()
 
 
-@pytest.mark.parametrize("async_op", [False, True])
-def test_every_reduction_keeps_the_numeric_promise(trio, async_op):
-    trio.run(reduce_in_every_way, async_op)
-
-
-def use_the_groups_own_methods(rank):
+@pytest.mark.distributed(3)
+def test_the_groups_own_methods_and_unusual_sums(rank):
     group = dist.group.WORLD
     values = reference.random_tensors(0, 3, 300, torch.float32)
     right, fresh = functools.partial(reference.reduce, values), values[rank].clone
@@ -112,11 +110,8 @@ def use_the_groups_own_methods(rank):
     assert in_gloo == set()
 
 
-def test_the_groups_own_methods_and_unusual_sums(trio):
-    trio.run(use_the_groups_own_methods)
-
-
-def reduce_sparse(rank):
+@pytest.mark.distributed(3)
+def test_sparse_tensors(rank):
     generator = torch.Generator().manual_seed(0)
     tensors = [
         torch.sparse_coo_tensor(
@@ -134,11 +129,8 @@ def reduce_sparse(rank):
     assert (in_gloo, tensors[rank].is_sparse) == (set(), True)
 
 
-def test_sparse_tensors(trio):
-    trio.run(reduce_sparse)
-
-
-def move_in_every_way(rank):
+@pytest.mark.distributed(3)
+def test_gathering_and_broadcasting(rank):
     parts = [torch.arange(4.0) + 10 * r for r in range(3)]
     right = torch.stack(parts)
     with watching_gloo() as in_gloo:
@@ -165,11 +157,8 @@ def move_in_every_way(rank):
     assert in_gloo == set()
 
 
-def test_gathering_and_broadcasting(trio):
-    trio.run(move_in_every_way)
-
-
-def use_what_gloo_does(rank):
+@pytest.mark.distributed(3)
+def test_the_rest_goes_to_gloo(rank):
     with watching_gloo() as in_gloo:
         dist.all_reduce(x := torch.tensor([rank + 2]), Op.PRODUCT)
         assert x == 24
@@ -192,12 +181,26 @@ def use_what_gloo_does(rank):
             work.wait()
         assert x == (rank - 1) % 3
         dist.group.WORLD.monitored_barrier(timedelta(seconds=60))
-    return in_gloo
+    assert {"all_reduce", "reduce", "all_to_all", "gather", "scatter"} <= in_gloo
 
 
-def test_the_rest_goes_to_gloo(trio):
-    for in_gloo in trio.run(use_what_gloo_does):
-        assert {"all_reduce", "reduce", "all_to_all", "gather", "scatter"} <= in_gloo
+@pytest.mark.distributed(3, timeout=60)
+@on("shm")
+def test_gloos_calls_do_not_deadlock_on_the_tensors_of_the_last(rank):
+    """gloo's thread frees them, for which it needs the GIL."""
+    for turn in range(300):
+        dist.all_to_all_single(x := torch.empty(3), torch.arange(3.0) + turn)
+        dist.scatter(y := torch.empty(1), None if rank else list((x + 1).split(1)), 0)
+        dist.gather(y + rank, outs := None if rank else [torch.empty(1) for _ in range(3)], 0)
+        assert rank or torch.cat(outs).tolist() == [turn + 1 + r for r in range(3)]
+    pending = functional.all_reduce(torch.ones(3), "sum", dist.group.WORLD)
+    dist.all_to_all_single(x, pending)
+    assert x.tolist() == [3] * 3
+    assert functional.all_to_all_single(x + rank, None, None, dist.group.WORLD).tolist() == [
+        3,
+        4,
+        5,
+    ]
 
 
 BAD_CALLS = {
@@ -226,8 +229,9 @@ def call_badly(rank):
         dist.reduce(torch.ones(2), rank)
 
 
-def test_bad_calls_are_named(pair):
-    pair.run(call_badly)
+@pytest.mark.distributed(2)
+def test_bad_calls_are_named(rank):
+    call_badly(rank)
 
 
 def wait_at_a_barrier(rank):
@@ -241,7 +245,13 @@ def test_a_barrier_may_have_a_timeout_of_its_own(transport):
     assert "0.3 s" in str(error)
 
 
-def change_one_line(rank, port):
+@pytest.mark.distributed(3, init=False)
+@on(None)
+@pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
+def test_it_needs_no_init_and_leaves_gloo_alone(rank, debug):
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = debug
+    dist.set_debug_level_from_env()
+    port = shared_port()
     dist.init_process_group(accel.select_backend())
     groups = [None, dist.new_group(), accel.stateless_group("localhost", port, rank, 3)]
     values = reference.random_tensors(0, 3, 300, torch.bfloat16)
@@ -256,17 +266,6 @@ def change_one_line(rank, port):
         dist.all_reduce(x, group=dist.new_group(backend="gloo"))
     assert "all_reduce" in in_gloo
     dist.destroy_process_group()
-
-
-@pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
-def test_it_needs_no_init_and_leaves_gloo_alone(debug):
-    with Ranks(3, init=False, env={"TORCH_DISTRIBUTED_DEBUG": debug}) as ranks:
-        ranks.run(set_debug_level)
-        ranks.run(change_one_line, accel.find_available_port())
-
-
-def set_debug_level(rank):
-    dist.set_debug_level_from_env()
 
 
 def make_and_destroy_groups(rank, count):
@@ -298,9 +297,9 @@ def make_and_destroy_groups(rank, count):
     assert len(mappings_after) - len(mappings_before) < 20
 
 
-def test_two_hundred_groups_leak_nothing(transport):
-    with Ranks(2, transport) as ranks:
-        ranks.run(make_and_destroy_groups, 200)
+@pytest.mark.distributed(2, fresh=True)
+def test_two_hundred_groups_leak_nothing(rank):
+    make_and_destroy_groups(rank, 200)
 
 
 class Samples(torch.utils.data.Dataset):

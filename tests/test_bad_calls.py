@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 
 import accel
-from ranks import Ranks
 
 
 def still_works(rank):
@@ -31,6 +30,7 @@ def reduce_expecting_mismatch(rank, calls):
 USUAL = (1000, torch.float32, "sum")
 
 
+@pytest.mark.distributed(3)
 @pytest.mark.parametrize("odd_rank", [0, 2])
 @pytest.mark.parametrize(
     ("odd", "words"),
@@ -43,23 +43,21 @@ USUAL = (1000, torch.float32, "sum")
         ((1000, torch.float32, "max"), "MAX of float32, 1000 elements"),
     ],
 )
-def test_every_rank_learns_who_called_what(trio, odd_rank, odd, words):
-    calls = [odd if rank == odd_rank else USUAL for rank in range(3)]
-    others = ", ".join(str(rank) for rank in range(3) if rank != odd_rank)
-    for error in trio.run(reduce_expecting_mismatch, calls):
-        assert f"rank {odd_rank}: all_reduce {words}" in str(error)
-        assert f"ranks {others}: all_reduce SUM of float32, 1000 elements" in str(error)
-        assert error.ranks == (odd_rank,)
-    assert trio.run(still_works) == [6] * 3
+def test_every_rank_learns_who_called_what(rank, odd_rank, odd, words):
+    error = reduce_expecting_mismatch(rank, [odd if r == odd_rank else USUAL for r in range(3)])
+    others = ", ".join(str(r) for r in range(3) if r != odd_rank)
+    assert f"rank {odd_rank}: all_reduce {words}" in str(error)
+    assert f"ranks {others}: all_reduce SUM of float32, 1000 elements" in str(error)
+    assert error.ranks == (odd_rank,)
+    assert still_works(rank) == 6
 
 
-def test_a_mismatch_between_large_tensors_reaches_every_rank(transport):
-    with Ranks(9, transport) as ranks:
-        for odd_rank in range(9):
-            calls = [(100_000 + (rank == odd_rank), torch.float32, "sum") for rank in range(9)]
-            errors = ranks.run(reduce_expecting_mismatch, calls)
-            assert [error.ranks for error in errors] == [(odd_rank,)] * 9
-        assert ranks.run(still_works) == [45] * 9
+@pytest.mark.distributed(9)
+def test_a_mismatch_between_large_tensors_reaches_every_rank(rank):
+    for odd_rank in range(9):
+        calls = [(100_000 + (r == odd_rank), torch.float32, "sum") for r in range(9)]
+        assert reduce_expecting_mismatch(rank, calls).ranks == (odd_rank,)
+    assert still_works(rank) == 45
 
 
 CALLS = {
@@ -74,7 +72,9 @@ CALLS = {
 }
 
 
-def make_every_pair_of_calls(rank, numel):
+@pytest.mark.distributed(3)
+@pytest.mark.parametrize("numel", [6, 60_000])
+def test_different_collectives_are_a_mismatch(rank, numel):
     for usual, odd in itertools.permutations(CALLS, 2):
         tensor = torch.full((numel,), rank + 1.0)
         with pytest.raises(accel.CollectiveMismatchError) as caught:
@@ -82,24 +82,18 @@ def make_every_pair_of_calls(rank, numel):
         assert f"ranks 0, 2: {usual}" in str(caught.value)
         assert f"rank 1: {odd}" in str(caught.value)
         assert (caught.value.ranks, tensor.unique().tolist()) == ((1,), [rank + 1])
+    assert still_works(rank) == 6
 
 
-@pytest.mark.parametrize("numel", [6, 60_000])
-def test_different_collectives_are_a_mismatch(trio, numel):
-    trio.run(make_every_pair_of_calls, numel)
-    assert trio.run(still_works) == [6] * 3
+@pytest.mark.distributed(2)
+def test_each_rank_says_which_keys_it_gave(rank):
+    with pytest.raises(accel.CollectiveMismatchError) as caught:
+        accel.all_reduce([{"loss": torch.ones(2)}, {"lost": 1}][rank])
+    gave = ["{'loss': _} of float32[2]", "{'lost': _} of number"][rank]
+    assert f"this rank gave {gave}" in str(caught.value)
 
 
-def test_each_rank_says_which_keys_it_gave(pair):
-    errors = pair.errors(reduce_own, [{"loss": torch.ones(2)}, {"lost": 1}])
-    assert "this rank gave {'loss': _} of float32[2]" in str(errors[0])
-    assert "this rank gave {'lost': _} of number" in str(errors[1])
-
-
-def reduce_own(rank, values):
-    return accel.all_reduce(values[rank])
-
-
+@pytest.mark.distributed(2)
 @pytest.mark.parametrize(
     "values",
     [
@@ -116,10 +110,10 @@ def reduce_own(rank, values):
     ],
     ids=str,
 )
-def test_different_kinds_of_data_are_a_mismatch(pair, values):
-    errors = pair.errors(reduce_own, values)
-    assert [type(error) for error in errors] == [accel.CollectiveMismatchError] * 2
-    assert pair.run(still_works) == [3, 3]
+def test_different_kinds_of_data_are_a_mismatch(rank, values):
+    with pytest.raises(accel.CollectiveMismatchError):
+        accel.all_reduce(values[rank])
+    assert still_works(rank) == 3
 
 
 def freed():
@@ -209,11 +203,12 @@ def call_badly(rank, message, bad_ranks):
     assert tensor.tolist() == [1] * 4
 
 
+@pytest.mark.distributed(2)
 @pytest.mark.parametrize("message", BAD_CALLS)
-def test_a_bad_argument_is_named_and_leaves_nobody_waiting(pair, message):
-    pair.run(call_badly, message, [0, 1])
-    pair.run(call_badly, message, [1])
-    assert pair.run(still_works) == [3, 3]
+def test_a_bad_argument_is_named_and_leaves_nobody_waiting(rank, message):
+    call_badly(rank, message, [0, 1])
+    call_badly(rank, message, [1])
+    assert still_works(rank) == 3
 
 
 def test_a_bad_group():

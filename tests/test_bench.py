@@ -11,7 +11,6 @@ import accel
 from accel.cli import bench, main, timing
 from accel.cli.bench_options import format_size, parse_sizes
 from commands import run, torchrun
-from ranks import Ranks
 
 QUICK = ["bench", "--sizes", "64,300K", "--rounds", "1"]
 
@@ -57,16 +56,15 @@ def test_under_torchrun_one_rank_prints_the_table():
     assert [row.split()[:3] for row in rows] == [["64", "B", "shm"], ["300", "KiB", "shm"]]
 
 
-def measure_with_a_wrong_result_on_rank_1(rank):
-    bench.all_reduce_ = lambda tensor, op, codec: accel.all_reduce_(tensor, op).add_(rank)
+@pytest.mark.distributed(2)
+def test_a_wrong_result_on_one_rank_fails_all(accel_ctx, monkeypatch):
+    def wrong(tensor, op, codec):
+        return accel.all_reduce_(tensor, op).add_(accel_ctx.rank)
+
+    monkeypatch.setattr(bench, "all_reduce_", wrong)
     options = argparse.Namespace(sizes=[64], dtype="float32", op="sum", rounds=1, codecs=[])
-    bench._measure(accel.init(), options)
-
-
-def test_a_wrong_result_on_one_rank_fails_all():
-    with Ranks(2) as ranks:
-        errors = ranks.errors(measure_with_a_wrong_result_on_rank_1)
-    assert [str(error) for error in errors] == ["all_reduce of 64 B gave a wrong result"] * 2
+    with pytest.raises(accel.AccelError, match=r"^all_reduce of 64 B gave a wrong result$"):
+        bench._measure(accel_ctx, options)
 
 
 def test_ranks_get_different_data():

@@ -9,24 +9,24 @@ import torch
 import torch.distributed as dist
 
 import accel
-import reference
-import reference_codecs
 from accel import codecs, lossy
 from accel.backends.cpu.link import Link
+from accel.backends.gpu.quick import reducer as quick
+from accel.testing.conformance import reference, reference_codecs
+from accel.testing.conformance.reference_codecs import BITS, GAUSSIAN_ERROR, gaussians
 from accelerators import needs_gpu
-from ranks import Ranks
-from reference_codecs import BITS, GAUSSIAN_ERROR
+from ranks import Ranks, assert_ranks_agree, on
 
 DTYPES = [torch.float16, torch.bfloat16, torch.float32]
 
 
-def gaussians(seed, size, numel, dtype, scale=1.0):
-    generator = torch.Generator().manual_seed(seed)
-    values = torch.randn(size, numel, generator=generator, device="cpu") * scale
-    return list(values.to(dtype))
-
-
-def compare_with_the_reference(rank, size):
+@pytest.mark.distributed(fresh=True)
+@pytest.mark.parametrize(
+    ("transport", "world_size"),
+    [("shm", 2), ("gloo", 3), ("gpu-double", 3), pytest.param("nccl", 3, marks=needs_gpu)],
+)
+def test_every_rank_gets_the_references_bits(rank, world_size):
+    size, quick._SIZES = world_size, range(99, 100)  # which rules out quick-reduce
     lossy.PIECE = {True: 3000, False: 3000}
     device, results = torch.get_default_device(), []
     for seed, numel in enumerate([1, 63, 65, 256 * size, 1000, 10_007] * 3):
@@ -45,41 +45,24 @@ def compare_with_the_reference(rank, size):
         assert result.isnan().sum() == (64 + 64 + 23 if numel > 1000 else 0)
         results.append(reference.raw(result))
     explanation = accel.explain(mine, codec="int6")
-    return explanation.reducer, explanation.codec, tuple(results)
+    assert (explanation.reducer, explanation.codec) == ("codec", "int6")
+    assert_ranks_agree(results)
 
 
-def rule_out_quick_reduce(rank):
-    from accel.backends.gpu.quick import reducer
-
-    reducer._SIZES = range(99, 100)
-
-
-@pytest.mark.parametrize(
-    ("transport", "size"),
-    [("shm", 2), ("gloo", 3), ("gpu-double", 3), pytest.param("nccl", 3, marks=needs_gpu)],
-)
-def test_every_rank_gets_the_references_bits(transport, size):
-    with Ranks(size, transport) as ranks:
-        ranks.run(rule_out_quick_reduce)
-        ((reducer, codec, _),) = set(ranks.run(compare_with_the_reference, size))
-    assert (reducer, codec) == ("codec", "int6")
-
-
-def reduce_within_the_bound(rank):
+@pytest.mark.distributed(2)
+@on("npu-double")
+def test_a_device_without_float64(rank):
     tensors = gaussians(0, 2, 4096, torch.bfloat16)
     result = accel.all_reduce(tensors[rank].to(torch.get_default_device()), codec="int4").cpu()
     errors = (result.float() - sum(tensor.float() for tensor in tensors)).abs()
     assert errors.max() > 0.1
     assert (errors <= reference_codecs.bound(tensors, "int4")).all()
-    return reference.raw(result)
+    assert_ranks_agree(reference.raw(result))
 
 
-def test_a_device_without_float64():
-    with Ranks(2, "npu-double") as ranks:
-        assert len(set(ranks.run(reduce_within_the_bound))) == 1
-
-
-def measure_errors(rank):
+@pytest.mark.distributed(8, fresh=True)
+@on(None)
+def test_the_error_is_within_its_limits_at_every_size_and_magnitude(rank):
     worst = dict.fromkeys(BITS, 0.0)
     for size in range(2, 9):
         group = dist.new_group(range(size))
@@ -97,27 +80,18 @@ def measure_errors(rank):
             for value, op in ((0, "sum"), (1, "sum"), (1, "mean")):
                 result = accel.all_reduce(torch.full((1001,), float(value)), op, group, codec=codec)
                 assert result.unique().tolist() == [value * (size if op == "sum" else 1)]
-    return worst
+    for codec, limit in GAUSSIAN_ERROR.items():
+        assert 0.9 * limit < worst[codec] <= limit
 
 
-def test_the_error_is_within_its_limits_at_every_size_and_magnitude():
-    with Ranks(8) as ranks:
-        for worst in ranks.run(measure_errors):
-            for codec, limit in GAUSSIAN_ERROR.items():
-                assert 0.9 * limit < worst[codec] <= limit
-
-
-def count_bytes_sent(rank):
+@pytest.mark.distributed(2)
+def test_bytes_on_the_wire_for_32_values(rank):
     sent = {}
     for codec in BITS:
         with mock.patch.object(Link, "send", autospec=True, side_effect=Link.send) as send:
             accel.all_reduce(torch.randn(1 << 16), codec=codec)
         sent[codec] = sum(call.args[1].nbytes for call in send.call_args_list) // (1 << 11)
-    return sent
-
-
-def test_bytes_on_the_wire_for_32_values(pair):
-    assert pair.run(count_bytes_sent) == [{"int8": 34, "int6": 26, "int4": 18}] * 2
+    assert sent == {"int8": 34, "int6": 26, "int4": 18}
 
 
 def test_the_scale_is_the_same_from_a_division_that_is_4_ulps_off():
@@ -136,7 +110,8 @@ def test_the_widest_and_narrowest_blocks():
     assert ((decoded - values)[2:].abs() <= 2.0**-127).all()
 
 
-def use_other_features(rank):
+@pytest.mark.distributed(2)
+def test_lists_gradients_empty_tensors_and_fp(rank):
     x = torch.full((100,), rank + 1.0, requires_grad=True)
     total, number = accel.all_reduce([x, 0.1], codec="int4")
     assert (total.unique().tolist(), number) == ([3], 0.2)
@@ -153,10 +128,6 @@ def use_other_features(rank):
         assert capture.stream is torch.cpu.current_stream()
 
 
-def test_lists_gradients_empty_tensors_and_fp(pair):
-    pair.run(use_other_features)
-
-
 def test_one_rank_loses_nothing():
     x = torch.randn(100)
     assert torch.equal(accel.all_reduce(x, codec="int4"), x)
@@ -169,12 +140,13 @@ def reduce_with(rank, chosen):
     return accel.all_reduce(torch.ones(5000), codec=chosen[rank])[0].item()
 
 
+@pytest.mark.distributed(2)
 @pytest.mark.parametrize("other", [None, "fp", "int8"])
-def test_different_codecs_are_a_mismatch(pair, other):
-    for error in pair.errors(reduce_with, [other, "int4"]):
-        assert isinstance(error, accel.CollectiveMismatchError)
-        assert "rank 1: all_reduce SUM of float32, 5000 elements, with codec int4" in str(error)
-    assert pair.run(reduce_with, ["int4"] * 2) == [2, 2]
+def test_different_codecs_are_a_mismatch(rank, other):
+    words = "rank 1: all_reduce SUM of float32, 5000 elements, with codec int4"
+    with pytest.raises(accel.CollectiveMismatchError, match=words):
+        reduce_with(rank, [other, "int4"])
+    assert reduce_with(rank, ["int4"] * 2) == 2
 
 
 def die_between_the_exchanges(rank):

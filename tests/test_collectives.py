@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 
 import accel
-import reference
 from accel import coalescing, routing
+from accel.testing.conformance import reference
 from accelerators import ACCELERATORS
-from ranks import Ranks
+from ranks import gathered, given, on
 
 
 @pytest.fixture(scope="module", params=["shm", "gloo", *ACCELERATORS])
@@ -30,7 +30,7 @@ def check_all(rank, seed, rows, dtype, ops=None, group=None):
     with torch.device("cpu"):
         wholes = reference.random_tensors(seed, size, size * rows, dtype)
         parts = [whole[:rows] for whole in wholes]
-        gathered = b"".join(map(reference.raw, parts))
+        joined = b"".join(map(reference.raw, parts))
     for op in ops or reference.ops_for(dtype):
         right = reference.reduce(wholes, op)
         mine = accel.reduce_scatter(here(wholes[rank]), op, group, deterministic=True)
@@ -38,20 +38,17 @@ def check_all(rank, seed, rows, dtype, ops=None, group=None):
         everything = accel.all_reduce(here(wholes[rank]), op, group, deterministic=True)
         reference.assert_same_bits(everything, right)
         assert reference.raw(mine) == reference.raw(everything[rank * rows : (rank + 1) * rows])
-    assert reference.raw(accel.all_gather(here(parts[rank]), group)) == gathered
+    assert reference.raw(accel.all_gather(here(parts[rank]), group)) == joined
     root, target = seed % size, here(wholes[rank].clone())
     assert accel.broadcast_(target, group_src=root, group=group) is target
     assert reference.raw(target) == reference.raw(wholes[root])
 
 
-def check_every_dtype(rank):
+@pytest.mark.distributed(3)
+def test_every_dtype_and_op(rank):
     for seed, dtype in enumerate(reference.DTYPES):
         for rows in (0, 1, 700):
             check_all(rank, seed, rows, dtype)
-
-
-def test_every_dtype_and_op(trio):
-    trio.run(check_every_dtype)
 
 
 def check_sizes(rank, sizes):
@@ -60,18 +57,20 @@ def check_sizes(rank, sizes):
             check_all(rank, seed, rows, dtype, ["mean"])
 
 
-def test_large_tensors(trio):
-    trio.run(check_sizes, [100_003, 400_001])
+@pytest.mark.distributed(3)
+def test_large_tensors(rank):
+    check_sizes(rank, [100_003, 400_001])
 
 
-@pytest.mark.parametrize("size", [1, 2, 5, 9])
-@pytest.mark.parametrize("cpu_transport", ["shm", "gloo"])
-def test_around_the_edges_of_chunks(cpu_transport, size):
-    with Ranks(size, cpu_transport, env={"ACCEL_CPU_CHUNK_BYTES": "2048"}) as ranks:
-        ranks.run(check_sizes, [1, 48, 57, 256, 257, 513])
+@pytest.mark.distributed([1, 2, 5, 9])
+@on("shm", "gloo")
+@given(ACCEL_CPU_CHUNK_BYTES="2048")
+def test_around_the_edges_of_chunks(rank):
+    check_sizes(rank, [1, 48, 57, 256, 257, 513])
 
 
-def scatter_by_the_library(rank):
+@pytest.mark.distributed(3)
+def test_the_default_route(rank, transport):
     for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int32):
         with torch.device("cpu"):
             wholes = reference.random_tensors(1, 3, 3000, dtype)
@@ -80,15 +79,12 @@ def scatter_by_the_library(rank):
             with torch.device("cpu"):
                 reference.assert_within_rounding(mine, [w.view(3, -1)[rank] for w in wholes], op)
     names = ("reduce_scatter", "all_gather", "broadcast")
-    return {accel.explain(torch.ones(3), collective=name).reducer for name in names}
+    usual = {"npu-double": "hccl", "gpu-double": "hccl"}.get(transport, transport)
+    assert {accel.explain(torch.ones(3), collective=name).reducer for name in names} == {usual}
 
 
-def test_the_default_route(trio):
-    usual = {"npu-double": "hccl", "gpu-double": "hccl"}.get(trio.transport, trio.transport)
-    assert trio.run(scatter_by_the_library) == [{usual}] * 3
-
-
-def use_shapes_and_strides(rank):
+@pytest.mark.distributed(2)
+def test_shapes_and_strides(rank):
     matrices = [torch.arange(24.0).view(6, 4) * (r + 1) for r in range(2)]
     mine = matrices[rank] if rank else matrices[rank].t().contiguous().t()
     assert torch.equal(accel.all_gather(mine), torch.cat(matrices))
@@ -109,24 +105,18 @@ def use_shapes_and_strides(rank):
     assert accel.broadcast_(filled).tolist() == [7] * 3
 
 
-def test_shapes_and_strides(pair):
-    pair.run(use_shapes_and_strides)
-
-
-def use_arrays(rank):
+@pytest.mark.distributed(2)
+def test_arrays(rank):
     array = (np.arange(4) + rank).astype(">i2")
-    gathered, scattered = accel.all_gather(array), accel.reduce_scatter(array, "mean")
-    assert (gathered.dtype, gathered.tolist()) == (array.dtype, [0, 1, 2, 3, 1, 2, 3, 4])
+    whole, scattered = accel.all_gather(array), accel.reduce_scatter(array, "mean")
+    assert (whole.dtype, whole.tolist()) == (array.dtype, [0, 1, 2, 3, 1, 2, 3, 4])
     assert scattered.tolist() == [0.5 + 2 * rank, 1.5 + 2 * rank]
     assert accel.broadcast_(array[::2], group_src=1).base is array
     assert array.tolist() == [1, 1 + rank, 3, 3 + rank]
 
 
-def test_arrays(pair):
-    pair.run(use_arrays)
-
-
-def use_a_subgroup(rank):
+@pytest.mark.distributed(3)
+def test_ranks_are_those_of_the_group(rank):
     group = dist.new_group([0, 2])
     if rank != 1:
         check_all(rank // 2, 1, 50, torch.float32, group=group)
@@ -134,20 +124,13 @@ def use_a_subgroup(rank):
     accel.destroy_group(group)
 
 
-def test_ranks_are_those_of_the_group(trio):
-    trio.run(use_a_subgroup)
-
-
-def meet(rank):
+@pytest.mark.distributed(3)
+def test_nobody_leaves_a_barrier_before_all_have_come(rank):
     time.sleep(0.2 * (rank == 1))
     arrived = time.monotonic()
     accel.barrier()
-    return arrived, time.monotonic()
-
-
-def test_nobody_leaves_a_barrier_before_all_have_come(trio):
-    arrivals, departures = zip(*trio.run(meet), strict=True)
-    assert max(arrivals) <= min(departures)
+    left = time.monotonic()
+    assert max(gathered(arrived)) <= left
 
 
 def test_a_process_with_no_group_is_a_world_of_one():
@@ -200,8 +183,9 @@ def differentiate(rank):
         accel.reduce_scatter(x, "max").sum().backward()
 
 
-def test_gradients_are_the_adjoints(trio):
-    trio.run(differentiate)
+@pytest.mark.distributed(3)
+def test_gradients_are_the_adjoints(rank):
+    differentiate(rank)
 
 
 def count_calls(call):
@@ -218,7 +202,8 @@ def count_calls(call):
         return call(), count
 
 
-def reduce_metrics(rank):
+@pytest.mark.distributed(2)
+def test_dicts_are_reduced_by_key(rank):
     items = [("loss", torch.tensor(rank + 1.0)), (3, rank), ((1, "a"), {"n": [0.5, np.ones(2)]})]
     metrics = collections.defaultdict(list, items[::-1] if rank else items)
     if rank:
@@ -230,10 +215,6 @@ def reduce_metrics(rank):
     assert result[1, "a"]["n"][0] == 1
     assert result[1, "a"]["n"][1].tolist() == [2, 2]
     assert accel.all_reduce({}) == {}
-
-
-def test_dicts_are_reduced_by_key(pair):
-    pair.run(reduce_metrics)
 
 
 def reduce_many(rank, op):
@@ -251,16 +232,14 @@ def reduce_many(rank, op):
     return calls
 
 
+@pytest.mark.distributed(3)
 @pytest.mark.parametrize("op", ["sum", "mean"])
-def test_small_tensors_share_calls(trio, op):
-    assert trio.run(reduce_many, op) == [1 + 5 + 1] * 3  # the numbers, each dtype, the large one
+def test_small_tensors_share_calls(rank, op):
+    assert reduce_many(rank, op) == 1 + 5 + 1
 
 
-def reduce_far_apart_lossily(rank):
+@pytest.mark.distributed(2)
+def test_a_lossy_codec_does_not_mix_tensors(rank):
     values = [torch.arange(1.0, 11) * scale for scale in (1e6, 1e-6)]
     for result, value in zip(accel.all_reduce(values, codec="int8"), values, strict=True):
         torch.testing.assert_close(result, 2 * value, rtol=0.05, atol=0)
-
-
-def test_a_lossy_codec_does_not_mix_tensors(pair):
-    pair.run(reduce_far_apart_lossily)

@@ -9,9 +9,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import accel
-import reference
+from accel.testing.conformance import reference
 from accelerators import NCCL
-from ranks import Ranks
+from ranks import on, shared_port
 from test_backend import watching_gloo
 
 
@@ -49,19 +49,16 @@ def compile_with_dynamic_shapes(rank, backend):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize("transport", ["shm", NCCL])
-def test_inductor_traces_forward_and_backward(transport):
-    with Ranks(2, transport, timeout=300) as ranks:
-        ranks.run(compile_with_dynamic_shapes, "inductor")
+@pytest.mark.distributed(2, fresh=True)
+@on("shm", NCCL)
+def test_inductor_traces_forward_and_backward(rank):
+    compile_with_dynamic_shapes(rank, "inductor")
 
 
-@pytest.fixture(scope="module")
-def ranks():
-    with Ranks(3, "shm", timeout=300) as started:
-        yield started
-
-
-def compile_for_several_groups(rank, port):
+@pytest.mark.distributed(3)
+@on("shm")
+def test_each_group_gets_its_own_code(rank):
+    port = shared_port()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     check_layer(rank, compiled, dist.group.WORLD, 2)
     pair = dist.new_group([0, 2], backend="gloo")
@@ -70,11 +67,9 @@ def compile_for_several_groups(rank, port):
         check_layer(rank, compiled, accel.stateless_group("localhost", port, rank // 2, 2), 2)
 
 
-def test_each_group_gets_its_own_code(ranks):
-    ranks.run(compile_for_several_groups, accel.find_available_port())
-
-
-def compile_with_a_checkpoint(rank):
+@pytest.mark.distributed(3)
+@on("shm")
+def test_activation_checkpointing(rank):
     def checkpointed(x, w, group):
         y, *rest = checkpoint(layer, accel.all_reduce(x), w, group, use_reentrant=False)
         return accel.all_reduce(y), *rest
@@ -83,24 +78,22 @@ def compile_with_a_checkpoint(rank):
     check_layer(rank, compiled, None, 2, eager=checkpointed)
 
 
-def test_activation_checkpointing(ranks):
-    ranks.run(compile_with_a_checkpoint)
-
-
-def use_only_some_results(rank):
+@pytest.mark.distributed(3)
+@on("shm")
+def test_a_call_whose_result_is_unused_is_still_made(rank):
     def both(x, y):
         first, second = accel.all_reduce(x), accel.all_reduce(y)
         return second if rank else first
 
     step = both if rank == 2 else torch.compile(both, backend="inductor", fullgraph=True)
-    return step(torch.ones(2), torch.full((2,), 10.0)).tolist()
+    assert (
+        step(torch.ones(2), torch.full((2,), 10.0)).tolist() == [[3, 3], [30, 30], [30, 30]][rank]
+    )
 
 
-def test_a_call_whose_result_is_unused_is_still_made(ranks):
-    assert ranks.run(use_only_some_results) == [[3, 3], [30, 30], [30, 30]]
-
-
-def compile_torchs_own_calls(rank):
+@pytest.mark.distributed(3)
+@on("shm")
+def test_compiled_torch_distributed_calls_reach_the_backend(rank):
     def step(x, group):
         part = x.new_empty(100)
         dist.reduce_scatter_tensor(part, x, group=group)
@@ -117,11 +110,9 @@ def compile_torchs_own_calls(rank):
     assert in_gloo == set()
 
 
-def test_compiled_torch_distributed_calls_reach_the_backend(ranks):
-    ranks.run(compile_torchs_own_calls)
-
-
-def break_the_graph(rank):
+@pytest.mark.distributed(3)
+@on("shm")
+def test_what_cannot_be_traced_is_a_graph_break(rank):
     @torch.compile(backend="aot_eager")
     def step(x):
         dist.broadcast(y := x + 1, 2)
@@ -130,14 +121,12 @@ def break_the_graph(rank):
         accel.all_reduce_(y, async_op=True).wait()
         return accel.all_reduce_(y * 2, group=dist.group.WORLD)
 
-    return step(torch.tensor([rank])).item()
+    assert step(torch.tensor([rank])).item() == 3 * 3 * 3 * 2 * 3
 
 
-def test_what_cannot_be_traced_is_a_graph_break(ranks):
-    assert ranks.run(break_the_graph) == [3 * 3 * 3 * 2 * 3] * 3
-
-
-def compile_bad_calls(rank):
+@pytest.mark.distributed(3)
+@on("shm")
+def test_a_bad_call_in_compiled_code_tells_the_peers(rank):
     for message, call in (
         ("unsupported op", lambda x: accel.all_reduce(x + 1, "prod")),
         ("does not divide", lambda x: accel.reduce_scatter(x + 1)),
@@ -150,20 +139,13 @@ def compile_bad_calls(rank):
                 accel.barrier()
 
 
-def test_a_bad_call_in_compiled_code_tells_the_peers(ranks):
-    ranks.run(compile_bad_calls)
-
-
-def outlive_the_world(rank):
+@pytest.mark.distributed(2, fresh=True)
+@on(None)
+def test_compiled_code_follows_a_new_world(rank):
     gather = torch.compile(lambda x: accel.all_gather(x), backend="aot_eager", fullgraph=True)
     sizes = [len(gather(torch.ones(1)))]
     accel.shutdown()
     os.environ.update(RANK="0", WORLD_SIZE="1", LOCAL_RANK="0", LOCAL_WORLD_SIZE="1")
     sizes.append(len(gather(torch.ones(1))))
     dist.init_process_group(accel.select_backend(), store=dist.HashStore(), rank=0, world_size=1)
-    return [*sizes, len(gather(torch.ones(1)))]
-
-
-def test_compiled_code_follows_a_new_world():
-    with Ranks(2) as ranks:
-        assert ranks.run(outlive_the_world) == [[2, 1, 1]] * 2
+    assert [*sizes, len(gather(torch.ones(1)))] == [2, 1, 1]

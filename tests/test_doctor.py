@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from accel.cli import doctor, main
-from accelerators import DOUBLES, WITH_GPU, needs_gpu
+from accelerators import DOUBLES, WITH_GPU, needs_doubles, needs_gpu
 from commands import run, torchrun
 from machines import Card
 
@@ -90,6 +90,7 @@ def test_it_runs_where_torch_cannot_be_imported(tmp_path, code, error):
     assert not report["check"]["passed"]
 
 
+@needs_doubles
 def test_the_check_passes_on_an_accelerator():
     output = run(*DOCTOR, "--check", env={"PYTHONPATH": str(DOUBLES), "DOUBLE_NPUS": "2"}).stdout
     assert "device 1: Ascend910B3, 61.0 GiB" in output

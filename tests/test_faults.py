@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 import accel
-from ranks import Ranks
+from ranks import Ranks, on
 
 TIMEOUT = 2
 SMALL, LARGE = 10, 4_000_000
@@ -163,23 +163,21 @@ def test_a_groups_very_first_call_names_a_killed_rank(transport):
         assert max(assert_blamed(ranks, [0, 2], accel.PeerLostError, 1)) - killed < 1
 
 
-def arrive_late(rank):
+@pytest.mark.distributed(2)
+def test_a_waiting_rank_sleeps_and_lets_other_threads_run(rank):
     if rank == 1:
         time.sleep(2)
     beats = []
     threading.Timer(0.5, lambda: beats.append(time.monotonic())).start()
     before = time.process_time()
     assert reduce_once(rank) == 2
-    return time.process_time() - before, beats and time.monotonic() - beats[0]
+    if rank == 0:
+        assert time.process_time() - before < 0.2
+        assert time.monotonic() - beats[0] > 0.5
 
 
-def test_a_waiting_rank_sleeps_and_lets_other_threads_run(pair):
-    cpu_seconds, since_other_thread_ran = pair.run(arrive_late)[0]
-    assert cpu_seconds < 0.2
-    assert since_other_thread_ran > 0.5
-
-
-def reduce_from_two_threads(rank):
+@pytest.mark.distributed(2)
+def test_two_threads_take_turns(rank):
     # The threads' calls may pair up in any order, so both make the same ones.
     values = [torch.arange(50_000.0) * (r + 1) for r in range(2)]
     right = []
@@ -193,14 +191,11 @@ def reduce_from_two_threads(rank):
         thread.start()
     for thread in threads:
         thread.join()
-    return sum(right)
+    assert sum(right) == 400
 
 
-def test_two_threads_take_turns(pair):
-    assert pair.run(reduce_from_two_threads) == [400, 400]
-
-
-def reduce_from_a_signal_handler(rank):
+@pytest.mark.distributed(2)
+def test_a_call_within_a_call_is_refused(rank):
     refusals = []
 
     def handler(*_):
@@ -213,11 +208,7 @@ def reduce_from_a_signal_handler(rank):
         signal.setitimer(signal.ITIMER_REAL, 0.2)
     else:
         time.sleep(1)
-    return reduce_once(rank), len(refusals)
-
-
-def test_a_call_within_a_call_is_refused(pair):
-    assert pair.run(reduce_from_a_signal_handler) == [(2, 1), (2, 0)]
+    assert (reduce_once(rank), len(refusals)) == [(2, 1), (2, 0)][rank]
 
 
 def shut_down_while_waiting(rank):
@@ -244,14 +235,16 @@ def reduce_in_a_forked_child(rank):
     return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), reduce_once(rank)
 
 
-def test_a_forked_child_cannot_pass_for_its_parent(pair):
-    assert pair.run(reduce_in_a_forked_child) == [(7, 2), (7, 2)]
+@pytest.mark.distributed(2)
+def test_a_forked_child_cannot_pass_for_its_parent(rank):
+    assert reduce_in_a_forked_child(rank) == (7, 2)
 
 
-def test_a_forked_child_cannot_be_the_first_to_use_a_group():
-    with Ranks(2) as ranks:
-        ranks.run(make_subgroup, [0, 1])
-        assert ranks.run(reduce_in_a_forked_child) == [(7, 2), (7, 2)]
+@pytest.mark.distributed(2, fresh=True)
+@on(None)
+def test_a_forked_child_cannot_be_the_first_to_use_a_group(rank):
+    make_subgroup(rank, [0, 1])
+    assert reduce_in_a_forked_child(rank) == (7, 2)
 
 
 def test_a_dead_rank_is_blamed_rather_than_a_late_one(transport):

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 import accel
-import reference
-from ranks import Ranks
+from accel.testing.conformance import reference
+from ranks import Ranks, shared_port
 
 
 def check_group(group, members, rank, seed=0):
@@ -41,12 +41,13 @@ def use_subgroups(rank):
         accel.all_reduce(1, group=mesh)
 
 
-def test_subgroups_and_mesh_dimensions(transport):
-    with Ranks(4, transport) as ranks:
-        ranks.run(use_subgroups)
+@pytest.mark.distributed(4, fresh=True)
+def test_subgroups_and_mesh_dimensions(rank):
+    use_subgroups(rank)
 
 
-def use_twin_groups_at_once(rank):
+@pytest.mark.distributed(2)
+def test_two_groups_with_the_same_ranks(rank):
     done = []
 
     def work(group, seed):
@@ -59,14 +60,11 @@ def use_twin_groups_at_once(rank):
         thread.start()
     for thread in threads:
         thread.join()
-    return sorted(done)
+    assert sorted(done) == [1, 2]
 
 
-def test_two_groups_with_the_same_ranks(pair):
-    assert pair.run(use_twin_groups_at_once) == [[1, 2]] * 2
-
-
-def mix_with_the_users_own_traffic(rank):
+@pytest.mark.distributed(2)
+def test_the_users_own_messages_are_not_disturbed(rank):
     group, peer = dist.new_group(), 1 - rank
     tagged, anywhere = torch.zeros(8, 5), torch.zeros(5)
     pending = [dist.irecv(tagged[tag], peer, group, tag) for tag in range(4)]
@@ -86,26 +84,22 @@ def mix_with_the_users_own_traffic(rank):
     assert (anywhere[0], summed[-1]) == (42, 3)
 
 
-def test_the_users_own_messages_are_not_disturbed(pair):
-    pair.run(mix_with_the_users_own_traffic)
-
-
-def peak_growth_mib(rank):
+@pytest.mark.distributed(3, fresh=True)
+def test_scratch_memory_does_not_grow_with_the_tensor(rank):
     def peak():
         return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) / 1024
 
     tensor = torch.full((48 << 20,), rank + 1.0)
     before = peak()
     assert accel.all_reduce_(tensor)[-1] == 6
-    return peak() - before
+    assert peak() - before < 32  # the tensor is 192
 
 
-def test_scratch_memory_does_not_grow_with_the_tensor(transport):
-    with Ranks(3, transport) as ranks:
-        assert max(ranks.run(peak_growth_mib)) < 32  # the tensor is 192
-
-
-def use_a_plain_world(rank):
+@pytest.mark.distributed(2, init=False)
+@pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
+def test_a_world_made_by_init_process_group(rank, debug):
+    os.environ["TORCH_DISTRIBUTED_DEBUG"] = debug
+    dist.set_debug_level_from_env()
     for _ in range(2):
         store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
         store = dist.PrefixStore(str(_), store)
@@ -114,18 +108,8 @@ def use_a_plain_world(rank):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize("debug", ["OFF", "DETAIL"])
-def test_a_world_made_by_init_process_group(transport, debug):
-    with Ranks(2, transport, init=False, env={"TORCH_DISTRIBUTED_DEBUG": debug}) as ranks:
-        ranks.run(apply_debug_level)
-        ranks.run(use_a_plain_world)
-
-
-def apply_debug_level(rank):
-    dist.set_debug_level_from_env()
-
-
-def adopt_a_world(rank):
+@pytest.mark.distributed(2, init=False)
+def test_an_adopted_world_survives_shutdown(rank):
     dist.init_process_group("gloo")
     for _ in range(2):
         ctx = accel.init()
@@ -136,12 +120,9 @@ def adopt_a_world(rank):
     check_group(None, [0, 1], rank)
 
 
-def test_an_adopted_world_survives_shutdown(transport):
-    with Ranks(2, transport, init=False) as ranks:
-        ranks.run(adopt_a_world)
-
-
-def use_stateless_groups(rank, port):
+@pytest.mark.distributed(3, init=False)
+def test_stateless_groups(rank):
+    port = shared_port()
     for _ in range(3):  # the same port each time
         group = accel.stateless_group("localhost", port, rank, 3)
         assert isinstance(group, dist.ProcessGroup)
@@ -155,11 +136,6 @@ def use_stateless_groups(rank, port):
         with pytest.raises(accel.AccelError, match="destroyed"):
             accel.all_reduce(1, group=group)
     assert not dist.is_initialized()
-
-
-def test_stateless_groups(transport):
-    with Ranks(3, transport, init=False) as ranks:
-        ranks.run(use_stateless_groups, accel.find_available_port())
 
 
 def bridge_two_worlds(rank, port, first):

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import accel
-import reference
-from ranks import Ranks
+from accel.testing.conformance import reference
+from ranks import Ranks, given, move_to_host, on
 from test_backend import check_workers_hide_no_death
 from test_bad_calls import USUAL, reduce_expecting_mismatch, still_works
 from test_collectives import check_all
@@ -27,6 +27,13 @@ from test_faults import (
 )
 from test_shared_memory import descriptors, run_out_of_memory, segments
 
+PLACEMENTS = ["aab", "abb", "aaab", "abab", "aabbc", "aaabbb", "aaaabbc", "abbacc", "abcdea"]
+
+
+def join(rank, hosts):
+    move_to_host(rank, hosts)
+    accel.init(timeout=60)
+
 
 def check_everything(rank, sizes, dtypes):
     explanation = accel.explain(torch.ones(1))
@@ -39,30 +46,33 @@ def check_everything(rank, sizes, dtypes):
         reference.assert_same_bits(result, reference.reduce(tensors))
 
 
-@pytest.mark.parametrize(
-    "hosts", ["aab", "abb", "aaab", "abab", "aabbc", "aaabbb", "aaaabbc", "abbacc", "abcdea"]
-)
-def test_any_placement_gives_the_bits_of_one_host(hosts):
-    dtypes = [torch.float32, torch.bfloat16, torch.float16]
-    with Ranks(len(hosts), hosts=hosts, env={"ACCEL_CPU_CHUNK_BYTES": "1024"}) as ranks:
-        ranks.run(check_everything, [0, 2, 300], dtypes)
+@pytest.mark.distributed(init=False)
+@on(None)
+@given(ACCEL_CPU_CHUNK_BYTES="1024")
+@pytest.mark.parametrize(("hosts", "world_size"), [(hosts, len(hosts)) for hosts in PLACEMENTS])
+def test_any_placement_gives_the_bits_of_one_host(rank, hosts):
+    join(rank, hosts)
+    check_everything(rank, [0, 2, 300], [torch.float32, torch.bfloat16, torch.float16])
 
 
-@pytest.fixture(scope="module")
-def two_by_two():
-    with Ranks(4, hosts="aabb") as ranks:
-        yield ranks
+@pytest.mark.distributed(4, init=False)
+@on(None)
+def test_every_dtype(rank):
+    join(rank, "aabb")
+    check_everything(rank, [5, 9001], reference.DTYPES)
 
 
-def test_every_dtype(two_by_two):
-    two_by_two.run(check_everything, [5, 9001], reference.DTYPES)
+@pytest.mark.distributed(4, init=False)
+@on(None)
+def test_tensors_of_several_rounds(rank):
+    join(rank, "aabb")
+    check_everything(rank, [300_001], [torch.float32, torch.bfloat16])
 
 
-def test_tensors_of_several_rounds(two_by_two):
-    two_by_two.run(check_everything, [300_001], [torch.float32, torch.bfloat16])
-
-
-def use_subgroups(rank):
+@pytest.mark.distributed(4, init=False)
+@on(None)
+def test_each_subgroup_has_its_own_placement(rank):
+    join(rank, "aabb")
     reducers = []
     for members in ([0, 1], [1, 2], [0, 2, 3]):
         group = dist.new_group(members)
@@ -71,22 +81,19 @@ def use_subgroups(rank):
             reducers.append(accel.explain(1, group).reducer)
         dist.destroy_process_group(group)
     assert len(segments()) == 1
-    return reducers
-
-
-def test_each_subgroup_has_its_own_placement(two_by_two):
     mixed = "shm+gloo"
-    expected = [["shm", mixed], ["shm", "gloo"], ["gloo", mixed], [mixed]]
-    assert two_by_two.run(use_subgroups) == expected
+    assert reducers == [["shm", mixed], ["shm", "gloo"], ["gloo", mixed], [mixed]][rank]
 
 
-@pytest.mark.parametrize("odd_rank", range(4))
-def test_a_mismatch_reaches_every_host(two_by_two, odd_rank):
-    for usual, odd in ((USUAL, 998), (USUAL, 900_000), ((900_000, *USUAL[1:]), 0)):
-        calls = [(odd, *USUAL[1:]) if rank == odd_rank else usual for rank in range(4)]
-        errors = two_by_two.run(reduce_expecting_mismatch, calls)
-        assert [error.ranks for error in errors] == [(odd_rank,)] * 4
-    assert two_by_two.run(still_works) == [10] * 4
+@pytest.mark.distributed(4, init=False)
+@on(None)
+def test_a_mismatch_reaches_every_host(rank):
+    join(rank, "aabb")
+    for odd_rank in range(4):
+        for usual, odd in ((USUAL, 998), (USUAL, 900_000), ((900_000, *USUAL[1:]), 0)):
+            calls = [(odd, *USUAL[1:]) if r == odd_rank else usual for r in range(4)]
+            assert reduce_expecting_mismatch(rank, calls).ranks == (odd_rank,)
+        assert still_works(rank) == 10
 
 
 @pytest.mark.parametrize(("numel", "culprit"), [(SMALL, 0), (SMALL, 3), (LARGE, 1), (LARGE, 2)])

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import accel
-import reference
 from accel.backends.cpu import _native, native
+from accel.testing.conformance import reference
 
 # None is the torch fallback.
 IMPLEMENTATIONS = [*_native.instruction_sets(), None]

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 import accel
 from accel import host
-from ranks import Ranks
+from ranks import on, shared_port
 
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
 
@@ -48,10 +48,11 @@ def alone():
     return accel.stateless_group("localhost", accel.find_available_port(), 0, 1, "gloo")
 
 
+@pytest.mark.distributed(1, init=False)
+@on("npu-double")
 @pytest.mark.parametrize("check", [detect, mask_wrongly])
-def test_detection(check):
-    with Ranks(1, "npu-double", init=False) as ranks:
-        ranks.run(check)
+def test_detection(rank, check):
+    check(rank)
 
 
 def set_up(rank, mask):
@@ -64,50 +65,43 @@ def set_up(rank, mask):
     return str(ctx.device), dist.get_backend(), total.item()
 
 
-def test_each_rank_gets_the_device_of_its_local_rank():
-    with Ranks(3, "npu-double", init=False) as ranks:
-        assert ranks.run(set_up, "1,4,6,7") == [(f"npu:{rank}", "hccl", 6) for rank in range(3)]
+@pytest.mark.distributed(3, init=False)
+@on("npu-double")
+def test_each_rank_gets_the_device_of_its_local_rank(rank):
+    assert set_up(rank, "1,4,6,7") == (f"npu:{rank}", "hccl", 6)
 
 
-def set_up_under_srun(rank, port):
+@pytest.mark.distributed(2, init=False)
+@on("npu-double")
+def test_a_rank_that_sees_one_device_uses_it_whatever_its_local_rank(rank):
+    port = shared_port()
     del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
     os.environ.update(SLURM_PROCID=str(rank), SLURM_NTASKS="2", SLURM_LOCALID=str(2 + rank))
     os.environ["MASTER_PORT"] = str(port)
-    return set_up(rank, str(rank)), accel.init().local_rank
+    assert set_up(rank, str(rank)) == ("npu:0", "hccl", 3)
+    assert accel.init().local_rank == 2 + rank
 
 
-def test_a_rank_that_sees_one_device_uses_it_whatever_its_local_rank():
-    with Ranks(2, "npu-double", init=False) as ranks:
-        results = ranks.run(set_up_under_srun, accel.find_available_port())
-    assert results == [(("npu:0", "hccl", 3), 2), (("npu:0", "hccl", 3), 3)]
-
-
-def adopt_after_choosing_a_device(rank):
+@pytest.mark.distributed(2, init=False)
+@on("npu-double")
+def test_an_adopted_world_keeps_the_users_device(rank):
     del os.environ[MASK]
     torch.npu.set_device(4 + rank)
     dist.init_process_group("hccl")
-    return accel.init().device.index, torch.npu.current_device()
+    assert (accel.init().device.index, torch.npu.current_device()) == [(4, 4), (5, 5)][rank]
 
 
-def test_an_adopted_world_keeps_the_users_device():
-    with Ranks(2, "npu-double", init=False) as ranks:
-        assert ranks.run(adopt_after_choosing_a_device) == [(4, 4), (5, 5)]
-
-
-def set_up_in_a_cgroup(rank, uuids):
+@pytest.mark.distributed(2, init=False)
+@on("npu-double")
+@pytest.mark.parametrize(("uuids", "backend"), [("aa", "gloo"), ("ab", "hccl"), ("00", "hccl")])
+def test_tasks_that_each_see_a_device_0_share_it_only_if_its_uuid_says_so(rank, uuids, backend):
     os.environ.update({MASK: "0", "DOUBLE_UUID": uuids[rank]})
     host.device_namespace = lambda: f"task {rank}"
     accel.init(timeout=60)
-    return dist.get_backend()
+    assert dist.get_backend() == backend
 
 
-@pytest.mark.parametrize(("uuids", "backend"), [("aa", "gloo"), ("ab", "hccl"), ("00", "hccl")])
-def test_tasks_that_each_see_a_device_0_share_it_only_if_its_uuid_says_so(uuids, backend):
-    with Ranks(2, "npu-double", init=False) as ranks:
-        assert ranks.run(set_up_in_a_cgroup, uuids) == [backend] * 2
-
-
-def log_hccl_calls(rank, dtype, op):
+def log_hccl_calls(dtype, op):
     from torch_npu import hccl
 
     hccl.log.clear()
@@ -116,7 +110,9 @@ def log_hccl_calls(rank, dtype, op):
     return hccl.log, accel.explain(tensor, op=op).reducer
 
 
-def test_hccl_is_given_what_it_can_do_and_no_more():
+@pytest.mark.distributed(2)
+@on("npu-double")
+def test_hccl_is_given_what_it_can_do_and_no_more(rank):
     f16, f32 = torch.float16, torch.float32
     plans = {
         (f16, "sum"): [f16],
@@ -130,24 +126,20 @@ def test_hccl_is_given_what_it_can_do_and_no_more():
         (torch.float8_e5m2, "max"): [],
         (torch.bool, "sum"): [],
     }
-    with Ranks(2, "npu-double") as ranks:
-        for call, log in plans.items():
-            assert ranks.run(log_hccl_calls, *call) == [(log, "hccl" if log else "host")] * 2, call
+    for call, log in plans.items():
+        assert log_hccl_calls(*call) == (log, "hccl" if log else "host"), call
 
 
-def reduce_in_a_private_format(rank):
+@pytest.mark.distributed(2, fresh=True)
+@on("npu-double")
+def test_in_place_reaches_a_tensor_that_flattening_copies(rank):
     from torch_npu import kernels
 
     tensor = torch.full((2, 3), rank + 1.0)
     kernels.private_format.add(tensor.data_ptr())
     accel.all_reduce_(tensor, "max")
     kernels.private_format.clear()
-    return tensor.tolist()
-
-
-def test_in_place_reaches_a_tensor_that_flattening_copies():
-    with Ranks(2, "npu-double") as ranks:
-        assert ranks.run(reduce_in_a_private_format) == [[[2] * 3] * 2] * 2
+    assert tensor.tolist() == [[2] * 3] * 2
 
 
 def test_an_npu_without_torch_npu(machine):

@@ -1,30 +1,20 @@
 """Vendors that come as packages of their own."""
 
 import json
-import shutil
 import sys
 
 import pytest
 import torch
 
 import accel
-import reference
 from accel import registry
+from accel.testing.conformance import reference
 from commands import ROOT, run
-from ranks import Ranks
+from installs import install_a_vendor
+from ranks import on
 
 TOY = ROOT / "examples/toy_vendor"
 DOCTOR = [sys.executable, "-m", "accel", "doctor", "--json"]
-
-
-@pytest.fixture(scope="module")
-def toy(tmp_path_factory):
-    """Where pip has installed it."""
-    folder = tmp_path_factory.mktemp("toy")
-    shutil.copytree(TOY, folder / "source")
-    offline = ["--no-deps", "--no-build-isolation", "--no-index"]
-    run(sys.executable, "-m", "pip", "install", *offline, "-t", folder / "site", folder / "source")
-    return folder / "site"
 
 
 def test_the_toy_is_short_and_is_the_example_in_the_docs():
@@ -49,9 +39,10 @@ def reduce_on_the_toy(rank, site):
     return [accel.explain(torch.ones(1, dtype=d)).reducer for d in (torch.float32, torch.float64)]
 
 
-def test_the_toy_is_detected_and_reduces(toy):
-    with Ranks(3, init=False) as ranks:
-        assert ranks.run(reduce_on_the_toy, str(toy)) == [["gloo", "host"]] * 3
+@pytest.mark.distributed(3, init=False)
+@on(None)
+def test_the_toy_is_detected_and_reduces(rank, toy):
+    assert reduce_on_the_toy(rank, str(toy)) == ["gloo", "host"]
 
 
 def test_the_doctor_gives_the_toys_cure(toy):
@@ -61,16 +52,6 @@ def test_the_doctor_gives_the_toys_cure(toy):
     assert {"problem": "every toy is masked", "cure": "Unset TOY_VISIBLE_DEVICES."} in report[
         "problems"
     ]
-
-
-def install(folder, code, entry_points):
-    (folder / "vendor.py").write_text(code)
-    (folder / "vendor-1.dist-info").mkdir()
-    (folder / "vendor-1.dist-info/METADATA").write_text("Name: vendor\nVersion: 1")
-    (folder / "vendor-1.dist-info/entry_points.txt").write_text(
-        f"[accel.platforms]\n{entry_points}"
-    )
-    return {"PYTHONPATH": str(folder)}
 
 
 WRONG_MEAN = """
@@ -89,7 +70,7 @@ class Vendor(accel.Platform):
 
 
 def test_the_doctors_check_fails_for_a_vendor_with_a_wrong_mean(tmp_path):
-    env = install(tmp_path, WRONG_MEAN, "vendor = vendor:Vendor")
+    env = install_a_vendor(tmp_path, WRONG_MEAN, "vendor = vendor:Vendor")
     check = json.loads(run(*DOCTOR, "--check", env=env, code=1).stdout)["check"]
     assert "MEAN of 7 torch.float32 values on wrong gave a wrong result" in check["summary"]
 
@@ -112,7 +93,7 @@ def test_broken_plugins_are_reported_once_and_break_nothing_else(tmp_path, toy):
         "incomplete = vendor:Incomplete": "does not set device_type",
         "cpu = vendor:Crashes": "the platform name 'cpu' is taken",
     }
-    env = install(tmp_path, BROKEN, "\n".join(entries))
+    env = install_a_vendor(tmp_path, BROKEN, "\n".join(entries))
     env["PYTHONPATH"] += f":{toy}"
     done = run(*DOCTOR, env=env)
     report = json.loads(done.stdout)
@@ -124,6 +105,6 @@ def test_broken_plugins_are_reported_once_and_break_nothing_else(tmp_path, toy):
 
 def test_damaged_metadata_breaks_nothing_else(tmp_path):
     program = "import accel; print(accel.current_platform().name)"
-    done = run(sys.executable, "-c", program, env=install(tmp_path, "", "no equals sign"))
+    done = run(sys.executable, "-c", program, env=install_a_vendor(tmp_path, "", "no equals sign"))
     assert done.stdout == "cpu\n"
     assert "entry points cannot be read" in done.stderr

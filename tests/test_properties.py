@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import accel
-import reference
 from accel.backends.gpu import ordered
+from accel.testing.conformance import reference
 from accelerators import needs_gpu
 from ranks import Ranks
 

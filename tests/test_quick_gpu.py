@@ -9,33 +9,38 @@ import torch
 import torch.distributed as dist
 
 import accel
-import reference
-import reference_codecs
 from accel import lossy, routing
 from accel.backends.gpu.quick.reducer import QuickReducer
+from accel.testing.conformance import reference, reference_codecs
+from accel.testing.conformance.reference_codecs import gaussians
 from accelerators import needs_gpu
-from ranks import Ranks
-from test_codecs import DTYPES, gaussians
+from ranks import Ranks, gathered, given, on
+from test_codecs import DTYPES
 
 pytestmark = needs_gpu
 CODECS = ["fp", *reference_codecs.BITS]
 MI = 1 << 20
 
 
-@pytest.fixture(
-    scope="module", params=[(2, 2), (4, 4), (4, 2), (8, 8)], ids=["two", "four", "pairs", "eight"]
+IN_GROUPS = pytest.mark.parametrize(
+    ("world_size", "size"),
+    [(2, 2), (4, 4), (4, 2), (8, 8)],
+    ids=["two", "four", "pairs", "eight"],
 )
-def ranks(request):
+_groups = {}
+
+
+@pytest.fixture
+def grouped(rank, world_size, size):
     """So many processes, in groups of so many."""
-    processes, size = request.param
-    with Ranks(processes, "nccl") as ranks:
-        ranks.run(make_groups, processes, size)
-        yield ranks
+    make_groups(rank, world_size, size)
 
 
 def make_groups(rank, processes, size):
     global group
-    group = dist.new_subgroups(size)[0] if size < processes else dist.group.WORLD
+    if size not in _groups:
+        _groups[size] = dist.new_subgroups(size)[0] if size < processes else dist.group.WORLD
+    group = _groups[size]
 
 
 def kernel_steps(turn=0):
@@ -94,7 +99,16 @@ def digest(tensor):
     return (tensor.view(torch.int16).long() * torch.arange(tensor.numel())).sum().item()
 
 
-def reduce_integers(rank, codec):
+def assert_each_group_agrees(digests):
+    results = gathered((dist.get_process_group_ranks(group)[0], tuple(digests)))
+    assert len(set(results)) == len({first for first, _ in results})
+
+
+@pytest.mark.distributed
+@on("nccl")
+@IN_GROUPS
+@pytest.mark.parametrize("codec", CODECS)
+def test_random_integers(grouped, codec):
     digests = []
     cases = [(dtype, *span) for dtype in DTYPES[:2] for span in ((1, 22), (-23, 0))]
     for seed, (case, numel) in enumerate(
@@ -108,19 +122,13 @@ def reduce_integers(rank, codec):
         assert kernel_steps() > before
         check_sum(result, tensors, codec)
         digests.append(digest(result))
-    return dist.get_process_group_ranks(group)[0], tuple(digests)
+    assert_each_group_agrees(digests)
 
 
-def assert_each_group_agrees(results):
-    assert len(set(results)) == len({first for first, _ in results})
-
-
-@pytest.mark.parametrize("codec", CODECS)
-def test_random_integers(ranks, codec):
-    assert_each_group_agrees(ranks.run(reduce_integers, codec))
-
-
-def replay(rank):
+@pytest.mark.distributed
+@on("nccl")
+@IN_GROUPS
+def test_graph_replays_with_fresh_inputs_and_a_slow_rank(grouped):
     """One graph has every codec in both dtypes, and NCCL's calls between them."""
     kinds = [(dtype, codec) for dtype in DTYPES[:2] for codec in CODECS]
     inputs = {dtype: torch.zeros(8 * MI, dtype=dtype) for dtype in DTYPES[:2]}
@@ -157,14 +165,13 @@ def replay(rank):
         )
     capture.check()
     assert kernel_steps() >= before + 100 * len(kinds) * 2
-    return dist.get_process_group_ranks(group)[0], tuple(digests)
+    assert_each_group_agrees(digests)
 
 
-def test_graph_replays_with_fresh_inputs_and_a_slow_rank(ranks):
-    assert_each_group_agrees(ranks.run(replay))
-
-
-def compare_with_the_cpu(rank, size):
+@pytest.mark.distributed([2, 3])
+@on("nccl")
+@given(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
+def test_odd_sizes_and_special_values_give_the_cpus_bits(rank, world_size):
     cases = [(dtype, op) for dtype in DTYPES for op in reference.OPS]
     for seed, (dtype, op) in enumerate(cases):
         for numel in (1, 4097, 200_003):
@@ -175,16 +182,10 @@ def compare_with_the_cpu(rank, size):
             assert reference.raw(result) == reference.raw(accel.all_reduce(values[1:], op))
     for seed, (dtype, codec) in enumerate(zip(DTYPES, reference_codecs.BITS, strict=True)):
         scales = 10.0 ** torch.linspace(-44, 38, 100_037, device="cpu")
-        tensors = gaussians(seed, size, len(scales), dtype, scales)
+        tensors = gaussians(seed, world_size, len(scales), dtype, scales)
         tensors[0][5], tensors[1][50_000] = torch.nan, torch.inf
         result = accel.all_reduce(tensors[rank].cuda(), "mean", codec=codec)
         reference.assert_same_bits(result, reference_codecs.reduce(tensors, "mean", codec))
-
-
-@pytest.mark.parametrize("size", [2, 3])
-def test_odd_sizes_and_special_values_give_the_cpus_bits(size):
-    with Ranks(size, "nccl", env={"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}) as ranks:
-        ranks.run(compare_with_the_cpu, size)
 
 
 def connect_within_a_capture(rank):
@@ -263,7 +264,10 @@ def test_a_killed_rank_is_named_and_the_gpu_lives_on(numel):
         assert ranks.run(use_the_gpu, on=[0, 2]) == [5, 5]
 
 
-def reduce_beside_the_cpu(rank):
+@pytest.mark.distributed
+@on("nccl")
+@IN_GROUPS
+def test_fp_adds_in_the_cpus_order(rank, grouped):
     for dtype in DTYPES[:2]:
         values = reference.random_tensor(0, rank, MI, dtype)
         assert accel.explain(values.cuda(), group, codec="fp").reducer == "quick-reduce"
@@ -271,7 +275,3 @@ def reduce_beside_the_cpu(rank):
         result = accel.all_reduce(values.cuda(), "mean", group, codec="fp")
         assert kernel_steps() > before
         assert reference.raw(result) == reference.raw(accel.all_reduce(values, "mean", group))
-
-
-def test_fp_adds_in_the_cpus_order(ranks):
-    ranks.run(reduce_beside_the_cpu)

@@ -19,30 +19,25 @@ import torch.distributed as dist
 
 import accel
 import interpreted
-import reference
-import reference_codecs
 from accel import host
+from accel.testing.conformance import reference, reference_codecs
+from accel.testing.conformance.reference_codecs import gaussians
 from commands import run
-from ranks import Ranks
-from test_codecs import DTYPES, gaussians
+from ranks import Ranks, assert_ranks_agree
+from test_codecs import DTYPES
 
 pytest.importorskip("triton")
 
 
-def start(size, timeout=60, **settings):
-    env = {f"ACCEL_QUICK_REDUCE{name}": value for name, value in settings.items()}
-    ranks = Ranks(size, env=interpreted.ENVIRONMENT | env, init=False)
-    try:
-        ranks.run(interpreted.install)
-        ranks.run(init, timeout)
-    except BaseException:
-        ranks.close()
-        raise
-    return ranks
+def start(rank, **settings):
+    os.environ.update({f"ACCEL_QUICK_REDUCE{name}": value for name, value in settings.items()})
+    interpreted.install()
+    accel.init(timeout=60)
 
 
-def init(rank, timeout):
-    accel.init(timeout=timeout)
+@pytest.fixture
+def transport():
+    return None
 
 
 def reduce_and_compare(rank, size, cases):
@@ -62,32 +57,36 @@ def reduce_and_compare(rank, size, cases):
         result = call(tensors[rank], op, codec=codec)
         reference.assert_same_bits(result, expected)
         results.append(reference.raw(result))
-    return tuple(results)
+    assert_ranks_agree(results)
 
 
-def test_every_dtype_op_and_codec_on_two_ranks():
+@pytest.mark.distributed(2, init=False)
+def test_every_dtype_op_and_codec_on_two_ranks(rank):
     kinds = [(op, "fp") for op in reference.OPS]
     kinds += [(op, codec) for codec in reference_codecs.BITS for op in ("sum", "mean")]
     numels = [1, 2576, 255, 1100, 5000, 77, 2048]
     cases = [(dtype, *kind) for dtype in DTYPES for kind in kinds]
     cases = [(*case, numels[at % len(numels)]) for at, case in enumerate(cases)]
     cases.append((torch.bfloat16, "sum", "int4", 10_000))  # more than one launch
-    with start(2) as ranks:
-        assert len(set(ranks.run(reduce_and_compare, 2, cases))) == 1
+    start(rank)
+    reduce_and_compare(rank, 2, cases)
 
 
-@pytest.mark.parametrize("size", [3, 7])
-def test_more_ranks(size):
+@pytest.mark.distributed([3, 7], init=False)
+def test_more_ranks(rank, world_size):
     cases = [
-        (torch.float32, "mean", "fp", 256 * size * 5),
-        (torch.float16, "mean", "int6", 256 * size + 48),
+        (torch.float32, "mean", "fp", 256 * world_size * 5),
+        (torch.float16, "mean", "int6", 256 * world_size + 48),
         (torch.float32, "sum", "fp", 99),
     ]
-    with start(size) as ranks:
-        assert len(set(ranks.run(reduce_and_compare, size, cases))) == 1
+    start(rank)
+    reduce_and_compare(rank, world_size, cases)
 
 
-def explain_calls(rank):
+@pytest.mark.distributed(2, init=False)
+def test_the_variables_choose_and_shutdown_frees(rank):
+    start(rank, **{"": "Int4"}, _MIN_BYTES="40", _LOSSY_BYTES="400", _MAX_BYTES="4000")
+
     def route(numel, dtype=torch.float32, **options):
         found = accel.explain(torch.ones(numel, dtype=dtype), **options)
         return found.codec if found.reducer == "quick-reduce" else found.declined["quick-reduce"]
@@ -114,12 +113,6 @@ def explain_calls(rank):
     assert "accel-quick-reduce" not in [thread.name for thread in threading.enumerate()]
 
 
-def test_the_variables_choose_and_shutdown_frees():
-    sizes = {"_MIN_BYTES": "40", "_LOSSY_BYTES": "400", "_MAX_BYTES": "4000"}
-    with start(2, **{"": "Int4"}, **sizes) as ranks:
-        ranks.run(explain_calls)
-
-
 def fall_back(rank, defect):
     from accel.backends.gpu.quick import watchdog
 
@@ -136,7 +129,8 @@ def fall_back(rank, defect):
     return found.declined["quick-reduce"]
 
 
-def test_all_ranks_fall_back_together_and_say_why():
+@pytest.mark.distributed(2, init=False)
+def test_all_ranks_fall_back_together_and_say_why(rank):
     reasons = {
         "has no peer access": "rank 1: its GPU has no peer access",
         "refuses to map": "rank 1: invalid device handle",
@@ -144,10 +138,10 @@ def test_all_ranks_fall_back_together_and_say_why():
         "is elsewhere": "the ranks are on 2 hosts",
         "has another setting": "settings differ between ranks: rank 0: fp",
     }
-    with start(2) as ranks:
-        for defect, reason in reasons.items():
-            (found,) = set(ranks.run(fall_back, defect))
-            assert reason in found
+    start(rank)
+    for defect, reason in reasons.items():
+        assert_ranks_agree(found := fall_back(rank, defect))
+        assert reason in found
 
 
 def reduce_without_a_peer(rank, numel):
@@ -166,7 +160,8 @@ def connect(rank, timeout):
     ("numel", "killed"), [(100, True), (3000, True), (100, False), (3000, False)]
 )
 def test_a_lost_or_absent_rank_gives_nan_and_is_named(numel, killed):
-    with start(3) as ranks:
+    with Ranks(3, init=False) as ranks:
+        ranks.run(start)
         ranks.run(connect, 60 if killed else 1)
         if killed:
             ranks.signal(1, signal.SIGKILL)
@@ -197,24 +192,22 @@ def interrupt_a_launch(rank):
 
 
 def test_a_peer_that_cannot_be_looked_at_lives_and_an_interrupt_ends_the_group():
-    with start(2) as ranks:
+    with Ranks(2, init=False) as ranks:
+        ranks.run(start)
         ranks.run(connect, 60)
         assert ranks.run(wait_without_file_descriptors) == [2, 2]
         (error,) = ranks.errors(interrupt_a_launch, on=[1])
         assert (type(error), error.ranks) == (accel.PeerLostError, (1,))
 
 
-def differ_in_the_first_codec(rank):
+@pytest.mark.distributed(2, init=False)
+def test_the_check_of_calls_covers_the_first_with_a_codec(rank):
+    start(rank)
     os.environ["ACCEL_CHECK_CALLS"] = "1"
     group = dist.new_group()
     with pytest.raises(accel.CollectiveMismatchError, match=r"rank 1: .* with codec int8"):
         accel.all_reduce(torch.ones(1), group=group, codec=[None, "int8"][rank])
-    return accel.explain(torch.ones(1), group, codec="int8").reducer
-
-
-def test_the_check_of_calls_covers_the_first_with_a_codec():
-    with start(2) as ranks:
-        assert ranks.run(differ_in_the_first_codec) == ["quick-reduce"] * 2
+    assert accel.explain(torch.ones(1), group, codec="int8").reducer == "quick-reduce"
 
 
 CRASH = """

@@ -11,9 +11,8 @@ import torch
 import torch.distributed as dist
 
 import accel
-import reference
+from accel.testing.conformance import reference
 from accelerators import ACCELERATORS
-from ranks import Ranks
 
 
 @pytest.fixture(scope="module", params=["shm", "gloo", *ACCELERATORS])
@@ -27,45 +26,44 @@ def reduce_own(rank, values, op="sum", deterministic=None):
     return result
 
 
-def exactly(ranks):
+@pytest.fixture
+def exactly(transport):
     """The CPU keeps the numeric promise without being asked."""
-    return None if ranks.transport in ("shm", "gloo") else True
+    return None if transport in ("shm", "gloo") else True
 
 
 def tensors(*values, dtype=torch.float32):
     return [torch.tensor(value, dtype=dtype) for value in values]
 
 
+@pytest.mark.distributed(2)
 @pytest.mark.parametrize(("op", "right"), [("sum", 3), ("mean", 1.5), ("max", 2), ("min", 1)])
-def test_zero_dim_tensors(pair, op, right):
-    for result in pair.run(reduce_own, tensors(1.0, 2.0), op):
-        reference.assert_same_bits(result, torch.tensor(float(right)))
+def test_zero_dim_tensors(rank, op, right):
+    reference.assert_same_bits(reduce_own(rank, tensors(1.0, 2.0), op), torch.tensor(float(right)))
 
 
+@pytest.mark.distributed(3)
 @pytest.mark.parametrize("value", [60000, 2**-24])
-def test_float16_mean_neither_overflows_nor_underflows(trio, value):
-    results = trio.run(reduce_own, tensors(value, value, value, dtype=torch.float16), "mean")
-    assert [result.item() for result in results] == [value] * 3
+def test_float16_mean_neither_overflows_nor_underflows(rank, value):
+    assert reduce_own(rank, tensors(*[value] * 3, dtype=torch.float16), "mean").item() == value
 
 
-def test_bfloat16_is_rounded_once(trio):
-    results = trio.run(reduce_own, tensors(256, 1, 1, dtype=torch.bfloat16), "sum", exactly(trio))
-    assert [result.item() for result in results] == [258] * 3
+@pytest.mark.distributed(3)
+def test_bfloat16_is_rounded_once(rank, exactly):
+    assert reduce_own(rank, tensors(256, 1, 1, dtype=torch.bfloat16), "sum", exactly).item() == 258
 
 
-def cancel_everywhere(rank, deterministic):
+@pytest.mark.distributed(3)
+def test_the_order_does_not_depend_on_size_or_offset(rank, exactly):
     value = [1e8, 1.0, -1e8][rank]
     sums = [
-        accel.all_reduce(torch.full((numel,), value), deterministic=deterministic)
+        accel.all_reduce(torch.full((numel,), value), deterministic=exactly)
         for numel in (1, 1001, 1_000_003)
     ]
-    return torch.cat(sums).view(torch.int32).unique().tolist()
+    assert torch.cat(sums).view(torch.int32).unique().tolist() == [0]  # (1e8 + 1) - 1e8
 
 
-def test_the_order_does_not_depend_on_size_or_offset(trio):
-    assert trio.run(cancel_everywhere, exactly(trio)) == [[0]] * 3  # (1e8 + 1) - 1e8
-
-
+@pytest.mark.distributed(2)
 @pytest.mark.parametrize(
     ("dtype", "values", "right"),
     [
@@ -76,38 +74,37 @@ def test_the_order_does_not_depend_on_size_or_offset(trio):
         (torch.bool, (True, False), 0.5),
     ],
 )
-def test_integer_mean_is_float64_and_never_wraps(pair, dtype, values, right):
-    for result in pair.run(reduce_own, tensors(*values, dtype=dtype), "mean"):
-        reference.assert_same_bits(result, torch.tensor(right, dtype=torch.float64))
+def test_integer_mean_is_float64_and_never_wraps(rank, dtype, values, right):
+    result = reduce_own(rank, tensors(*values, dtype=dtype), "mean")
+    reference.assert_same_bits(result, torch.tensor(right, dtype=torch.float64, device="cpu"))
 
 
-def integer_mean_in_place(rank):
+@pytest.mark.distributed(2)
+def test_integer_mean_in_place_is_refused(rank):
     tensor = torch.tensor([3 + rank])
     with pytest.raises(TypeError, match="float64"):
         accel.all_reduce_(tensor, "mean")
-    return tensor.item()
+    assert tensor.item() == [3, 4][rank]
 
 
-def test_integer_mean_in_place_is_refused(pair):
-    assert pair.run(integer_mean_in_place) == [3, 4]
-
-
+@pytest.mark.distributed(3)
 @pytest.mark.parametrize("op", ["max", "min"])
 @pytest.mark.parametrize("where", range(3))
-def test_a_nan_on_any_rank_reaches_all(trio, op, where):
-    values = [[math.nan if rank == where else rank, rank] for rank in range(3)]
-    for result in trio.run(reduce_own, tensors(*values), op):
-        assert math.isnan(result[0])
-        assert result[1] == (2 if op == "max" else 0)
+def test_a_nan_on_any_rank_reaches_all(rank, op, where):
+    result = reduce_own(rank, tensors(*([math.nan if r == where else r, r] for r in range(3))), op)
+    assert math.isnan(result[0])
+    assert result[1] == (2 if op == "max" else 0)
 
 
+@pytest.mark.distributed(2)
 @pytest.mark.parametrize(("op", "signs"), [("max", [0, 0, 1]), ("min", [1, 1, 1])])
-def test_negative_zero_is_below_zero(pair, op, signs):
-    for result in pair.run(reduce_own, tensors([0.0, -0.0, -0.0], [-0.0, 0.0, -0.0]), op):
-        assert result.signbit().tolist() == signs
+def test_negative_zero_is_below_zero(rank, op, signs):
+    result = reduce_own(rank, tensors([0.0, -0.0, -0.0], [-0.0, 0.0, -0.0]), op)
+    assert result.cpu().signbit().tolist() == signs
 
 
-def reduce_views(rank):
+@pytest.mark.distributed(2)
+def test_in_place_on_a_view_leaves_the_rest_alone(rank):
     matrix = torch.arange(12.0).view(3, 4) * (rank + 1)
     right = matrix.clone()
     right[:, 1] = torch.tensor([3.0, 15, 27])
@@ -122,34 +119,30 @@ def reduce_views(rank):
     assert accel.all_reduce_(interleaved).tolist() == [[0, 6], [4, 10], [8, 14]]
 
 
-def test_in_place_on_a_view_leaves_the_rest_alone(pair):
-    pair.run(reduce_views)
-
-
-def reduce_overlapping(rank):
+@pytest.mark.distributed(2)
+def test_overlapping_views_work_only_out_of_place(rank):
     base = torch.arange(1.0, 5) * (rank + 1)
     for view in (base[:1].expand(4), base.unfold(0, 2, 1)):
         with pytest.raises(ValueError, match="share memory"):
             accel.all_reduce_(view)
     assert torch.equal(base, torch.arange(1.0, 5) * (rank + 1))
-    return accel.all_reduce(base[:1].expand(4)).tolist()
+    assert accel.all_reduce(base[:1].expand(4)).tolist() == [3.0] * 4
 
 
-def test_overlapping_views_work_only_out_of_place(pair):
-    assert pair.run(reduce_overlapping) == [[3.0] * 4] * 2
+@pytest.mark.distributed(2)
+def test_ranks_with_different_strides_reduce_by_logical_index(rank):
+    values = torch.randn(2, 1200, generator=torch.Generator().manual_seed(0), device="cpu")
+    first, second = values.to(torch.get_default_device())
+    dense, transposed = first.view(30, 40), second.view(40, 30).t()
+    assert torch.equal(reduce_own(rank, [dense, transposed]), dense + transposed)
 
 
-def test_ranks_with_different_strides_reduce_by_logical_index(pair):
-    dense, transposed = torch.randn(30, 40), torch.randn(40, 30).t()
-    for result in pair.run(reduce_own, [dense, transposed]):
-        assert torch.equal(result, dense + transposed)
+@pytest.mark.distributed(2)
+def test_an_empty_tensor(rank):
+    assert reduce_own(rank, [torch.ones(1, 0, 2)] * 2).shape == (1, 0, 2)
 
 
-def test_an_empty_tensor(pair):
-    results = pair.run(reduce_own, [torch.ones(1, 0, 2)] * 2)
-    assert [result.shape for result in results] == [(1, 0, 2)] * 2
-
-
+@pytest.mark.distributed(2)
 @pytest.mark.parametrize(
     ("values", "op", "right"),
     [
@@ -171,23 +164,25 @@ def test_an_empty_tensor(pair):
         (((1, [2.5]), (3, [1])), "max", (3, [2.5])),
     ],
 )
-def test_python_numbers(pair, values, op, right):
-    for value, result in zip(values, pair.run(reduce_own, values, op), strict=True):
-        assert repr(result) == repr(np.float64(right) if isinstance(value, np.float64) else right)
+def test_python_numbers(rank, values, op, right):
+    right = np.float64(right) if isinstance(values[rank], np.float64) else right
+    assert repr(reduce_own(rank, values, op)) == repr(right)
 
 
-def test_python_floats_follow_the_canonical_order(trio):
-    assert trio.run(reduce_own, [1e17, 1.0, -1e17]) == [0.0] * 3
+@pytest.mark.distributed(3)
+def test_python_floats_follow_the_canonical_order(rank):
+    assert reduce_own(rank, [1e17, 1.0, -1e17]) == 0.0
 
 
 Point = collections.namedtuple("Point", "x y")
 
 
-def test_lists_and_tuples_keep_their_types(pair):
+@pytest.mark.distributed(2)
+def test_lists_and_tuples_keep_their_types(rank):
     values = [[Point(torch.tensor([k]), k), np.array([k, 1.0])] for k in (1, 2)]
-    for point, array in pair.run(reduce_own, values):
-        assert isinstance(point, Point)
-        assert (point.x.tolist(), point.y, array.tolist()) == ([3], 3, [3, 2])
+    point, array = reduce_own(rank, values)
+    assert isinstance(point, Point)
+    assert (point.x.tolist(), point.y, array.tolist()) == ([3], 3, [3, 2])
 
 
 ARRAYS = {
@@ -206,7 +201,9 @@ ARRAYS = {
 }
 
 
-def reduce_array(rank, kind):
+@pytest.mark.distributed(2)
+@pytest.mark.parametrize("kind", ARRAYS)
+def test_numpy_arrays(rank, kind):
     first, second = (ARRAYS[kind](np.random.default_rng(r).normal(size=(4, 5))) for r in (0, 1))
     right = first + second
     mine = (first, second)[rank]
@@ -219,22 +216,15 @@ def reduce_array(rank, kind):
     assert np.array_equal(mine, right)
 
 
-@pytest.mark.parametrize("kind", ARRAYS)
-def test_numpy_arrays(pair, kind):
-    pair.run(reduce_array, kind)
-
-
-def reduce_other_numpy(rank):
+@pytest.mark.distributed(2)
+def test_numpy_scalars_and_read_only_arrays(rank):
     assert repr(accel.all_reduce(np.float32(rank + 1))) == repr(np.float32(3))
     assert repr(accel.all_reduce(np.int8(rank + 1), "mean")) == repr(np.float64(1.5))
     assert accel.all_reduce(np.broadcast_to(rank + 1.0, 2)).tolist() == [3, 3]
 
 
-def test_numpy_scalars_and_read_only_arrays(pair):
-    pair.run(reduce_other_numpy)
-
-
-def reduce_with_every_spelling(rank):
+@pytest.mark.distributed(2)
+def test_ops_may_be_spelled_differently_on_each_rank(rank):
     spellings = {
         3.0: [accel.ReduceOp.SUM, "sum", "SUM", "Sum", dist.ReduceOp.SUM],
         1.5: [accel.ReduceOp.MEAN, "mean", "avg", "AVG", dist.ReduceOp.AVG],
@@ -246,10 +236,6 @@ def reduce_with_every_spelling(rank):
             assert accel.all_reduce_(torch.tensor(rank + 1.0), op, deterministic=True) == right
 
 
-def test_ops_may_be_spelled_differently_on_each_rank(pair):
-    pair.run(reduce_with_every_spelling)
-
-
 def differentiate(rank):
     x = torch.full((3,), rank + 1.0, requires_grad=True)
     for op, right in (("sum", 30.0), ("mean", 15.0)):
@@ -259,23 +245,22 @@ def differentiate(rank):
         accel.all_reduce(x, "max").sum().backward()
 
 
-def test_gradients_are_the_adjoints(pair):
-    pair.run(differentiate)
+@pytest.mark.distributed(2)
+def test_gradients_are_the_adjoints(rank):
+    differentiate(rank)
 
 
-def differentiate_sparsely(rank):
+@pytest.mark.distributed(2)
+def test_a_sparse_gradient(rank, transport):
+    if transport.endswith("double"):
+        pytest.skip("the stand-in has no sparse tensors")
     table = torch.ones(3, 2, requires_grad=True)
     row = torch.nn.functional.embedding(torch.tensor([rank]), accel.all_reduce(table), sparse=True)
     assert torch.autograd.grad(row.sum(), table)[0].tolist() == [[1, 1], [1, 1], [0, 0]]
 
 
-def test_a_sparse_gradient(pair):
-    if pair.transport.endswith("double"):
-        pytest.skip("the stand-in has no sparse tensors")
-    pair.run(differentiate_sparsely)
-
-
-def modify_saved_tensors(rank):
+@pytest.mark.distributed(2)
+def test_in_place_calls_bump_the_version_counter(rank):
     for part in (slice(None), slice(None, None, 2)):
         weight = torch.nn.Parameter(torch.full((4,), rank + 1.0))
         loss = weight.square().sum()
@@ -285,11 +270,8 @@ def modify_saved_tensors(rank):
             loss.backward()
 
 
-def test_in_place_calls_bump_the_version_counter(pair):
-    pair.run(modify_saved_tensors)
-
-
-def reduce_under_torch_modes(rank):
+@pytest.mark.distributed(2)
+def test_torch_modes_do_not_matter(rank):
     for numel in (4, 100_000):
         with torch.inference_mode():
             inside = accel.all_reduce_(torch.full((numel,), rank + 1.0))
@@ -297,10 +279,6 @@ def reduce_under_torch_modes(rank):
         with torch.device("meta"), torch.autocast("cpu"):
             assert accel.all_reduce(inside)[:2].tolist() == [12, 6]
             assert accel.all_reduce(rank + 1) == 3
-
-
-def test_torch_modes_do_not_matter(pair):
-    pair.run(reduce_under_torch_modes)
 
 
 def reduce_in_a_strange_float_mode(rank, deterministic=None):
@@ -332,23 +310,19 @@ def reduce_in_a_strange_float_mode(rank, deterministic=None):
     assert mean == third
 
 
-def test_the_callers_float_mode_does_not_matter(transport):
+@pytest.mark.distributed(3, fresh=True)
+def test_the_callers_float_mode_does_not_matter(rank, transport, exactly):
     if transport == "gpu-double":
         pytest.skip("this device is the CPU, and shares its mode")
-    with Ranks(3, transport) as ranks:
-        ranks.run(reduce_in_a_strange_float_mode, exactly(ranks))
+    reduce_in_a_strange_float_mode(rank, exactly)
 
 
-def reduce_within_compiled_code(rank):
+@pytest.mark.distributed(2, fresh=True)
+def test_calls_that_torch_compile_cannot_trace_run_eagerly(rank):
     @torch.compile(backend="aot_eager")
     def step(x):
         doubled = x * 2
         accel.all_reduce_(doubled[::2])
         return accel.all_reduce(doubled) + accel.all_reduce(1)
 
-    return step(torch.full((2,), rank + 1.0)).tolist()
-
-
-def test_calls_that_torch_compile_cannot_trace_run_eagerly(transport):
-    with Ranks(2, transport) as ranks:
-        assert ranks.run(reduce_within_compiled_code) == [[14, 8]] * 2
+    assert step(torch.full((2,), rank + 1.0)).tolist() == [14, 8]

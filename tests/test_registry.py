@@ -7,7 +7,7 @@ import torch
 
 import accel
 from accel import registry
-from ranks import Ranks
+from ranks import on
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +83,9 @@ def test_bad_registrations_are_refused():
         accel.get_platform("other")
 
 
-def reduce_through_the_toy(rank):
+@pytest.mark.distributed(2, init=False)
+@on(None)
+def test_calls_are_routed_through_a_platforms_reducers(rank):
     accel.register_platform("toy", Toy)
     assert accel.init(timeout=60).platform.name == "toy"
     assert accel.explain(torch.ones(4)).reducer == "tiny"
@@ -91,12 +93,7 @@ def reduce_through_the_toy(rank):
     with pytest.raises(accel.PlatformError, match="tiny: too large"):
         accel.all_reduce(torch.ones(5))
     accel.shutdown()
-    return TinyOnly.closed
-
-
-def test_calls_are_routed_through_a_platforms_reducers():
-    with Ranks(2, init=False) as ranks:
-        assert ranks.run(reduce_through_the_toy) == [True, True]
+    assert TinyOnly.closed
 
 
 @pytest.mark.parametrize(

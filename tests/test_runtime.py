@@ -1,5 +1,6 @@
 """init, shutdown and spawn, with and without a launcher."""
 
+import itertools
 import os
 import signal
 import socket
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 import accel
 from commands import run
-from ranks import Ranks
+from ranks import Ranks, on, shared_port
 
 
 def test_collectives_work_with_no_group_at_all():
@@ -40,7 +41,12 @@ def serve_from_rank_0(rank, port):
     os.environ["MASTER_PORT"] = str(port)
 
 
-def start_and_end_repeatedly(rank):
+@pytest.mark.distributed(2, init=False)
+@on(None)
+@pytest.mark.parametrize("store", ["launcher", "rank 0"])
+def test_init_works_again_after_shutdown(rank, store):
+    if store == "rank 0":
+        serve_from_rank_0(rank, shared_port())
     before = dict(os.environ)
     for end in (accel.shutdown, dist.destroy_process_group, accel.shutdown):
         ctx = accel.init(timeout=60)
@@ -53,30 +59,21 @@ def start_and_end_repeatedly(rank):
         assert os.environ == before
 
 
-@pytest.mark.parametrize("store", ["launcher", "rank 0"])
-def test_init_works_again_after_shutdown(store):
-    with Ranks(2, init=False) as ranks:
-        if store == "rank 0":
-            ranks.run(serve_from_rank_0, accel.find_available_port())
-        ranks.run(start_and_end_repeatedly)
-
-
-def listening_addresses(rank, port):
+@pytest.mark.distributed(2, init=False)
+@on(None)
+def test_a_single_host_job_listens_on_loopback_only(rank):
+    serve_from_rank_0(rank, shared_port())
     # Where the host's name is loopback anyway, the variable shows that it was not left to luck.
     accel.init(timeout=60)
     assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
+    port = accel.all_reduce(accel.find_available_port(), "max")
     groups = [dist.new_group(), accel.stateless_group("localhost", port, rank, 2)]
     assert [accel.all_reduce(1, group=group) for group in groups] == [2, 2]
     ours = {os.readlink(path) for path in list(Path("/proc/self/fd").iterdir()) if path.exists()}
     tables = [path for path in map(Path, ("/proc/net/tcp", "/proc/net/tcp6")) if path.exists()]
     rows = [line.split() for path in tables for line in path.read_text().splitlines()[1:]]
-    return {row[1].split(":")[0] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours}
-
-
-def test_a_single_host_job_listens_on_loopback_only():
-    with Ranks(2, init=False) as ranks:
-        ranks.run(serve_from_rank_0, accel.find_available_port())
-        assert ranks.run(listening_addresses, accel.find_available_port()) == [{"0100007F"}] * 2
+    listening = [row[1] for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in ours]
+    assert {address.split(":")[0] for address in listening} == {"0100007F"}
 
 
 def init(rank, timeout=60):
@@ -123,26 +120,20 @@ def test_a_bad_variable_is_named(monkeypatch, environment, message):
     assert not dist.is_initialized()
 
 
-def reduce_with_a_bad_setting(rank):
+@pytest.mark.distributed(2, fresh=True)
+@on(None)
+def test_one_ranks_bad_setting_is_named_on_all(rank):
     os.environ["ACCEL_CPU_TRANSPORT"] = "rdma" if rank else "auto"
-    accel.all_reduce(1, group=dist.new_group())
+    with pytest.raises(accel.AccelError, match="rank 1: ACCEL_CPU_TRANSPORT='rdma'"):
+        accel.all_reduce(1, group=dist.new_group())
 
 
-def test_one_ranks_bad_setting_is_named_on_all():
-    with Ranks(2) as ranks:
-        for error in ranks.errors(reduce_with_a_bad_setting):
-            assert "rank 1: ACCEL_CPU_TRANSPORT='rdma'" in str(error)
-
-
-def init_as_another_version(rank):
+@pytest.mark.distributed(2, init=False)
+@on(None)
+def test_different_versions_are_named(rank):
     accel.__version__ = f"9.{rank}"
-    accel.init(timeout=60)
-
-
-def test_different_versions_are_named():
-    with Ranks(2, init=False) as ranks:
-        for error in ranks.errors(init_as_another_version):
-            assert "rank 0: accel 9.0; rank 1: accel 9.1" in str(error)
+    with pytest.raises(accel.AccelError, match=r"rank 0: accel 9\.0; rank 1: accel 9\.1"):
+        accel.init(timeout=60)
 
 
 def test_an_available_port_can_be_bound():
@@ -204,6 +195,7 @@ def test_spawn_refuses_what_it_cannot_send():
 ORPHANING = """
 import os, time, accel
 def wait(ctx):
+    accel.barrier()
     os.write(1, b"started\\n")
     time.sleep(100)
 if __name__ == "__main__":
@@ -214,7 +206,8 @@ if __name__ == "__main__":
 def test_spawned_ranks_end_with_their_parent(tmp_path):
     (tmp_path / "main.py").write_text(ORPHANING)
     with subprocess.Popen([sys.executable, tmp_path / "main.py"], stdout=subprocess.PIPE) as parent:
-        assert [parent.stdout.readline() for _ in range(2)] == [b"started\n"] * 2
+        started = (line for line in parent.stdout if line.endswith(b"started\n"))  # or gloo's
+        assert len(list(itertools.islice(started, 2))) == 2
         parent.kill()
         # The pipe closes only when the ranks, which share it, have ended.
         assert parent.communicate(timeout=20)[0] == b""
@@ -227,12 +220,9 @@ def test_spawn_without_a_main_guard_fails_rather_than_hangs(tmp_path):
     assert "rank 0 exited with code 1" in errors
 
 
-def adopt_with_half_an_environment(rank):
+@pytest.mark.distributed(2, init=False)
+@on(None)
+def test_init_adopts_a_world_whose_ranks_came_from_arguments(rank):
     del os.environ["RANK"], os.environ["LOCAL_RANK"]
     dist.init_process_group("gloo", rank=rank)
-    return accel.init().local_rank, accel.all_reduce(1)
-
-
-def test_init_adopts_a_world_whose_ranks_came_from_arguments():
-    with Ranks(2, init=False) as ranks:
-        assert ranks.run(adopt_with_half_an_environment) == [(0, 2), (1, 2)]
+    assert (accel.init().local_rank, accel.all_reduce(1)) == [(0, 2), (1, 2)][rank]

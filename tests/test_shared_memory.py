@@ -4,6 +4,7 @@ import errno
 import logging.handlers
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -16,10 +17,10 @@ import torch
 import torch.distributed as dist
 
 import accel
-import reference
 from accel import host, routing
 from accel.launcher import launch_environment
-from ranks import Ranks
+from accel.testing.conformance import reference
+from ranks import Ranks, gathered, given, on
 
 
 def segments(pid="self"):
@@ -49,16 +50,14 @@ def reduce_and_check(rank, seed=0, group=None):
     return b"".join(results)
 
 
-def reduce_128_mib(rank):
+@pytest.mark.distributed(2)
+@on("shm")
+@given(ACCEL_CPU_CHUNK_BYTES=str(8 << 20))
+def test_memory_is_private_and_bounded_whatever_the_tensor(rank):
     tensor = accel.all_reduce_(torch.full((32 << 20,), rank + 1.0))
     assert tensor.min() == tensor.max() == 3
     assert {path.stat().st_mode & 0o777 for path in descriptors()} == {0o600}
-    return sum(segments().values())
-
-
-def test_memory_is_private_and_bounded_whatever_the_tensor():
-    with Ranks(2, "shm", env={"ACCEL_CPU_CHUNK_BYTES": str(8 << 20)}) as ranks:
-        assert all(0 < nbytes <= 2 * 8 << 20 for nbytes in ranks.run(reduce_128_mib))
+    assert 0 < sum(segments().values()) <= 2 * 8 << 20
 
 
 @pytest.mark.parametrize("size", [1, 2, 12, 100, 767, 769, 4096, 40_000])
@@ -74,7 +73,10 @@ def can_unshare(*flags):
 
 
 PROGRAM = """
-import sys, torch, accel
+import os, sys, torch, accel
+if os.environ.get("FILL"):
+    torch.ones(1 << 20).sum()  # LLVM's OpenMP keeps a file there, and dies if it cannot
+    os.system("cat /dev/zero > /dev/shm/full 2> /dev/null")
 ctx = accel.init(timeout=60)
 tensor = accel.all_reduce_(torch.full((int(sys.argv[1]),), ctx.rank + 1.0))
 print(tensor.min().item(), tensor.max().item(), accel.explain(tensor))
@@ -95,14 +97,14 @@ def run_two_ranks(prefixes, numel):
         )
     outputs = [process.communicate(timeout=120)[0] for process in processes]
     assert [process.returncode for process in processes] == [0, 0]
-    return outputs
+    return [re.sub(r"\[Gloo\].*\n", "", output) for output in outputs]  # up to torch 2.10
 
 
 @pytest.mark.parametrize(
     "prepare",
     [
         "mount -t tmpfs -o size=64m none /dev/shm",
-        "mount -t tmpfs -o size=4k none /dev/shm && head -c 4096 /dev/zero > /dev/shm/full",
+        "mount -t tmpfs -o size=64k none /dev/shm && export FILL=1",
         "mount -t tmpfs -o ro none /dev/shm",
     ],
     ids=["small", "full", "read-only"],
@@ -171,6 +173,8 @@ def bits_on_shm():
         return ranks.run(reduce_and_check)
 
 
+@pytest.mark.distributed(3, init=False)
+@on(None)
 @pytest.mark.parametrize(
     ("obstacle", "where", "reason", "warnings"),
     [
@@ -182,22 +186,25 @@ def bits_on_shm():
         (move_to_another_host, [1, 2], "the ranks are on 3 hosts", 0),
     ],
 )
-def test_all_fall_back_together_with_the_same_bits(bits_on_shm, obstacle, where, reason, warnings):
-    with Ranks(3, init=False) as ranks:
-        ranks.run(obstacle, on=where)
-        bits, reasons, counts = zip(*ranks.run(fall_back), strict=True)
-    assert list(bits) == bits_on_shm
-    assert all(found.startswith(reason) for found in reasons)
-    assert sum(counts) == warnings
+def test_all_fall_back_together_with_the_same_bits(
+    rank, bits_on_shm, obstacle, where, reason, warnings
+):
+    if rank in where:
+        obstacle(rank)
+    bits, found, count = fall_back(rank)
+    assert bits == bits_on_shm[rank]
+    assert found.startswith(reason)
+    assert sum(gathered(count)) == warnings
 
 
-def test_the_torch_fallback_ignores_the_float_mode():
+@pytest.mark.distributed(3, init=False)
+@on(None)
+def test_the_torch_fallback_ignores_the_float_mode(rank):
     from test_reductions import reduce_in_a_strange_float_mode
 
-    with Ranks(3, init=False) as ranks:
-        ranks.run(hide_the_extension)
-        ranks.run(init)
-        ranks.run(reduce_in_a_strange_float_mode)
+    hide_the_extension(rank)
+    init(rank)
+    reduce_in_a_strange_float_mode(rank)
 
 
 def init(rank, **environment):
@@ -205,30 +212,31 @@ def init(rank, **environment):
     accel.init(timeout=60)
 
 
-def test_insisting_on_shared_memory_fails_on_every_rank_without_it():
-    with Ranks(2, "shm", init=False) as ranks:
-        ranks.run(hide_the_extension, on=[1])
-        for error in ranks.errors(init):
-            assert isinstance(error, accel.AccelError)
-            assert "ACCEL_CPU_TRANSPORT=shm" in str(error)
-            assert "rank 1: accel's C++ extension" in str(error)
+@pytest.mark.distributed(2, init=False)
+@on("shm")
+def test_insisting_on_shared_memory_fails_on_every_rank_without_it(rank):
+    if rank == 1:
+        hide_the_extension(rank)
+    with pytest.raises(accel.AccelError, match="ACCEL_CPU_TRANSPORT=shm") as caught:
+        init(rank)
+    assert "rank 1: accel's C++ extension" in str(caught.value)
 
 
-def init_differently(rank):
+@pytest.mark.distributed(3, init=False)
+@on(None)
+def test_ranks_may_differ_in_instruction_set_and_chunk_size(rank, bits_on_shm):
     from accel.backends.cpu import _native
 
     sets = _native.instruction_sets()
     init(rank, ACCEL_CPU_ISA=sets[rank % len(sets)], ACCEL_CPU_CHUNK_BYTES=str(5000 << rank))
     assert accel.explain(1).reducer == "shm"
+    assert reduce_and_check(rank) == bits_on_shm[rank]
 
 
-def test_ranks_may_differ_in_instruction_set_and_chunk_size(bits_on_shm):
-    with Ranks(3, init=False) as ranks:
-        ranks.run(init_differently)
-        assert ranks.run(reduce_and_check) == bits_on_shm
-
-
-def reduce_by_the_shortcut(rank, dlpack):
+@pytest.mark.distributed(2, init=False)
+@on(None)
+@pytest.mark.parametrize("dlpack", [True, False])
+def test_the_shortcut_takes_dense_tensors_only(rank, dlpack):
     if not dlpack:
         torch.Tensor.__dlpack_c_exchange_api__ = None  # as in older versions of torch
     init(rank)
@@ -249,24 +257,18 @@ def reduce_by_the_shortcut(rank, dlpack):
         assert shortcut(unusual.detach(), "sum", None, True) is None
 
 
-@pytest.mark.parametrize("dlpack", [True, False])
-def test_the_shortcut_takes_dense_tensors_only(dlpack):
-    with Ranks(2, init=False) as ranks:
-        ranks.run(reduce_by_the_shortcut, dlpack)
-
-
 def test_two_jobs_at_once():
     with Ranks(2, "shm") as first, Ranks(2, "shm") as second:
         first.start(reduce_and_check, 1)
         second.start(reduce_and_check, 2)
         assert [outcome.error for outcome in first.outcomes() + second.outcomes()] == [None] * 4
-        assert segments(first.processes[0].pid).keys() != segments(second.processes[0].pid).keys()
+        assert segments(first.pids[0]).keys() != segments(second.pids[0]).keys()
 
 
 def test_killing_every_rank_leaves_nothing_behind():
     files = set(Path("/dev/shm").iterdir())
     with Ranks(3, "shm") as ranks:
-        (name,) = segments(ranks.processes[0].pid)
+        (name,) = segments(ranks.pids[0])
         ranks.start(reduce_and_check)
         for rank in range(3):
             ranks.signal(rank, signal.SIGKILL)
@@ -274,10 +276,12 @@ def test_killing_every_rank_leaves_nothing_behind():
     assert [path for path in left if not path.name.startswith("__KMP_")] == []  # OpenMP's own
     # It has no name in any file system, so it ends with the last process that holds it.
     assert name.startswith("/memfd:")
-    assert not any(Path(f"/proc/{process.pid}").exists() for process in ranks.processes)
+    assert not any(Path(f"/proc/{pid}").exists() for pid in ranks.pids)
 
 
-def destroy_in_every_way(rank):
+@pytest.mark.distributed(2, fresh=True)
+@on("shm")
+def test_destroying_a_group_frees_its_memory_though_the_user_keeps_it(rank):
     for destroy in (dist.destroy_process_group, accel.destroy_group):
         group = dist.new_group()
         accel.all_reduce(1, group=group)
@@ -287,15 +291,13 @@ def destroy_in_every_way(rank):
         with pytest.raises(accel.AccelError, match="destroyed"):
             accel.all_reduce_(torch.ones(1), group=group)
     dist.destroy_process_group()
-    return segments(), descriptors()
+    assert (segments(), descriptors()) == ({}, [])
 
 
-def test_destroying_a_group_frees_its_memory_though_the_user_keeps_it():
-    with Ranks(2, "shm") as ranks:
-        assert ranks.run(destroy_in_every_way) == [({}, [])] * 2
-
-
-def reduce_a_million_times(rank):
+@pytest.mark.distributed(2, fresh=True)
+@on("shm")
+@given(ACCEL_CPU_CHUNK_BYTES="16384")
+def test_a_million_calls_of_random_size_with_random_delays(rank):
     lengths, delays = random.Random(0), random.Random(rank + 1)
     values = reference.random_tensors(0, 2, 20_000, torch.int32)
     mine, right = values[rank], reference.reduce(values)
@@ -306,9 +308,4 @@ def reduce_a_million_times(rank):
         if delays.random() < 0.001:
             time.sleep(delays.random() * 0.002)
         wrong += not torch.equal(accel.all_reduce(mine[part]), right[part])
-    return wrong
-
-
-def test_a_million_calls_of_random_size_with_random_delays():
-    with Ranks(2, "shm", env={"ACCEL_CPU_CHUNK_BYTES": "16384"}) as ranks:
-        assert ranks.run(reduce_a_million_times) == [0, 0]
+    assert wrong == 0

@@ -16,11 +16,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.nn.parallel import DistributedDataParallel
 
 import accel
-import reference
+from accel.testing.conformance import reference
+from accel.testing.conformance.reference import assert_same_bits
 from accelerators import NCCL
 from commands import ROOT
-from ranks import Ranks
-from reference import assert_same_bits
+from ranks import Ranks, assert_ranks_agree, on
 from test_backend import watching_gloo
 
 
@@ -68,7 +68,8 @@ def train_alone(size, average, steps=3):
     return bits_of(model)
 
 
-def train_with_ddp(rank):
+@pytest.mark.distributed([3, 4])
+def test_ddp_gives_the_same_bits_whatever_the_buckets_and_the_transport(rank):
     size = dist.get_world_size()
     with watching_gloo() as in_gloo:
         results = {
@@ -78,22 +79,6 @@ def train_with_ddp(rank):
     assert in_gloo == set()
     # DDP scales each gradient first, and then sums.
     assert results == {train_alone(size, lambda gs: reference.reduce([g * (1 / size) for g in gs]))}
-    return results.pop()
-
-
-@pytest.mark.parametrize("size", [3, 4])
-def test_ddp_gives_the_same_bits_whatever_the_buckets_and_the_transport(size):
-    results = []
-    for transport in ("shm", "gloo"):
-        with Ranks(size, transport) as ranks:
-            results += ranks.run(train_with_ddp)
-    assert len(set(results)) == 1
-
-
-@pytest.fixture(scope="module")
-def quartet():
-    with Ranks(4, "shm") as ranks:
-        yield ranks
 
 
 class Branching(nn.Module):
@@ -107,7 +92,9 @@ class Branching(nn.Module):
         return self.heads[rank % 2](self.norm(self.words(torch.arange(3) * rank)).exp()).sum()
 
 
-def use_ddps_other_features(rank):
+@pytest.mark.distributed(4)
+@on("shm")
+def test_ddp_with_unused_and_sparse_parameters_uneven_inputs_and_powersgd(rank):
     with watching_gloo() as in_gloo:
         model = DistributedDataParallel(Branching(), find_unused_parameters=True)
         model(rank).backward()
@@ -129,11 +116,7 @@ def use_ddps_other_features(rank):
         model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         compressed = train(model, rank, steps=5)
     assert in_gloo == set()
-    return uneven, compressed
-
-
-def test_ddp_with_unused_and_sparse_parameters_uneven_inputs_and_powersgd(quartet):
-    assert len(set(quartet.run(use_ddps_other_features))) == 1
+    assert_ranks_agree((uneven, compressed))
 
 
 def train_for_ever(rank, hook):
@@ -153,7 +136,12 @@ def test_ddp_names_a_dead_rank(hook):
             assert "rank 1 died" in str(outcome.error)
 
 
-def train_with_fsdp(rank, shape, dtype):
+@pytest.mark.distributed(4)
+@on("shm")
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((4,), torch.float32), ((4,), torch.bfloat16), ((2, 2), torch.float32)]
+)
+def test_fsdp2_gives_the_canonical_mean(rank, shape, dtype):
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")[-len(shape) :])
     model, policy = network(), MixedPrecisionPolicy(param_dtype=dtype)
     alone = copy.deepcopy(model).to(dtype)
@@ -172,14 +160,9 @@ def train_with_fsdp(rank, shape, dtype):
     torch.testing.assert_close(norm, torch.cat([g.flatten() for g in right]).norm())
 
 
-@pytest.mark.parametrize(
-    ("shape", "dtype"), [((4,), torch.float32), ((4,), torch.bfloat16), ((2, 2), torch.float32)]
-)
-def test_fsdp2_gives_the_canonical_mean(quartet, shape, dtype):
-    quartet.run(train_with_fsdp, shape, dtype)
-
-
-def use_dtensor(rank):
+@pytest.mark.distributed(4)
+@on("shm")
+def test_dtensor_on_a_two_dimensional_mesh(rank):
     mesh = init_device_mesh("cpu", (2, 2))
     values = [t.view(8, 6) for t in reference.random_tensors(0, 4, 48, torch.float32)]
     column, row = values[rank % 2 :: 2], values[rank // 2 * 2 :][:2]
@@ -203,11 +186,9 @@ def use_dtensor(rank):
     assert in_gloo == {"scatter"}  # for distribute_tensor
 
 
-def test_dtensor_on_a_two_dimensional_mesh(quartet):
-    quartet.run(use_dtensor)
-
-
-def train_with_the_hook(rank):
+@pytest.mark.distributed(3)
+@on("shm", NCCL)
+def test_the_hook_is_deterministic_or_lossy_as_asked(rank):
     results = set()
     for cap in (0.001, 25):
         model = DistributedDataParallel(network(), bucket_cap_mb=cap)
@@ -222,13 +203,7 @@ def train_with_the_hook(rank):
     loss_of(model, rank).backward()
     lossy = torch.cat([weight.grad.flatten() for weight in model.parameters()]).cpu()
     assert 1e-4 < (lossy - right).norm() / right.norm() < 0.02
-    return results.pop(), reference.raw(lossy)
-
-
-@pytest.mark.parametrize("transport", ["shm", NCCL])
-def test_the_hook_is_deterministic_or_lossy_as_asked(transport):
-    with Ranks(3, transport) as ranks:
-        assert len(set(ranks.run(train_with_the_hook))) == 1
+    assert_ranks_agree((results.pop(), reference.raw(lossy)))
 
 
 def test_the_hook_checks_its_options_at_once():

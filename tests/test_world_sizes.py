@@ -2,24 +2,26 @@
 
 import hashlib
 import math
+import os
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import accel
-import reference
 from accel import routing
 from accel.backends.cpu.gloo_tree import Role, schedule
-from ranks import Ranks
+from accel.testing.conformance import reference
+from ranks import assert_ranks_agree, on
 
 # Up and down, across the borders of one shot, the gloo envelope and a chunk.
 NUMELS = [1, 300_001, 0, 256, 257, 32_768, 7, 32_769, 1000, 700_003, 16, 4099]
 
 
-def activity():
+def activity(group):
     """The reducer's name, and a number that grows only when it runs."""
-    reducer = routing.route_for(None).reducers(torch.device("cpu"))[-1]
+    reducer = routing.route_for(group).reducers(torch.device("cpu"))[-1]
     if reducer.name == "shm":
         return "shm", reducer.channel.steps()
     if not isinstance(reducer.all_reduce, mock.Mock):
@@ -27,37 +29,36 @@ def activity():
     return "gloo", reducer.all_reduce.call_count
 
 
-def reduce_many(rank, size, transport):
+@pytest.mark.distributed([1, 2, 3, 4, 6, 8, 9, 12], fresh=True)
+@on("gloo")
+def test_consecutive_calls_equal_the_reference(rank, world_size):
+    os.environ["ACCEL_CPU_TRANSPORT"] = "shm"
+    groups = {"gloo": None, "shm": dist.new_group()}
     cases = [(torch.float32, "sum", numel) for numel in NUMELS]
     cases += [(torch.bfloat16, "mean", numel) for numel in (5, 70_001, 513)]
-    cases += [(torch.int32, "sum", 6 * size)]
+    cases += [(torch.int32, "sum", 6 * world_size)]
     cases += [
         (dtype, op, numel)
         for dtype in reference.DTYPES
         for op, numel in zip(reference.ops_for(dtype), (1500, 33, 1500, 33), strict=False)
     ]
-    digest = hashlib.sha256()
+    digests = {transport: hashlib.sha256() for transport in groups}
     for seed, (dtype, op, numel) in enumerate(cases):
-        tensors = reference.random_tensors(seed, size, numel, dtype)
-        name, before = activity()
-        if seed % 2 or (op == "mean" and not dtype.is_floating_point):
-            result = accel.all_reduce(tensors[rank], op)
-        else:
-            result = accel.all_reduce_(tensors[rank].clone(), op)
-        assert accel.explain(tensors[rank], op=op).reducer == name == transport
-        assert activity()[1] > before
-        reference.assert_same_bits(result, reference.reduce(tensors, op))
-        digest.update(reference.raw(result))
-    return digest.hexdigest()
-
-
-@pytest.mark.parametrize("size", [1, 2, 3, 4, 6, 8, 9, 12])
-def test_consecutive_calls_equal_the_reference(size):
-    digests = []
-    for transport in ("shm", "gloo"):
-        with Ranks(size, transport) as ranks:
-            digests += ranks.run(reduce_many, size, transport)
-    assert len(set(digests)) == 1, "ranks or reducers differ, perhaps in a NaN's payload"
+        tensors = reference.random_tensors(seed, world_size, numel, dtype)
+        right = reference.reduce(tensors, op)
+        for transport, group in groups.items():
+            name, before = activity(group)
+            if seed % 2 or (op == "mean" and not dtype.is_floating_point):
+                result = accel.all_reduce(tensors[rank], op, group)
+            else:
+                result = accel.all_reduce_(tensors[rank].clone(), op, group)
+            assert accel.explain(tensors[rank], group, op=op).reducer == name == transport
+            assert activity(group)[1] > before
+            reference.assert_same_bits(result, right)
+            digests[transport].update(reference.raw(result))
+    # These include the payloads of NaN.
+    assert digests["shm"].digest() == digests["gloo"].digest()
+    assert_ranks_agree(digests["shm"].digest())
 
 
 @pytest.mark.parametrize("size", [*range(1, 70), 127, 129, 1000, 1025])

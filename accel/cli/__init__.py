@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import AccelError
-from . import bench_options
+from . import bench_options, conformance
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,12 +21,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     doctor.add_argument(
         "--check", action="store_true", help="also reduce on several ranks; exit 1 if that fails"
     )
+    summary = "check the platform, every collective and the numeric promise, and write a report"
+    conformance.add_to(commands.add_parser("conformance", help=summary, description=summary))
     options = parser.parse_args(argv)
     try:
         if options.command == "doctor":
             from .doctor import run
 
             return run(options)
+        if options.command == "conformance":
+            return conformance.run(options)
         from . import bench  # imports torch, which --help has no need of
 
         bench.run(options)

@@ -63,6 +63,10 @@ class CudaPlatform(GpuPlatform):
             capability=capability,
         )
 
+    def sharing_environment(self, rank: int) -> Mapping[str, str]:
+        # NCCL takes the ranks for different hosts, and connects them by sockets.
+        return {"NCCL_HOSTID": f"accel-rank-{rank}", "NCCL_IB_DISABLE": "1"}
+
     def peer_memory(self, index: int) -> PeerMemory:
         if not self.has_device_capability(80, index):
             raise PlatformError(

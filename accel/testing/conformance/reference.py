@@ -3,8 +3,13 @@
 It shares no code with accel. torch only converts between dtypes, as the promise says.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 FLOATS = [torch.float32, torch.float64, torch.bfloat16, torch.float16, *FLOAT8]
@@ -17,11 +22,11 @@ DTYPES = [*FLOATS, *INTEGERS, *COMPLEX, torch.bool]
 OPS = ["sum", "mean", "max", "min"]
 
 
-def ops_for(dtype):
+def ops_for(dtype: torch.dtype) -> list[str]:
     return OPS[:2] if dtype.is_complex else OPS
 
 
-def reduce(tensors, op="sum"):
+def reduce(tensors: Sequence[Tensor], op: str = "sum") -> Tensor:
     tensors = [tensor.cpu() for tensor in tensors]
     dtype, shape = tensors[0].dtype, tensors[0].shape
     if dtype.is_complex:
@@ -36,7 +41,7 @@ def reduce(tensors, op="sum"):
     return result.reshape(shape)
 
 
-def _floats(level, op):
+def _floats(level: list[NDArray[Any]], op: str) -> Any:
     if op in ("max", "min"):
         rows = np.stack(level)
         best = rows.max(0) if op == "max" else rows.min(0)
@@ -50,7 +55,7 @@ def _floats(level, op):
     return level[0] / count if op == "mean" else level[0].copy()
 
 
-def _integers(rows, op):
+def _integers(rows: NDArray[Any], op: str) -> Any:
     if op == "mean":
         totals = [float(sum(map(int, column))) for column in rows.T.tolist()]
         return np.array(totals, dtype=np.float64) / len(rows)
@@ -59,7 +64,7 @@ def _integers(rows, op):
     return rows.max(0) if op == "max" else rows.min(0)
 
 
-def random_tensor(seed, rank, numel, dtype):
+def random_tensor(seed: int, rank: int, numel: int, dtype: torch.dtype) -> Tensor:
     """Floats of mixed magnitude, with every special value among them; integers of full range."""
     if dtype.is_complex:
         parts = random_tensor(seed, rank, 2 * numel, dtype.to_real())
@@ -84,20 +89,20 @@ def random_tensor(seed, rank, numel, dtype):
     return tensor
 
 
-def random_tensors(seed, size, numel, dtype):
+def random_tensors(seed: int, size: int, numel: int, dtype: torch.dtype) -> list[Tensor]:
     return [random_tensor(seed, rank, numel, dtype) for rank in range(size)]
 
 
-def raw(tensor):
+def raw(tensor: Tensor) -> bytes:
     """The values' bytes in logical order."""
     dense = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
     dense.view(tensor.shape).copy_(tensor.detach())
     return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
 
 
-def assert_same_bits(actual, expected):
+def assert_same_bits(actual: Tensor, expected: Tensor) -> None:
     """But for NaN payloads, which need only agree between ranks."""
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    _assert_alike(actual, expected)
     actual, expected = actual.cpu(), expected.cpu()
     if actual.is_complex():
         return assert_same_bits(torch.view_as_real(actual), torch.view_as_real(expected))
@@ -112,20 +117,29 @@ def assert_same_bits(actual, expected):
     )
 
 
-def assert_within_rounding(actual, tensors, op):
+def assert_within_rounding(actual: Tensor, tensors: Sequence[Tensor], op: str) -> None:
     """What any order of addition may give, rounding every step in the tensors' own dtype."""
     expected = reduce(tensors, op)
     if op in ("max", "min") or not (tensors[0].is_floating_point() or tensors[0].is_complex()):
         return assert_same_bits(actual, expected)
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    _assert_alike(actual, expected)
     info, count = torch.finfo(actual.dtype), len(tensors)
     actual, expected, *rows = (
         (torch.view_as_real(t.cpu()) if t.is_complex() else t.cpu()).double()
         for t in (actual, expected, *tensors)
     )
-    magnitude = sum(row.abs() for row in rows)
+    magnitude = torch.stack(rows).abs().sum(0)
     # Whether a partial sum overflows depends on the order. A mean's must not in float16.
     safe = magnitude < (np.inf if op == "mean" and info.max < 1e5 else info.max / 2)
     bound = info.eps * (magnitude * (count if op == "sum" else 2) + info.smallest_normal * count)
-    assert ((actual - expected).abs() <= bound)[safe].all()
-    assert actual[sum(row.isnan() for row in rows) > 0].isnan().all()
+    wrong = ~((actual - expected).abs() <= bound) & safe
+    wrong |= torch.stack(rows).isnan().any(0) & ~actual.isnan()
+    assert not wrong.any(), (
+        f"{wrong.sum()} of {wrong.numel()} {tensors[0].dtype} values are off by more than rounding:"
+        f" {actual[wrong][:3].tolist()} should be {expected[wrong][:3].tolist()}"
+    )
+
+
+def _assert_alike(actual: Tensor, expected: Tensor) -> None:
+    found, right = ((tensor.dtype, tuple(tensor.shape)) for tensor in (actual, expected))
+    assert found == right, f"{found} should be {right}"

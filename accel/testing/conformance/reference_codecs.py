@@ -1,7 +1,12 @@
 """The lossy codecs written again in NumPy, from docs/quick-reduce.md, and their error's bound."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from torch import Tensor
 
 BLOCK, SPAN = 64, 256
 BITS = {"int8": 8, "int6": 6, "int4": 4}
@@ -9,13 +14,13 @@ BITS = {"int8": 8, "int6": 6, "int4": 4}
 GAUSSIAN_ERROR = {"int8": 0.008, "int6": 0.031, "int4": 0.126}
 
 
-def _to_significant_bits(values, bits, direction):
+def _to_significant_bits(values: NDArray[Any], bits: int, direction: np.ufunc) -> Any:
     """Exact in float64. bfloat16 has 8, and fewer when subnormal."""
     exponent = np.maximum(np.frexp(values)[1], -125) - bits
     return np.ldexp(direction(np.ldexp(values.astype(np.float64), -exponent)), exponent)
 
 
-def _round_trip(values, bits):
+def _round_trip(values: NDArray[Any], bits: int) -> NDArray[Any]:
     blocks = values.reshape(-1, BLOCK)
     low = _to_significant_bits(blocks.min(1, keepdims=True), 8, np.floor).astype(np.float32)
     spread = blocks.max(1, keepdims=True) - low
@@ -26,7 +31,7 @@ def _round_trip(values, bits):
     return np.where(spread < 2.0**127, decoded, np.float32("nan")).reshape(-1)
 
 
-def reduce(tensors, op, codec):
+def reduce(tensors: Sequence[Tensor], op: str, codec: str) -> Tensor:
     size, count, bits = len(tensors), tensors[0].numel(), BITS[codec]
     rows = [
         np.pad(t.cpu().float().reshape(-1).numpy(), (0, -count % BLOCK), "edge") for t in tensors
@@ -42,15 +47,23 @@ def reduce(tensors, op, codec):
     return torch.from_numpy(result[:count]).to(tensors[0].dtype).view(tensors[0].shape)
 
 
-def bound(tensors, codec):
+def bound(tensors: Sequence[Tensor], codec: str) -> Any:
     """For each value of a SUM of whole blocks, on the tensors' device."""
 
-    def half_step(values, slack=0):
+    def half_step(values: Tensor, slack: Any = 0) -> Any:
         low, high = values.view(-1, BLOCK).aminmax(dim=1, keepdim=True)
         reach = high - low + 2 * slack + (low.abs() + slack) / 128
         return 0.54 * reach / (2 ** BITS[codec] - 1)
 
-    total = sum(tensor.float() for tensor in tensors)
+    total: Any = sum(tensor.float() for tensor in tensors)
     sent = sum(half_step(tensor.float()) for tensor in tensors)
     both = (sent + half_step(total, sent)).expand(-1, BLOCK).reshape(total.shape)
     return both + (total.abs() + both) * torch.finfo(tensors[0].dtype).eps
+
+
+def gaussians(
+    seed: int, size: int, numel: int, dtype: torch.dtype, scale: Tensor | float = 1.0
+) -> list[Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    values = torch.randn(size, numel, generator=generator, device="cpu") * scale
+    return list(values.to(dtype))

@@ -1,0 +1,94 @@
+"""`accel conformance`: runs the suite in `accel.testing.conformance`, and writes its reports."""
+
+import argparse
+import importlib.util
+import os
+import tempfile
+from pathlib import Path
+
+from .. import registry, settings
+from ..errors import AccelError
+from .bench_options import positive
+
+# 3 is no power of two, which a MEAN needs. From 4, a tree differs from a left-to-right sum.
+_SIZES = (2, 3, 5)
+_MOST_RANKS = 8
+
+
+def add_to(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--platform", help="check this platform, and fail if it is unusable")
+    parser.add_argument(
+        "-n",
+        "--ranks",
+        type=lambda text: sorted({positive(part.strip()) for part in text.split(",")}),
+        help=f"numbers of ranks, such as 2,8 (default: 2,3,5 and all devices, up to {_MOST_RANKS})",
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default="accel-conformance",
+        help="the folder for report.md and junit.xml (default: %(default)s)",
+    )
+    parser.add_argument("-k", metavar="WORDS", help="only the checks that match, as in pytest")
+    parser.add_argument(
+        "--timeout", type=positive, default=600, help="seconds for a check (default: %(default)s)"
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    if importlib.util.find_spec("pytest") is None:
+        raise AccelError("the conformance suite needs pytest: pip install 'accel-hal[testing]'")
+    _prepare(options.out)
+    if options.platform is not None:
+        if reason := registry.why_not(options.platform):
+            raise AccelError(reason)
+        os.environ[settings.PLATFORM] = options.platform
+    if problems := settings.problems():
+        raise AccelError("; ".join(problems))
+    if settings.quick_reduce().codec is not None:  # a lossy default is outside the promise
+        os.environ[settings.QUICK_REDUCE] = "fp"
+    return _run_suite(options)
+
+
+def _prepare(folder: Path) -> None:
+    """Before the checks, and so that no report of an earlier run passes for this one's."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+        for name in ("report.md", "junit.xml"):
+            (folder / name).unlink(missing_ok=True)
+    except OSError as error:
+        raise AccelError(f"cannot write the reports to {folder}: {error.strerror}") from error
+
+
+def _run_suite(options: argparse.Namespace) -> int:
+    import pytest
+
+    from ..testing.conformance import report
+
+    platform = registry.current_platform()
+    sizes = options.ranks or sorted({*_SIZES, max(2, min(platform.device_count(), _MOST_RANKS))})
+    suite, out = Path(report.__file__).parent, options.out.resolve()
+    # Nothing of the project that the user happens to be in may take part.
+    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(name, None)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    arguments = [str(suite), "-c", os.devnull, f"--rootdir={suite}", f"--confcutdir={suite}"]
+    arguments += ["-p", "accel.testing.plugin", "-p", "no:cacheprovider", "-q", "-rN", "--tb=short"]
+    arguments += [f"--accel-platform={platform.name}", f"--accel-timeout={options.timeout}"]
+    arguments += [f"--accel-max-ranks={max(sizes)}", "--accel-idle-groups=1"]
+    arguments += [f"--junitxml={out / 'junit.xml'}", "-o", "junit_family=xunit1"]
+    arguments += ["-o", "junit_suite_name=accel-conformance", "-k", options.k or ""]
+    arguments += ["-W", "ignore:ComplexHalf"]
+
+    results = report.Report(
+        sizes, report.describe_machine() | ({"only": options.k} if options.k else {})
+    )
+    code = pytest.main(arguments, plugins=[results])
+    if not results.count():
+        raise AccelError("no check has run")
+    has_passed = code == pytest.ExitCode.OK and results.count()["passed"] > 0
+    text = results.text(has_passed)
+    (out / "report.md").write_text(text, encoding="utf-8")
+    print(f"\n{text}\nThe reports are in {options.out}.")
+    return int(not has_passed)

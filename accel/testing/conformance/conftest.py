@@ -1,0 +1,19 @@
+from collections.abc import Callable
+
+import pytest
+
+from accel.runtime import Context
+
+from .report import describe_machine
+from .trials import Trial
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _machine_in_junit(record_testsuite_property: Callable[[str, object], None]) -> None:
+    for name, value in describe_machine().items():
+        record_testsuite_property(name, str(value))
+
+
+@pytest.fixture
+def trial(accel_ctx: Context, record_property: Callable[[str, object], None]) -> Trial:
+    return Trial(accel_ctx, record_property)

@@ -1,0 +1,98 @@
+"""Quick-reduce, where the platform and the devices offer it."""
+
+import math
+import re
+import time
+
+import pytest
+import torch
+
+import accel
+from accel import codecs
+
+from . import reference, reference_codecs
+from .trials import Trial
+
+pytestmark = pytest.mark.distributed
+
+_NAME = "quick-reduce"
+# Any other reason, such as a failed self-test, is a fault that the fallback would hide.
+_NOT_OFFERED = re.compile(r"it serves |it needs sm_|no peer access|share a device")
+# Both of its kernels, and several rounds.
+_NUMELS = (1, 4097, 200_003)
+_MOST = 3_000_017
+
+
+@pytest.fixture
+def quick(trial: Trial) -> Trial:
+    tensor = torch.ones(1).to(trial.device)
+    found = accel.explain(tensor, codec="fp")
+    if found.reducer != _NAME:
+        reason = found.declined.get(_NAME)
+        if reason is None or _NOT_OFFERED.search(reason):
+            pytest.skip(f"not offered: {reason or 'the platform has no such reducer'}")
+        pytest.fail(f"it is offered, but does not work: {reason}")
+    return trial
+
+
+@pytest.mark.parametrize("op", reference.OPS)
+def test_lossless_has_the_canonical_bits(quick: Trial, op: str) -> None:
+    for seed, dtype in enumerate(codecs.DTYPES):
+        for numel in (*_NUMELS, *[_MOST] * (op == "sum")):
+            tensors, mine = quick.data(seed, numel, dtype)
+            assert quick.note(mine, op=op, codec="fp") == _NAME
+            result = quick.keep(accel.all_reduce(mine, op, codec="fp"))
+            reference.assert_same_bits(result, reference.reduce(tensors, op))
+    quick.assert_ranks_agree()
+
+
+@pytest.mark.parametrize("codec", reference_codecs.BITS)
+def test_a_lossy_codec_has_the_documented_bits(quick: Trial, codec: str) -> None:
+    for seed, dtype in enumerate(codecs.DTYPES):
+        op = ("sum", "mean")[seed % 2]
+        for numel in _NUMELS:
+            scales = 10.0 ** torch.linspace(-30, 30, numel) if dtype != torch.float16 else 1.0
+            tensors = reference_codecs.gaussians(seed, quick.size, numel, dtype, scales)
+            tensors[-1][100:101] = math.inf
+            mine = tensors[quick.rank].to(quick.device, copy=True)
+            assert quick.note(mine, op=op, codec=codec) == _NAME
+            result = quick.keep(accel.all_reduce_(mine, op, codec=codec))
+            reference.assert_same_bits(result, reference_codecs.reduce(tensors, op, codec))
+    quick.assert_ranks_agree()
+
+
+def _places(numel: int, device: torch.device) -> torch.Tensor:
+    """With a call's number added, a value from the wrong place or an earlier call shows."""
+    return (torch.arange(numel, device=device) % 4099).float()
+
+
+def test_many_calls_of_changing_size(quick: Trial) -> None:
+    """Without a pause between them, which is when a fault in the order of memory accesses shows."""
+    places, ranks = _places(1 << 20, quick.device), sum(range(quick.size))
+    assert quick.note(places, codec="fp") == _NAME
+    wrong = torch.zeros((), dtype=torch.int64, device=quick.device)
+    for turn in range(400):
+        values = places[: (1 << 20, 5000, 300_016, 8192)[turn % 4]] + turn
+        result = accel.all_reduce(values + quick.rank, codec="fp")
+        wrong += (result != values * quick.size + ranks).sum()
+    assert wrong.item() == 0
+
+
+def test_graph_replays_with_a_slow_rank(quick: Trial) -> None:
+    module = torch.get_device_module(quick.device)
+    if not hasattr(module, "CUDAGraph"):
+        pytest.skip("the device has no graphs")
+    places = [_places(numel, quick.device) for numel in (1000, 1 << 20)]
+    inputs, graph = [torch.zeros_like(each) for each in places], module.CUDAGraph()
+    assert quick.note(inputs[0], codec="fp") == _NAME
+    time.sleep(0.5)  # the library's watchdog polls its finished calls, which a capture forbids
+    with accel.graph_capture() as capture, module.graph(graph, stream=capture.stream):
+        results = [accel.all_reduce(tensor, codec="fp") for tensor in inputs]
+    for turn in range(20):
+        for tensor, base in zip(inputs, places, strict=True):
+            tensor.copy_(base + turn + quick.rank)
+        time.sleep(0.01 * (quick.rank == turn % quick.size))
+        graph.replay()
+        for result, base in zip(results, places, strict=True):
+            assert torch.equal(result, (base + turn) * quick.size + sum(range(quick.size)))
+    capture.check()

@@ -1,0 +1,97 @@
+"""Fixtures that run on each rank: `accel_ctx`, and those that ask for it.
+
+All others run once, in pytest's process, and the ranks get copies of their values.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+import pytest
+
+
+@dataclass(eq=False, repr=False)
+class OnRanks:
+    """Stands, in pytest's process, for a value that each rank makes by calling `function`."""
+
+    fixture: str
+    function: Callable[..., object]
+    arguments: Mapping[str, object] = field(default_factory=dict)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # pickle's and pytest's questions
+            raise AttributeError(name)
+        raise AttributeError(
+            f"{self.fixture} exists only on the ranks. A fixture that reads its {name!r} must"
+            f" have {self.fixture} among its parameters"
+        )
+
+    def __repr__(self) -> str:
+        return f"<{self.fixture}, on each rank>"
+
+
+#: What `record_property` has been given on this rank.
+properties: list[tuple[str, object]] = []
+
+
+def _monkeypatch() -> Iterator[pytest.MonkeyPatch]:
+    with pytest.MonkeyPatch.context() as patch:
+        yield patch
+
+
+def _record_property() -> Callable[[str, object], None]:
+    return lambda name, value: properties.append((name, value))
+
+
+_OWN_TO_EACH_RANK = {
+    "monkeypatch": OnRanks("monkeypatch", _monkeypatch),
+    "record_property": OnRanks("record_property", _record_property),
+}
+
+
+def for_ranks(arguments: Mapping[str, object]) -> dict[str, object]:
+    return {name: _OWN_TO_EACH_RANK.get(name, value) for name, value in arguments.items()}
+
+
+def defer(definition: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest) -> OnRanks | None:
+    """The fixture's stand-in, if it needs a value that exists only on the ranks."""
+    arguments = {name: request.getfixturevalue(name) for name in definition.argnames}
+    if not any(isinstance(value, OnRanks) for value in arguments.values()):
+        return None
+    if "request" in arguments:
+        has_param = hasattr(request, "param")
+        arguments["request"] = SimpleNamespace(**({"param": request.param} if has_param else {}))
+    function = definition.func
+    if inspect.ismethod(function) and isinstance(request.instance, type(function.__self__)):
+        function = MethodType(function.__func__, request.instance)
+    return OnRanks(definition.argname, function, for_ranks(arguments))
+
+
+class Values:
+    """Makes one test's values on a rank. Their teardown goes onto `stack`."""
+
+    def __init__(self, stack: contextlib.ExitStack) -> None:
+        self._stack = stack
+        self._made: dict[OnRanks, object] = {}
+
+    def of(self, value: object) -> object:
+        __tracebackhide__ = True
+        if not isinstance(value, OnRanks):
+            return value
+        if value not in self._made:
+            self._made[value] = self.call(value.function, value.arguments)
+            if inspect.isgeneratorfunction(value.function):
+                made: Any = self._made[value]
+                self._made[value] = next(made)
+                self._stack.callback(next, made, None)
+        return self._made[value]
+
+    def call(self, function: Callable[..., object], arguments: Mapping[str, object]) -> object:
+        __tracebackhide__ = True
+        values = {}
+        for name, value in arguments.items():
+            values[name] = self.of(value)
+        return function(**values)

@@ -1,0 +1,52 @@
+"""The devices that this run of the tests is on."""
+
+import sys
+from typing import NamedTuple
+
+from .. import registry, settings, torch_build
+from ..platform import Platform
+
+# torch's device types for which accel has no platform of its own.
+_OTHER_TYPES = ("xpu", "mps", "hpu", "mtia")
+
+
+class Hardware(NamedTuple):
+    platform: Platform
+    #: torch's. It is the platform's, unless there is an accelerator that accel does not serve.
+    device_type: str
+    #: None on the CPU, where any number of ranks can run.
+    device_count: int | None
+
+    def __str__(self) -> str:
+        text = f"platform {self.platform.name}"
+        return text if self.device_count is None else f"{text}, with {self.devices}"
+
+    @property
+    def devices(self) -> str:
+        kind = self.platform.name if self.is_served else self.device_type
+        return f"{self.device_count} {kind} device{'' if self.device_count == 1 else 's'}"
+
+    @property
+    def is_served(self) -> bool:
+        return self.device_type == self.platform.device_type
+
+
+def detect() -> Hardware:
+    platform = registry.current_platform()
+    if platform is not registry.get_platform("cpu"):
+        return Hardware(platform, platform.device_type, platform.device_count())
+    may_have_other = sys.platform == "darwin" or torch_build.field("xpu") or "torch" in sys.modules
+    if may_have_other and settings.forced_platform() is None:
+        import torch
+
+        for name in _OTHER_TYPES:
+            module = getattr(torch, name, None)
+            if module is not None and module.is_available():
+                return Hardware(platform, name, module.device_count())
+    return Hardware(platform, platform.device_type, None)
+
+
+def device_types() -> list[str]:
+    """All that a test may name, whether or not they are here."""
+    served = [platform.device_type for platform in registry.platforms()]
+    return sorted({*served, *_OTHER_TYPES})

@@ -1,0 +1,159 @@
+"""What the marks ask for, and whether this machine has it."""
+
+import inspect
+import os
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeVar
+
+import pytest
+
+from .. import registry
+from . import hardware, options
+from .hardware import Hardware
+from .needs import Needs, as_names
+
+T = TypeVar("T")
+
+DESCRIPTIONS = {
+    "runs_on": "(types): skip unless torch's device type is this one, or one of this list",
+    "require_distributed": "(n=2): skip unless n devices are visible, or n ranks may share the CPU",
+    "needs": "(platform=, capability=, architecture=, dtype=, torch=): skip unless all are met",
+    "distributed": "(world_size=2, *, timeout=, init=True, fresh=False): run the body on each rank",
+}
+
+
+class Distributed(NamedTuple):
+    world_size: int
+    timeout: float
+    init: bool
+    fresh: bool
+
+
+def skip_reason(item: pytest.Item) -> str | None:
+    """Reads every mark, so that a wrong one is an error on any machine."""
+    if not any(mark.name in DESCRIPTIONS for mark in item.iter_markers()):
+        return None
+    found, plan = hardware.detect(), plan_for(item)
+    judge = _Judge(found, options.number(item.config, "accel_max_ranks"))
+    needs = Needs(found.platform, plan.world_size if plan else 1)
+    checks: dict[str, Callable[..., str | None]] = {
+        "runs_on": judge.runs_on,
+        "require_distributed": judge.require_distributed,
+        "needs": needs.unmet,
+    }
+    reasons = []
+    for name, check in checks.items():
+        marked = list(item.iter_markers_with_node(name))
+        for node, mark in marked:
+            reason = _apply(mark, check)
+            # A test's own runs_on replaces its class's and its module's.
+            if name != "runs_on" or node is marked[0][0]:
+                reasons.append(reason)
+    reasons.append(judge.can_start(plan.world_size) if plan else None)
+    return next(filter(None, reasons), None)
+
+
+def listed_sizes(node: pytest.Item, is_asked_for: bool) -> Sequence[object] | None:
+    """The world sizes to make one test each of, if that is called for."""
+    mark = node.get_closest_marker("distributed")
+    sizes = _apply(mark, _distributed)[0] if mark else None
+    if isinstance(sizes, Sequence):
+        return sizes
+    return [sizes] if sizes is not None and is_asked_for else None
+
+
+def parametrizes_size(node: pytest.Item) -> bool:
+    if node.get_closest_marker("distributed") is None:
+        return False
+    given = [
+        (*mark.args, mark.kwargs.get("argnames"))[0] for mark in node.iter_markers("parametrize")
+    ]
+    return "world_size" in re.findall(r"\w+", str(given))
+
+
+def plan_for(item: pytest.Item) -> Distributed | None:
+    mark = item.get_closest_marker("distributed")
+    if mark is None:
+        return None
+    size, timeout, init, fresh = _apply(mark, _distributed)
+    if not isinstance(size, int):
+        parameters = getattr(getattr(item, "callspec", None), "params", {})
+        given = {**parameters, **getattr(item, "funcargs", {})}
+        if size is not None and "world_size" not in given:
+            _refuse(mark, "a list of sizes works only on a test, a class or a module")
+        size = _apply(mark, lambda *_, **__: _count("world_size", given.get("world_size", 2)))
+    return Distributed(size, timeout or options.number(item.config, "accel_timeout"), init, fresh)
+
+
+def _distributed(
+    world_size: Any = None, *, timeout: Any = None, init: bool = True, fresh: bool = False
+) -> tuple[Any, Any, bool, bool]:
+    if isinstance(world_size, list | tuple | range):
+        if not world_size:
+            raise ValueError("world_size is empty")
+        for size in world_size:
+            _count("world_size", getattr(size, "values", [size])[0])  # or a pytest.param
+    elif world_size is not None:
+        _count("world_size", world_size)
+    if timeout is not None and not (type(timeout) in (int, float) and timeout > 0):
+        raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
+    if {type(init), type(fresh)} != {bool}:
+        raise TypeError("init and fresh must be True or False")
+    return world_size, timeout, init, fresh
+
+
+class _Judge:
+    """A method for each mark, with its parameters. It returns why the test cannot run, if so."""
+
+    def __init__(self, found: Hardware, most_ranks: int) -> None:
+        self._found, self._most_ranks = found, most_ranks
+
+    def runs_on(self, types: str | Collection[str]) -> str | None:
+        known = hardware.device_types()
+        wanted = as_names("device type", types)
+        for name in wanted:
+            if name not in known:
+                hint = f'; for that platform, use needs(platform="{name}")'
+                hint = hint if name in registry.names() else ""
+                raise ValueError(f"unknown device type {name!r}: use {', '.join(known)}{hint}")
+        if self._found.device_type in wanted:
+            return None
+        return f"runs on {' or '.join(wanted)}, not on {self._found.device_type}"
+
+    def require_distributed(self, n: int = 2) -> str | None:
+        _count("n", n)
+        if self._found.device_count is None:
+            return self.can_start(n)
+        if n <= self._found.device_count:
+            return None
+        masks = _masks_in_force(self._found)
+        return f"needs {n} devices, and sees {self._found.devices}{masks}"
+
+    def can_start(self, ranks: int) -> str | None:
+        if ranks <= max(self._most_ranks, self._found.device_count or 0):
+            return None
+        return f"needs {ranks} ranks, and accel_max_ranks is {self._most_ranks}"
+
+
+def _masks_in_force(found: Hardware) -> str:
+    masks = [f"{name}={os.environ[name]!r}" for name in found.platform.masks if name in os.environ]
+    return f" under {' '.join(masks)}" if masks else ""
+
+
+def _count(name: str, value: object) -> int:
+    if type(value) is not int or value < 1:
+        raise ValueError(f"{name} must be a positive whole number, not {value!r}")
+    return value
+
+
+def _apply(mark: pytest.Mark, function: Callable[..., T]) -> T:
+    try:
+        inspect.signature(function).bind(*mark.args, **mark.kwargs)
+        return function(*mark.args, **mark.kwargs)
+    except (TypeError, ValueError) as error:
+        _refuse(mark, str(error))
+
+
+def _refuse(mark: pytest.Mark, reason: str) -> NoReturn:
+    raise pytest.fail.Exception(f"pytest.mark.{mark.name}: {reason}", pytrace=False) from None

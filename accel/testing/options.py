@@ -1,0 +1,56 @@
+"""The plugin's command-line options and settings."""
+
+import math
+from typing import Any, NamedTuple
+
+import pytest
+
+
+class _Number(NamedTuple):
+    kind: type[int] | type[float]
+    default: int
+    least: float
+    meaning: str
+
+
+_NUMBERS = {
+    "accel_timeout": _Number(float, 300, 0.001, "seconds that a distributed test may take"),
+    "accel_max_ranks": _Number(int, 8, 1, "how many ranks may share the CPU, or too few devices"),
+    "accel_idle_groups": _Number(int, 4, 0, "how many groups of workers are kept between tests"),
+}
+
+
+def declare(parser: pytest.Parser) -> None:
+    group = parser.getgroup("accel")
+    group.addoption(
+        "--accel-platform",
+        metavar="NAME",
+        help="use this platform, and fail the run if it is unusable",
+    )
+    for name, setting in _NUMBERS.items():
+        meaning = f"{setting.meaning} (default: {setting.default})"
+        group.addoption(f"--{name.replace('_', '-')}", metavar="N", help=meaning)
+        typed: Any = setting.kind.__name__ if pytest.version_tuple >= (8, 4) else None
+        parser.addini(name, meaning, type=typed, default=str(setting.default))
+    parser.addini("accel_preload", "modules to import once, before ranks are forked", type="args")
+
+
+def check(config: pytest.Config) -> None:
+    if config.getoption("accel_platform") == "":  # as from a CI variable that is not set
+        raise pytest.UsageError("--accel-platform names no platform")
+    for name in _NUMBERS:
+        number(config, name)
+
+
+def number(config: pytest.Config, name: str) -> Any:
+    """From the command line, or else the configuration file."""
+    setting, text = _NUMBERS[name], config.getoption(name)
+    try:
+        text = config.getini(name) if text is None else text
+        value = setting.kind(text)
+    except (TypeError, ValueError):
+        value = math.nan
+    if not setting.least <= value < math.inf:
+        kind = "whole number" if setting.kind is int else "number"
+        raise pytest.UsageError(f"{name} must be a {kind}, at least {setting.least}, not {text!r}")
+    return value

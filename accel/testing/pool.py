@@ -1,0 +1,70 @@
+"""Keeps teams of workers between tests."""
+
+import os
+from collections.abc import Hashable, Mapping
+
+import pytest
+
+from . import options
+from .nursery import Nursery
+from .team import Team
+
+# Those of pytest's settings that decide how a failure on a rank is shown.
+_FORWARDED_SETTINGS = ("truncation_limit_lines", "truncation_limit_chars")
+
+
+class Pool:
+    def __init__(self, config: pytest.Config, environment: Mapping[str, str]) -> None:
+        """torch is imported under `environment`, whatever the first test's fixtures have set."""
+        self._config, self._environment = config, environment
+        self._nursery: Nursery | None = None
+        #: The least recently used first.
+        self._idle: dict[Hashable, Team] = {}
+        self._pid = os.getpid()
+
+    def new_team(self, size: int, environment: Mapping[str, str]) -> Team:
+        if self._nursery is None or not self._nursery.is_open:
+            self.close()
+            preload, folder = (
+                self._config.getini("accel_preload"),
+                self._config.invocation_params.dir,
+            )
+            self._nursery = Nursery(self._arguments(), preload, self._environment, folder)
+        return Team(self._nursery, size, environment)
+
+    def take(self, key: Hashable) -> Team | None:
+        team = self._idle.pop(key, None)
+        if team is not None and not all(map(team.is_alive, range(team.size))):
+            team.close()
+            return None
+        return team
+
+    def keep(self, key: Hashable, team: Team) -> None:
+        self._idle[key] = team
+        while len(self._idle) > options.number(self._config, "accel_idle_groups"):
+            self._idle.pop(next(iter(self._idle))).close(gently=True)
+
+    def close(self) -> None:
+        if os.getpid() != self._pid:
+            return
+        try:
+            while self._idle:
+                self._idle.popitem()[1].close(gently=True)
+        finally:
+            if self._nursery is not None:
+                self._nursery.close()
+
+    def _arguments(self) -> list[str]:
+        config, option = self._config, self._config.option
+        arguments = [f"--assert={option.assertmode}", f"--tb={option.tbstyle}"]
+        arguments += [f"--verbosity={option.verbose}"]
+        arguments += ["--showlocals"] * option.showlocals + ["--full-trace"] * option.fulltrace
+        settings = {
+            "python_files": " ".join(config.getini("python_files")),
+            "verbosity_assertions": config.get_verbosity(config.VERBOSITY_ASSERTIONS),
+        }
+        if pytest.version_tuple >= (8, 4):
+            settings |= {name: config.getini(name) for name in _FORWARDED_SETTINGS}
+        for name, value in settings.items():
+            arguments += ["-o", f"{name}={value}"] if value is not None else []
+        return arguments

@@ -1,0 +1,175 @@
+"""What a rank does for a distributed test, in the order in which pytest's process asks for it."""
+
+import contextlib
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from .. import collectives, registry, runtime
+from ..launcher import launch_info
+from ..platform import Platform
+from . import fixtures, modules, parcels, worker
+
+
+class Body(NamedTuple):
+    function: Callable[..., object]
+    arguments: Mapping[str, object]
+    #: All that run on the ranks, whether or not the test takes them.
+    fixtures: Sequence[fixtures.OnRanks]
+    warning_filters: Sequence[Any]
+    #: The value of PYTEST_CURRENT_TEST.
+    name: str
+
+
+class Remarks(NamedTuple):
+    #: The arguments of `warnings.showwarning`.
+    warnings: list[tuple[str, type[Warning], str, int]]
+    properties: list[tuple[str, object]]
+
+
+_world: object = None
+_cleanup = contextlib.ExitStack()
+_warned: list[warnings.WarningMessage] = []
+_failure: pytest.ExceptionInfo[BaseException] | None = None
+
+
+def enter(path: list[str], folder: str, sources: Sequence[modules.Source]) -> None:
+    sys.path[:] = path
+    os.chdir(folder)
+    with warnings.catch_warnings(record=True):  # pytest has reported these, in collecting
+        modules.load(sources, worker.item.config)
+
+
+def choose_platform(registered: Mapping[str, str | type[Platform]]) -> None:
+    """`registered` has those that pytest's process was told of by other means than an import."""
+    for name, platform in registered.items():
+        if name not in registry.names():
+            registry.register_platform(name, platform)
+    found, launch = registry.current_platform(), launch_info()
+    if launch.world_size > found.device_count():
+        os.environ.update(found.sharing_environment(launch.rank))
+
+
+def join(timeout: float) -> None:
+    global _world
+    runtime.init(timeout)
+    _world = dist.group.WORLD
+
+
+def try_the_device() -> None:
+    device = registry.current_platform().set_device(0)
+    assert (torch.ones(2, device=device) + 1).cpu().tolist() == [2, 2], "1 + 1 is not 2 on it"
+
+
+def call(body: Body) -> None:
+    __tracebackhide__ = True
+    global _warned
+    _restore_afterwards()
+    os.environ["PYTEST_CURRENT_TEST"] = body.name
+    _warned = _cleanup.enter_context(warnings.catch_warnings(record=True))
+    warnings.resetwarnings()
+    warnings.filters.extend(body.warning_filters)  # type: ignore[attr-defined]
+    values = fixtures.Values(_cleanup)
+    with _Noting():
+        for fixture in body.fixtures:
+            values.of(fixture)
+        result = values.call(body.function, body.arguments)
+        if inspect.isawaitable(result) or inspect.isgenerator(result):
+            raise TypeError(f"the test returned a {type(result).__name__}, so it has not run")
+        if result is not None:
+            text = f"{body.name} returned {type(result)!r}. Did you mean `assert`, not `return`?"
+            warnings.warn(text, UserWarning, stacklevel=1)
+        _finish_device_work()
+
+
+def recorded() -> list[tuple[str, object]]:
+    return fixtures.properties
+
+
+def describe_failure() -> tuple[str, str] | None:
+    """pytest's one line and its whole report. This may hang: it prints tensors."""
+    if _failure is None:
+        return None
+    return _failure.exconly(tryshort=True), str(worker.item.repr_failure(_failure))
+
+
+def tear_down() -> Remarks:
+    __tracebackhide__ = True
+    global _failure
+    _failure = None
+    with _Noting():
+        _cleanup.close()
+    remarks = Remarks([_portable(warning) for warning in _warned], list(fixtures.properties))
+    fixtures.properties.clear()
+    return remarks
+
+
+def check_group() -> None:
+    """Raises, or hangs, unless the next test would find the group as good as new."""
+    assert dist.is_initialized()
+    assert dist.group.WORLD is _world
+    collectives.barrier()
+    module = _device_module()
+    if hasattr(module, "empty_cache"):
+        module.empty_cache()  # other workers may need the memory
+
+
+class _Noting(contextlib.AbstractContextManager[None]):
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        global _failure
+        if error is not None:
+            _failure = pytest.ExceptionInfo.from_exception(error)
+
+
+def _device_module() -> Any:
+    """None until the device's runtime has started."""
+    module = getattr(torch, runtime.init().platform.device_type, None) if _has_group() else None
+    return module if getattr(module, "is_initialized", bool)() else None
+
+
+def _has_group() -> bool:
+    return _world is not None and dist.group.WORLD is _world
+
+
+def _finish_device_work() -> None:
+    """So that a kernel's fault or hang is this test's, and not the next one's."""
+    if module := _device_module():
+        module.synchronize()
+
+
+def _restore_afterwards() -> None:
+    """The fixtures with which a project tidies up between tests do not run here."""
+    _cleanup.callback(_restore_environment, dict(os.environ))
+    _cleanup.callback(torch.set_default_dtype, torch.get_default_dtype())
+    _cleanup.callback(_restore_default_device, torch.get_default_device())
+    _cleanup.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+    _cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+    _cleanup.callback(_restore_determinism, torch.get_deterministic_debug_mode())
+
+
+def _restore_environment(before: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
+def _restore_default_device(before: torch.device) -> None:
+    # Even "cpu" would install a mode that every call of torch's goes through.
+    torch.set_default_device(None if before.type == "cpu" else before)
+
+
+def _restore_determinism(before: int) -> None:
+    if torch.get_deterministic_debug_mode() != before:
+        torch.set_deterministic_debug_mode(before)
+
+
+def _portable(warning: warnings.WarningMessage) -> tuple[str, type[Warning], str, int]:
+    category = UserWarning if parcels.obstacle(warning.category) else warning.category
+    return str(warning.message), category, warning.filename, warning.lineno

@@ -1,0 +1,170 @@
+"""The workers of one job, as pytest's process drives them."""
+
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from multiprocessing.connection import Pipe, wait
+
+from .. import host, network, rendezvous
+from ..launcher import launch_environment
+from . import parcels, worker
+from .nursery import Nursery
+from .worker import Outcome
+
+_POLL_SECONDS = 0.1
+_STACKS_SECONDS = 2.0
+_EXIT_SECONDS = 2.0
+
+
+class Output:
+    """A file that a worker writes to. Unlike a pipe, it never makes the worker wait."""
+
+    def __init__(self) -> None:
+        self.file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._position = 0
+
+    @property
+    def unread_bytes(self) -> int:
+        return os.fstat(self.file.fileno()).st_size - self._position
+
+    def read(self, *, whole_lines: bool = False) -> str:
+        """What is new since the last call."""
+        data = os.pread(self.file.fileno(), self.unread_bytes, self._position)
+        data = data[: data.rfind(b"\n") + 1] if whole_lines else data
+        self._position += len(data)
+        return data.decode(errors="replace")
+
+
+class Rank:
+    def __init__(self, nursery: Nursery) -> None:
+        self.stdout, self.stderr, self.stacks = outputs = Output(), Output(), Output()
+        self.pipe, theirs = Pipe()
+        with theirs:
+            self.pid = nursery.fork([theirs.fileno(), *(out.file.fileno() for out in outputs)])
+
+    def close_files(self) -> None:
+        for file in (self.pipe, self.stdout.file, self.stderr.file, self.stacks.file):
+            file.close()
+
+
+class Team:
+    """`size` workers with a launcher's variables on top of `environment`, and no group yet."""
+
+    def __init__(self, nursery: Nursery, size: int, environment: Mapping[str, str]) -> None:
+        self.size, self._nursery = size, nursery
+        self.ranks: list[Rank] = []
+        # Served from here, on a port that the system picks, so that no other job can take it.
+        self._server = rendezvous.serve(network.LOOPBACK, 0)
+        sessions = int(environment.get("PYTEST_XDIST_WORKER_COUNT", 1))
+        cores = len(host.usable_cores()) // (size * sessions)
+        try:
+            for rank in range(size):
+                self.ranks.append(Rank(nursery))
+                place = launch_environment(rank, size, network.LOOPBACK, self._server.port)
+                self.start(worker.settle, {**environment, **place}, sys.path, cores, on=[rank])
+            for outcome in self.gather().values():
+                assert not outcome.is_failure, outcome
+        except BaseException:
+            self.close()
+            raise
+
+    def start(
+        self, function: Callable[..., object], *arguments: object, on: Iterable[int] | None = None
+    ) -> None:
+        """Begins a call on the ranks `on`, by default all. They must not be busy."""
+        request = parcels.pack((function, arguments))
+        for rank in self._select(on):
+            with contextlib.suppress(OSError):  # `gather` reports a dead rank
+                self.ranks[rank].pipe.send_bytes(request)
+
+    def gather(
+        self,
+        on: Iterable[int] | None = None,
+        *,
+        seconds: float = float("inf"),
+        grace: Callable[[Outcome], float] | None = None,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> dict[int, Outcome]:
+        """The outcomes that arrive within `seconds`, and within `grace` of any failure."""
+        waiting = {self.ranks[rank].pipe: rank for rank in self._select(on)}
+        outcomes: dict[int, Outcome] = {}
+        deadline = time.monotonic() + seconds
+        while waiting:
+            left = deadline - time.monotonic()
+            ready = wait(list(waiting), min(max(left, 0), _POLL_SECONDS))
+            for pipe, rank in list(waiting.items()):
+                # A dead rank's pipe stays open if a fork that bypassed Python has it.
+                if pipe in ready or (not ready and not self.is_alive(rank)):
+                    outcomes[waiting.pop(pipe)] = outcome = self._receive(rank)
+                    if grace and outcome.is_failure:
+                        deadline = min(deadline, time.monotonic() + grace(outcome))
+            if meanwhile:
+                meanwhile()
+            if left <= 0:
+                break
+        return dict(sorted(outcomes.items()))
+
+    def is_alive(self, rank: int) -> bool:
+        return self._nursery.is_open and self._nursery.exit_code(self.ranks[rank].pid) is None
+
+    def stacks(self, on: Sequence[int]) -> dict[int, str]:
+        """What faulthandler has written, or writes now, of those ranks' threads."""
+        living = [self.ranks[rank] for rank in on if self.is_alive(rank)]
+        for rank in living:
+            for number in (worker.STACKS_SIGNAL, signal.SIGCONT):
+                os.kill(rank.pid, number)
+        deadline, before = time.monotonic() + _STACKS_SECONDS, None
+        while living and time.monotonic() < deadline:
+            time.sleep(0.05)
+            sizes = [rank.stacks.unread_bytes for rank in living]
+            if all(sizes) and sizes == before:
+                break
+            before = sizes
+        return {rank: self.ranks[rank].stacks.read() for rank in on}
+
+    def close(self, *, gently: bool = False) -> None:
+        """`gently` lets idle workers exit by themselves, which is when coverage tools write."""
+        try:
+            if gently:
+                for rank in self.ranks:
+                    rank.pipe.close()
+                deadline = time.monotonic() + _EXIT_SECONDS
+                while any(map(self.is_alive, range(len(self.ranks)))):
+                    if time.monotonic() > deadline:
+                        break
+                    time.sleep(0.005)
+        finally:
+            ranks, self.ranks = self.ranks, []
+            for rank in ranks:
+                self._nursery.end(rank.pid)
+                rank.close_files()
+            vars(self).pop("_server", None)
+
+    def _select(self, on: Iterable[int] | None) -> Iterable[int]:
+        return range(self.size) if on is None else on
+
+    def _receive(self, rank: int) -> Outcome:
+        pipe, now = self.ranks[rank].pipe, time.monotonic()
+        reply = None
+        with contextlib.suppress(EOFError, OSError):
+            reply = pipe.recv_bytes() if pipe.poll() else None
+        if reply is None:
+            return Outcome(ended=now, exit_code=self._await_exit(rank))
+        try:
+            outcome: Outcome = parcels.unpack(reply)
+        except Exception as error:
+            return Outcome(None, error, f"pytest cannot read the rank's answer: {error!r}", now)
+        return outcome
+
+    def _await_exit(self, rank: int) -> int:
+        """A process closes its pipe a moment before it ends."""
+        pid, deadline = self.ranks[rank].pid, time.monotonic() + _EXIT_SECONDS
+        while (code := self._nursery.exit_code(pid)) is None:
+            if time.monotonic() > deadline:
+                return -signal.SIGPIPE
+            time.sleep(0.005)
+        return code

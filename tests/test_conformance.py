@@ -1,0 +1,112 @@
+"""`accel conformance`, from the installed wheel."""
+
+import re
+from xml.etree import ElementTree
+
+import pytest
+
+from accelerators import WITH_GPU, needs_gpu
+from commands import ROOT, run
+from installs import install_a_vendor
+from projects import read_junit
+from test_plugins import WRONG_MEAN
+
+
+@pytest.fixture
+def conform(installed, tmp_path):
+    def conform(*options, env=None, code=0):
+        """The table's rows by their first cell, the whole report, and JUnit's cases."""
+        done = run(installed / "accel", "conformance", *options, cwd=tmp_path, env=env, code=code)
+        text = (tmp_path / "accel-conformance/report.md").read_text()
+        assert text in done.stdout
+        rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
+        cases = read_junit(tmp_path / "accel-conformance/junit.xml")
+        return {row[0]: row[1:] for row in rows if row}, text, cases
+
+    return conform
+
+
+def test_the_cpu_passes_whatever_project_the_user_is_in(conform, tmp_path):
+    (tmp_path / "conftest.py").write_text("1 / 0")
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = --no-such-option")
+    rows, text, cases = conform("-n", "5", env={"PYTEST_ADDOPTS": "--no-such-option"})
+    assert (rows["platform"], rows["Check"]) == (["cpu"], ["1 rank", "5 ranks", "Reducers"])
+    assert rows["numerics: the canonical bits, mean"] == ["", "passed", "shm"]
+    skipped = {name.partition(":")[0] for name, row in rows.items() if "skipped" in row}
+    assert skipped == {"quick-reduce", "platform"}  # it has no masks
+    passed = sum(case.outcome == "passed" for case in cases.values())
+    assert f"**Passed on cpu**: {passed} passed, {len(cases) - passed} skipped." in text
+    suite = ElementTree.parse(tmp_path / "accel-conformance/junit.xml").find("testsuite")
+    machine = {entry.get("name"): [entry.get("value")] for entry in suite.find("properties")}
+    assert all(machine[name] == rows[name] for name in ("platform", "devices", "torch"))
+
+
+def test_the_toy_passes(conform, toy):
+    rows, text, _ = conform("--platform", "toy", "-n", "3", env={"PYTHONPATH": str(toy)})
+    assert rows["devices"] == ["2 x Toy 1000, toy1, 1 GiB"]
+    assert rows["platform: a mask hides devices"][0] == "passed"
+    assert rows["collectives: all reduce, mean"] == ["", "passed", "gloo, host"]
+    assert "With 3 ranks, ranks shared devices." in text
+
+
+def test_a_planted_wrong_mean_fails(conform, tmp_path):
+    env = install_a_vendor(tmp_path, WRONG_MEAN, "vendor = vendor:Vendor")
+    rows, text, cases = conform("-n", "2", "-k", "all_reduce or canonical", env=env, code=1)
+    assert {name for name, row in rows.items() if "FAILED" in row} == {
+        "collectives: all reduce, mean",
+        "collectives: all reduce in place, mean",
+        "numerics: the canonical bits, mean",
+    }
+    assert rows["collectives: all reduce, mean"] == ["FAILED", "wrong"]
+    assert rows["only"] == ["all_reduce or canonical"]
+    assert re.search(r"- FAILED .*ranks 0, 1 failed.*float32 values are off", text)
+    assert "**FAILED on vendor**" in text
+    assert sum(case.outcome == "failure" for case in cases.values()) == 3
+
+
+INTERPRETED = """
+import os, accel
+class Vendor(accel.Platform):
+    name, device_type, dist_backend = "vendor", "cpu", "gloo"
+    def unusable_reason(self): return None
+    def reducers(self, group):
+        import interpreted
+        interpreted.install()
+        interpreted.defect = os.environ["DEFECT"]
+        return interpreted.Platform().reducers(group)
+"""
+
+
+@pytest.mark.parametrize(
+    ("defect", "outcome"), [("refuses to map", "FAILED"), ("has no peer access", "skipped")]
+)
+def test_quick_reduce_that_is_offered_must_not_fall_back(conform, tmp_path, defect, outcome):
+    pytest.importorskip("triton")
+    install_a_vendor(tmp_path, INTERPRETED, "vendor = vendor:Vendor")
+    env = {"PYTHONPATH": f"{tmp_path}:{ROOT / 'tests'}", "DEFECT": defect}
+    options = "-n", "2", "-k", "many_calls or barrier"
+    rows, _, _ = conform(*options, env=env, code=int(outcome == "FAILED"))
+    assert rows["quick-reduce: many calls of changing size"][0] == outcome
+
+
+@needs_gpu
+def test_the_gpu_passes(conform):
+    rows, _, cases = conform("--platform", "cuda", "-n", "3", env=WITH_GPU)
+    assert {case.outcome for case in cases.values()} == {"passed"}
+    assert rows["collectives: all reduce, sum"][-1] == "nccl, ordered"
+    assert rows["quick-reduce: many calls of changing size"][-1] == "quick-reduce"
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        (["--platform", "npu"], "platform 'npu' is unusable"),
+        (["--out", "file/reports"], "cannot write the reports to file/reports"),
+        (["-k", "no_such_check"], "no check has run"),
+    ],
+)
+def test_a_run_that_checks_nothing_fails_and_leaves_no_report(installed, tmp_path, options, words):
+    (tmp_path / "file").touch()
+    done = run(installed / "accel", "conformance", *options, cwd=tmp_path, code=1)
+    assert words in done.stderr
+    assert not list(tmp_path.glob("**/report.md"))
