@@ -104,6 +104,12 @@ def premul_factor(op: Any) -> Any:
     return op.__getstate__()[1]
 
 
+def is_cut_off_by_fork() -> bool:
+    """Whether this process was forked from one that had started a device's driver."""
+    modules = (getattr(torch, name, None) for name in ("cuda", "xpu", "npu"))
+    return any(getattr(module, "_is_in_bad_fork", bool)() for module in modules)
+
+
 def gpu_properties() -> list[Any]:
     """From the runtime, which this starts. torch's own count may follow a mask that came later."""
     if not torch.cuda.is_initialized() and not torch.cuda.is_available():

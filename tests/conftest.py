@@ -23,8 +23,9 @@ hypothesis.settings.load_profile("seeded")
 # With `-n 2 --dist loadgroup`, these run beside the rest. None of them has a deadline that a
 # busy machine could miss.
 ASIDE = """
-bench collectives compile cuda doctor kernels launchers layout npu_wheel packaging plugins
-quick_compiles reductions rocm training
+bad_calls bench codecs collectives compile conformance cuda doctor kernels launchers layout npu
+npu_wheel packaging plugins pytest_distributed pytest_failures pytest_marks quick_compiles
+reductions rocm training world_sizes
 """
 
 

@@ -46,7 +46,7 @@ def test_the_toy_passes(conform, toy):
     assert rows["devices"] == ["2 x Toy 1000, toy1, 1 GiB"]
     assert rows["platform: a mask hides devices"][0] == "passed"
     assert rows["collectives: all reduce, mean"] == ["", "passed", "gloo, host"]
-    assert "With 3 ranks, ranks shared devices." in text
+    assert "From 3 ranks up, ranks shared devices." in text
 
 
 def test_a_planted_wrong_mean_fails(conform, tmp_path):

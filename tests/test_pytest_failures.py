@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+from accelerators import needs_gpu
 from projects import is_running, outcomes, until
 
 FAILURES = """
@@ -230,11 +231,17 @@ def test_under_xdist(project):
     ("options", "words"),
     [
         (["-o", "accel_preload=no_such_module"], "accel_preload names no_such_module"),
+        pytest.param(
+            ["-o", "accel_preload=json eager"],
+            "eager, whose import starts a driver",
+            marks=needs_gpu,
+        ),
         (["--accel-timeout=0.5"], "ranks 0, 1 timed out after 0.5 s"),
     ],
 )
 def test_a_module_that_cannot_be_preloaded_and_the_option_for_the_timeout(project, options, words):
     project.write(HANGS)
+    project.write("import torch; torch.cuda.is_available()", "eager.py")
     result = project.run(*options)
     assert outcomes(result) == {"hangs": "failure"}
     assert words in result.cases["hangs"].text

@@ -21,6 +21,7 @@ from accel import host, routing
 from accel.launcher import launch_environment
 from accel.testing.conformance import reference
 from ranks import Ranks, gathered, given, on
+from test_reductions import reduce_in_a_strange_float_mode
 
 
 def segments(pid="self"):
@@ -200,8 +201,6 @@ def test_all_fall_back_together_with_the_same_bits(
 @pytest.mark.distributed(3, init=False)
 @on(None)
 def test_the_torch_fallback_ignores_the_float_mode(rank):
-    from test_reductions import reduce_in_a_strange_float_mode
-
     hide_the_extension(rank)
     init(rank)
     reduce_in_a_strange_float_mode(rank)

@@ -20,6 +20,7 @@ from collections.abc import Iterator, Sequence
 
 import pytest
 
+from .. import torch_internals
 from . import worker
 from .nursery import END, FORK, MESSAGE
 
@@ -54,10 +55,7 @@ class _Server:
         parent = os.getppid()
         warnings.simplefilter("ignore", pytest.PytestUnknownMarkWarning)  # unknown only here
         for name in self._preload:
-            try:
-                importlib.import_module(name)
-            except Exception as error:
-                pytest.exit(f"accel_preload names {name}, which fails to import: {error!r}")
+            _preload(name)
         gc.freeze()  # or each worker's first collection would copy every page
         try:
             for verb, pid, files in self._requests(parent):
@@ -123,6 +121,19 @@ class _Server:
         _kill_group(pid)
         self._running.remove(pid)
         return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def _preload(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except Exception as error:
+        pytest.exit(f"accel_preload names {name}, which fails to import: {error!r}")
+    if (pid := os.fork()) == 0:
+        os._exit(torch_internals.is_cut_off_by_fork())
+    if os.waitpid(pid, 0)[1]:
+        pytest.exit(
+            f"accel_preload names {name}, whose import starts a driver: forks cannot use it"
+        )
 
 
 def _kill_group(pid: int) -> None:

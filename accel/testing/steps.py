@@ -76,6 +76,7 @@ def call(body: Body) -> None:
     _warned = _cleanup.enter_context(warnings.catch_warnings(record=True))
     warnings.resetwarnings()
     warnings.filters.extend(body.warning_filters)  # type: ignore[attr-defined]
+    warnings.simplefilter("ignore", pytest.PytestUnknownMarkWarning)  # unknown only here
     values = fixtures.Values(_cleanup)
     with _Noting():
         for fixture in body.fixtures:

@@ -5,6 +5,7 @@ import datetime
 import platform as python
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import pytest
 
@@ -68,12 +69,16 @@ class Report:
         mark = metafunc.definition.get_closest_marker("distributed")
         if mark is not None and "world_size" not in mark.kwargs:
             metafunc.fixturenames.append("world_size")
-            # So that all checks of one size follow each other, on one group.
-            metafunc.parametrize("world_size", self._sizes, ids="{}ranks".format, scope="session")
+            metafunc.parametrize("world_size", self._sizes, ids="{}ranks".format)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        """So that all checks of one size follow each other, on one group."""
+        items.sort(key=lambda item: _parameters(item).get("world_size", 0))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            given = dict(getattr(getattr(item, "callspec", None), "params", {}))
+            given = _parameters(item)
             size = given.pop("world_size", 1)
             area = item.path.stem.removeprefix("test_").replace("_", "-")
             words = item.name.partition("[")[0].removeprefix("test_").replace("_", " ")
@@ -122,7 +127,7 @@ class Report:
         beyond = [str(size) for size in self._sizes if size > found.device_count()]
         if not beyond or found is registry.get_platform("cpu"):
             return []
-        return [f"With {' or '.join(beyond)} ranks, ranks shared devices."]
+        return [f"From {beyond[0]} ranks up, ranks shared devices."]
 
     def _notes(self) -> list[str]:
         notes = []
@@ -131,6 +136,10 @@ class Report:
             more = f" and {len(others)} more" if others else ""
             notes.append(f'- {outcome} ("{first}"{more}): {line}')
         return notes
+
+
+def _parameters(item: pytest.Item) -> dict[str, Any]:
+    return dict(getattr(getattr(item, "callspec", None), "params", {}))
 
 
 def _reducers(row: _Row) -> str:

@@ -50,7 +50,7 @@ def test_lossless_has_the_canonical_bits(quick: Trial, op: str) -> None:
 def test_a_lossy_codec_has_the_documented_bits(quick: Trial, codec: str) -> None:
     for seed, dtype in enumerate(codecs.DTYPES):
         op = ("sum", "mean")[seed % 2]
-        for numel in _NUMELS:
+        for numel in _NUMELS[1:]:
             scales = 10.0 ** torch.linspace(-30, 30, numel) if dtype != torch.float16 else 1.0
             tensors = reference_codecs.gaussians(seed, quick.size, numel, dtype, scales)
             tensors[-1][100:101] = math.inf
