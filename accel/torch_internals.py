@@ -104,10 +104,15 @@ def premul_factor(op: Any) -> Any:
     return op.__getstate__()[1]
 
 
-def is_cut_off_by_fork() -> bool:
-    """Whether this process was forked from one that had started a device's driver."""
-    modules = (getattr(torch, name, None) for name in ("cuda", "xpu", "npu"))
-    return any(getattr(module, "_is_in_bad_fork", bool)() for module in modules)
+def is_cut_off_by_fork(device_type: str) -> bool:
+    """Whether this process was forked from one that had started that device's driver."""
+    return bool(getattr(getattr(torch, device_type, None), "_is_in_bad_fork", bool)())
+
+
+def groups_made() -> tuple[int, int]:
+    """Changes with each `new_group`, also on ranks that are not its members."""
+    world = distributed_c10d._world
+    return world.group_count, len(world.pg_map)
 
 
 def gpu_properties() -> list[Any]:

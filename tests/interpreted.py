@@ -134,7 +134,13 @@ def _mend_the_interpreter():
             return reduce(self, inputs)
         return self.to_tensor(ufunc.reduce(inputs[0].handle.data, self.axis), inputs[0].dtype)
 
+    def with_index_of_one_value(tensor, scope, patch=interpreter._patch_lang_tensor):
+        """Triton 3.6 calls `int` on an array, which NumPy 2.4 refuses."""
+        patch(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
     builder.cast_impl, builder.create_fma = cast_to_nearest, fused
     builder.create_splat = splat_as_it_is
     interpreter.ReduceOps.apply_impl = reduce_at_once
+    interpreter._patch_lang_tensor = with_index_of_one_value
     np.seterr(all="ignore")

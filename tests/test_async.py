@@ -58,7 +58,7 @@ def test_a_call_returns_before_its_peer_comes_and_finishes_unattended(pair):
     reference.assert_same_bits(pair.run(poll_for_the_result, on=[0])[0], right)
 
 
-@pytest.mark.distributed(2)
+@pytest.mark.distributed(2, fresh=True)
 @on("shm")
 def test_a_call_that_shares_its_cores_takes_fewer_steps(rank):
     torch.set_num_threads(os.cpu_count())

@@ -5,7 +5,7 @@ import pytest
 from projects import outcomes
 
 WHAT_ARRIVES = """
-import dataclasses, warnings
+import dataclasses, hypothesis, threading, unittest, warnings
 from unittest import mock
 import torch, torch.distributed as dist, accel
 
@@ -111,6 +111,39 @@ def test_one_skips(accel_ctx):
 def test_xfails(): pytest.xfail("known")
 
 @mark.distributed
+def test_unittests_skip(): raise unittest.SkipTest("not here")
+
+@mark.distributed
+@mark.filterwarnings("error")
+@mark.parametrize("how", ["thread", "return"])
+def test_stray(how):
+    if how == "return": return False
+    (thread := threading.Thread(target=lambda: 1 / 0)).start()
+    thread.join()
+
+@mark.distributed
+@hypothesis.settings(derandomize=True, max_examples=5, deadline=None, database=None)
+@hypothesis.given(hypothesis.strategies.integers(0, 99))
+def test_hypothesis(n): assert accel.all_reduce(n) == 2 * n
+
+@pytest.fixture
+@mock.patch("os.getlogin", return_value="mocked")
+def patched(getlogin, accel_ctx):
+    pathlib.Path(f"{os.getlogin()}-{accel_ctx.rank}").touch()
+
+@pytest.fixture
+def indirectly(request): request.getfixturevalue("patched")
+
+@mark.distributed
+@mark.parametrize("size", [2, pytest.param(3, marks=mark.distributed(3))])
+def test_dynamic_fixture(indirectly, size):
+    assert dist.get_world_size() == size and os.path.exists(f"mocked-{dist.get_rank()}")
+
+@mark.distributed
+@mark.xfail(raises=KeyError)
+def test_half_expected(accel_ctx): raise (KeyError, ValueError)[accel_ctx.rank]
+
+@mark.distributed
 @mark.parametrize("kind", [KeyError, ValueError])
 @mark.xfail(raises=KeyError, strict=True)
 def test_expected(kind, accel_ctx):
@@ -129,10 +162,14 @@ def test_what_arrives_on_the_ranks_and_what_comes_back(project):
         "skips": "skipped",
         "one_skips": "skipped",
         "xfails": "skipped",
+        "unittests_skip": "skipped",
+        "stray[thread]": "failure",
+        "stray[return]": "failure",
+        "half_expected": "failure",
         "expected[KeyError]": "skipped",
         "expected[ValueError]": "failure",
     }
-    result.assert_outcomes(passed=15, skipped=4, xfailed=2, failed=2)
+    result.assert_outcomes(passed=18, skipped=5, xfailed=2, failed=5)
     for size in (2, 3):
         ranks = [("rank", str(rank)) for rank in range(size)]
         assert result.cases[f"reduces[{size}ranks-max]"].properties == [
@@ -149,7 +186,26 @@ import threading, unittest
 def test_no_mark(accel_ctx): pass
 
 @mark.distributed
+@mark.xfail
 def test_capsys(capsys): pass
+
+@pytest.fixture
+async def awaits(accel_ctx): pass
+
+@mark.distributed
+def test_async_fixture(awaits): pass
+
+@pytest.fixture
+def twice(accel_ctx): yield; yield
+
+@mark.distributed
+def test_twice(twice): pass
+
+@pytest.fixture
+def world_size(): return 3
+
+@mark.distributed
+def test_other_size(world_size): pass
 
 @pytest.fixture
 def lock(): return threading.Lock()
@@ -186,6 +242,9 @@ def test_misuse_is_named_and_never_passes(project):
         "capsys": "'capsys' cannot be sent to the ranks: a CaptureFixture works only in pytest's",
         "lock": "'lock' cannot be sent to the ranks: cannot pickle '_thread.lock'",
         "peeks": "accel_ctx exists only on the ranks",
+        "async_fixture": "awaits runs on the ranks, so it cannot be async",
+        "twice": "twice has more than one `yield`",
+        "other_size": "the fixture world_size is 3, but the test is for 2 ranks",
         "async": "cannot run an async function",
         "unittest": "cannot run a method of a unittest.TestCase",
         "late_list[0]": "a list of sizes works only on",
@@ -202,7 +261,11 @@ class Own(accel.Platform):
     name, device_type, dist_backend = "own", "cpu", "gloo"
     def unusable_reason(self): return None
 @pytest.fixture
-def {name}(accel_ctx): return NAME
+def {name}(accel_ctx, {name}s_class): return {name}s_class.name
+class Named:
+    name = property(lambda self: NAME)
+@pytest.fixture
+def {name}s_class(): return Named()
 """
 OUTER = """
 def pytest_configure(): accel.register_platform("own", "vendor:Own")

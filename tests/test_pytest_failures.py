@@ -13,8 +13,13 @@ import ctypes, threading, torch, accel
 def wait_for_rank_1():
     accel.all_reduce(torch.ones(1))
 
+@pytest.fixture
+def tidy(accel_ctx):
+    yield
+    pathlib.Path(f"tidied-{accel_ctx.rank}").touch()
+
 @mark.distributed(3)
-def test_assertion(accel_ctx):
+def test_assertion(accel_ctx, tidy):
     print("stdout of", accel_ctx.rank)
     os.write(2, b"stderr of %d" % accel_ctx.rank)
     found = {"rank": accel_ctx.rank % 2}
@@ -52,8 +57,13 @@ def test_last_rank_fails_late(accel_ctx):
 
 @mark.distributed
 def test_skip_hides_no_failure(accel_ctx):
+    time.sleep(1.5 * accel_ctx.rank)
     assert accel_ctx.rank == 0
     pytest.skip("rank 0")
+
+@mark.distributed(timeout=0.5)
+def test_skip_hides_no_hang(accel_ctx):
+    time.sleep(600) if accel_ctx.rank else pytest.skip()
 
 @pytest.fixture
 def untidy(accel_ctx):
@@ -61,7 +71,7 @@ def untidy(accel_ctx):
     assert accel_ctx.rank == 0, "in teardown"
 
 @mark.distributed
-def test_teardown(untidy): pass
+def test_teardown(untidy): pytest.skip()
 
 def hold_the_gil(): ctypes.PyDLL(None).pause(); ctypes.PyDLL(None).sleep(600)
 def stop(): os.kill(os.getpid(), signal.SIGSTOP); time.sleep(600)
@@ -94,12 +104,14 @@ def test_each_way_to_fail_names_the_rank(project):
         "end[cannot_print]": "rank 1 failed: KeyError: 'plain'",
         "last_rank_fails_late": "rank 1 failed: AssertionError: assert 1 == 0",
         "skip_hides_no_failure": "rank 1 failed: AssertionError: assert 1 == 0",
+        "skip_hides_no_hang": "rank 1 timed out after 0.5 s",
         "teardown": "rank 1 failed: AssertionError: in teardown",
         "timeout": "ranks 0, 1, 2 timed out after 2 s",
     }.items():
         assert cases[name].outcome == "failure"
         assert cases[name].message.startswith(f"Failed: {words}")
         assert cases[name].seconds < 30 or name == "assertion"  # the timeout is 300
+    assert [path.name for path in project.path.glob("tidied-*")] == ["tidied-1"]
     assert "in string_at" in cases["end[segfaults]"].text
     assert "before the hang" in cases["timeout"].text
 
@@ -141,6 +153,7 @@ pytestmark = mark.distributed
 def test_a_changes_things(monkeypatch):
     monkeypatch.setattr(accel, "patched", 1, raising=False)
     os.environ["LEAK"] = "1"
+    torch.manual_seed(0)
     torch.set_default_dtype(torch.float64), torch.set_default_device("meta")
     torch.set_grad_enabled(False), torch.set_deterministic_debug_mode("error")
 @mark.distributed(3)
@@ -149,6 +162,7 @@ def test_a_skips(): pytest.skip()
 def test_a_finds_them_restored():
     assert not hasattr(accel, "patched") and "LEAK" not in os.environ
     assert (torch.ones(1).dtype, torch.ones(1).is_cpu) == (torch.float32, True)
+    assert accel.all_gather(torch.rand(1)).unique().numel() == 2
     assert torch.is_grad_enabled() and not torch.are_deterministic_algorithms_enabled()
 @mark.distributed(fresh=True)
 def test_c_is_fresh(): pass
@@ -163,19 +177,21 @@ def test_f_dies_afterwards():
     signal.setitimer(signal.ITIMER_REAL, 1)
 @mark.distributed(3)
 def test_b_takes_a_while(): time.sleep(1.5)
-def test_g_works(): assert accel.all_reduce(1) == 2
+def test_g_makes_a_group_alone(accel_ctx):
+    if accel_ctx.rank == 0: torch.distributed.new_group([0])
+def test_h_works(): assert accel.all_reduce(1) == 2
 """
 
 
 def test_workers_are_reused_replaced_when_spoilt_and_all_ended(project):
     project.write(REUSE)
     result = project.run()
-    result.assert_outcomes(passed=9, failed=1, skipped=1)
+    result.assert_outcomes(passed=10, failed=1, skipped=1)
     # A test's first letter says which workers it should get.
     workers = (project.path / "workers").read_text().split()
     pairs = set(zip((name[0] for name in result.cases), workers, strict=True))
-    assert len(pairs) == len(set(workers)) == 7
-    assert len(project.pids()) == 1 + 15 + 2
+    assert len(pairs) == len(set(workers)) == 8
+    assert len(project.pids()) == 1 + 17 + 2
     until(lambda: not any(map(is_running, project.pids())), seconds=5)
 
 

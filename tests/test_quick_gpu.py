@@ -27,7 +27,6 @@ IN_GROUPS = pytest.mark.parametrize(
     [(2, 2), (4, 4), (4, 2), (8, 8)],
     ids=["two", "four", "pairs", "eight"],
 )
-_groups = {}
 
 
 @pytest.fixture
@@ -38,9 +37,7 @@ def grouped(rank, world_size, size):
 
 def make_groups(rank, processes, size):
     global group
-    if size not in _groups:
-        _groups[size] = dist.new_subgroups(size)[0] if size < processes else dist.group.WORLD
-    group = _groups[size]
+    group = dist.new_subgroups(size)[0] if size < processes else dist.group.WORLD
 
 
 def kernel_steps(turn=0):

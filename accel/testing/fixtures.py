@@ -12,6 +12,8 @@ from typing import Any
 
 import pytest
 
+from .marks import Misuse, is_async
+
 
 @dataclass(eq=False, repr=False)
 class OnRanks:
@@ -33,6 +35,8 @@ class OnRanks:
         return f"<{self.fixture}, on each rank>"
 
 
+#: In a test's stash: its stand-ins, in the order in which pytest set them up.
+DEFERRED = pytest.StashKey[list[OnRanks]]()
 #: What `record_property` has been given on this rank.
 properties: list[tuple[str, object]] = []
 
@@ -61,6 +65,8 @@ def defer(definition: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest) 
     arguments = {name: request.getfixturevalue(name) for name in definition.argnames}
     if not any(isinstance(value, OnRanks) for value in arguments.values()):
         return None
+    if is_async(definition.func):
+        raise Misuse(f"the fixture {definition.argname} runs on the ranks, so it cannot be async")
     if "request" in arguments:
         has_param = hasattr(request, "param")
         arguments["request"] = SimpleNamespace(**({"param": request.param} if has_param else {}))
@@ -86,7 +92,7 @@ class Values:
             if inspect.isgeneratorfunction(value.function):
                 made: Any = self._made[value]
                 self._made[value] = next(made)
-                self._stack.callback(next, made, None)
+                self._stack.callback(_finish, value.fixture, made)
         return self._made[value]
 
     def call(self, function: Callable[..., object], arguments: Mapping[str, object]) -> object:
@@ -95,3 +101,9 @@ class Values:
         for name, value in arguments.items():
             values[name] = self.of(value)
         return function(**values)
+
+
+def _finish(fixture: str, generator: Iterator[object]) -> None:
+    __tracebackhide__ = True
+    for _ in generator:
+        raise RuntimeError(f"the fixture {fixture} has more than one `yield`")

@@ -21,8 +21,8 @@ from collections.abc import Iterator, Sequence
 import pytest
 
 from .. import torch_internals
-from . import worker
-from .nursery import END, FORK, MESSAGE
+from . import hardware, worker
+from .nursery import END, FORK, GREET, MESSAGE
 
 # These would act on what the workers print, log and warn, which is for the real session to do.
 _UNWANTED = "cacheprovider faulthandler logging threadexception unraisableexception warnings"
@@ -63,6 +63,8 @@ class _Server:
                     reply = self._fork(files), 0
                 elif verb == END:
                     reply = 1, self._end(pid)
+                elif verb == GREET:
+                    reply = 0, 0
                 else:
                     reply = self._poll(pid)
                 self._channel.sendall(MESSAGE.pack(*reply))
@@ -129,7 +131,10 @@ def _preload(name: str) -> None:
     except Exception as error:
         pytest.exit(f"accel_preload names {name}, which fails to import: {error!r}")
     if (pid := os.fork()) == 0:
-        os._exit(torch_internals.is_cut_off_by_fork())
+        try:
+            os._exit(any(map(torch_internals.is_cut_off_by_fork, hardware.device_types())))
+        finally:
+            os._exit(0)
     if os.waitpid(pid, 0)[1]:
         pytest.exit(
             f"accel_preload names {name}, whose import starts a driver: forks cannot use it"

@@ -23,6 +23,13 @@ DESCRIPTIONS = {
 }
 
 
+class Misuse(pytest.fail.Exception):  # type: ignore[misc, name-defined]
+    """The test cannot run as it is written. That is not the failure that an `xfail` expects."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason, pytrace=False)
+
+
 class Distributed(NamedTuple):
     world_size: int
     timeout: float
@@ -73,17 +80,22 @@ def parametrizes_size(node: pytest.Item) -> bool:
 
 
 def plan_for(item: pytest.Item) -> Distributed | None:
-    mark = item.get_closest_marker("distributed")
+    case = getattr(item, "callspec", None)
+    marked = [*(case.marks if case else ()), *item.iter_markers()]
+    mark = next((mark for mark in marked if mark.name == "distributed"), None)
     if mark is None:
         return None
     size, timeout, init, fresh = _apply(mark, _distributed)
     if not isinstance(size, int):
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        given = {**parameters, **getattr(item, "funcargs", {})}
+        given = case.params if case else {}
         if size is not None and "world_size" not in given:
             _refuse(mark, "a list of sizes works only on a test, a class or a module")
         size = _apply(mark, lambda *_, **__: _count("world_size", given.get("world_size", 2)))
     return Distributed(size, timeout or options.number(item.config, "accel_timeout"), init, fresh)
+
+
+def is_async(function: object) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
 
 
 def _distributed(
@@ -156,4 +168,4 @@ def _apply(mark: pytest.Mark, function: Callable[..., T]) -> T:
 
 
 def _refuse(mark: pytest.Mark, reason: str) -> NoReturn:
-    raise pytest.fail.Exception(f"pytest.mark.{mark.name}: {reason}", pytrace=False) from None
+    raise Misuse(f"pytest.mark.{mark.name}: {reason}") from None

@@ -37,6 +37,7 @@ def sources_for(
     above = sorted(conftests if path is None else conftests.keys() & path.parents)
     found = []
     for module in filter(None, [*map(conftests.get, above), test_module]):
+        _by_file[module.__file__ or ""] = module
         parts = module.__name__.split(".")
         packages = [sys.modules.get(".".join(parts[:end])) for end in range(1, len(parts))]
         for each in filter(None, [*packages, module]):
@@ -55,6 +56,11 @@ def load(sources: Sequence[Source], config: pytest.Config) -> None:
             if explain := getattr(module, "pytest_assertrepr_compare", None):
                 hooks = type("Hooks", (), {"pytest_assertrepr_compare": explain})
                 config.pluginmanager.register(hooks, source.file)
+
+
+def named(name: str) -> list[ModuleType]:
+    shadowed = _by_file.values() if name == "conftest" else ()
+    return [module for module in (sys.modules.get(name), *shadowed) if module is not None]
 
 
 def find(name: str, file: str | None) -> ModuleType:

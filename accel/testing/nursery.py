@@ -17,7 +17,7 @@ from ..errors import AccelError
 
 #: A request is a verb and a process id. A reply is two numbers too.
 MESSAGE = struct.Struct("ii")
-FORK, POLL, END = range(3)
+GREET, FORK, POLL, END = range(4)
 
 _START_SECONDS = 600
 _END_SECONDS = 30
@@ -50,6 +50,7 @@ class Nursery:
                 cwd=folder,
                 start_new_session=True,  # Ctrl-C is for pytest, which then ends the ranks
             )
+        self._ask(GREET, 0)
 
     @property
     def is_open(self) -> bool:

@@ -5,7 +5,6 @@ import functools
 import io
 import marshal
 import pickle
-import sys
 from collections.abc import Callable, Sequence
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
@@ -28,6 +27,8 @@ _LIVE = (
 
 # pytest's exceptions claim to be built in, where pickle would not find them.
 _OUTCOMES: Sequence[type] = (pytest.skip.Exception, pytest.xfail.Exception, pytest.fail.Exception)
+
+_FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
 
 unpack = pickle.loads
 
@@ -58,9 +59,12 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, ModuleType):
             return modules.find, (value.__name__, vars(value).get("__file__"))
         if isinstance(value, MethodType) and isinstance(value.__func__, FunctionType):
-            return _bind, (value.__func__, value.__self__)
-        if isinstance(value, FunctionType) and not _is_found_by_name(value):
-            return _take_apart(value)
+            if getattr(type(value.__self__), value.__name__, None) is not value.__func__:
+                return _bind, (value.__func__, value.__self__)
+        elif isinstance(value, FunctionType):
+            return _by_name(value) or _take_apart(value)
+        elif isinstance(value, type) and value.__module__ == "conftest":
+            return _by_name(value) or NotImplemented
         return NotImplemented
 
 
@@ -68,12 +72,19 @@ def _outcome_class(index: int) -> type:
     return _OUTCOMES[index]
 
 
-def _is_found_by_name(function: FunctionType) -> bool:
-    with contextlib.suppress(AttributeError, KeyError):
-        module: Any = sys.modules[function.__module__]
-        found = functools.reduce(getattr, function.__qualname__.split("."), module)
-        return found is function and function.__module__ != "conftest"  # there may be several
-    return False
+def _by_name(value: FunctionType | type) -> Any:
+    """Unlike pickle's, this allows for several modules `conftest`, and for decorators."""
+    for module in modules.named(value.__module__):
+        for path in (value.__qualname__, value.__name__):
+            with contextlib.suppress(AttributeError):
+                if _attribute(module, path) is value:
+                    is_plain = path == value.__qualname__ and module.__name__ != "conftest"
+                    return path if is_plain else (_attribute, (module, path))
+    return None
+
+
+def _attribute(module: object, path: str) -> object:
+    return functools.reduce(getattr, path.split("."), module)
 
 
 def _take_apart(function: FunctionType) -> Any:
@@ -81,7 +92,7 @@ def _take_apart(function: FunctionType) -> Any:
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     module = function.__globals__["__name__"], function.__globals__.get("__file__")
     # Filled in afterwards, because these may refer to the function itself.
-    state = cells, function.__defaults__, function.__kwdefaults__
+    state = cells, {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
     return _new_function, (marshal.dumps(function.__code__), *module), state, None, None, _fill
 
 
@@ -91,10 +102,12 @@ def _new_function(marshalled: bytes, module: str, file: str | None) -> FunctionT
     return FunctionType(code, vars(modules.find(module, file)), closure=closure)
 
 
-def _fill(function: FunctionType, state: tuple[Sequence[object], Any, Any]) -> None:
-    cells, function.__defaults__, function.__kwdefaults__ = state
+def _fill(function: FunctionType, state: tuple[Sequence[object], dict[str, object]]) -> None:
+    cells, attributes = state
     for cell, value in zip(function.__closure__ or (), cells, strict=True):
         cell.cell_contents = value
+    for name, value in attributes.items():
+        setattr(function, name, value)
 
 
 def _bind(function: Callable[..., object], instance: object) -> MethodType:

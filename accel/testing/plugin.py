@@ -5,7 +5,7 @@ What needs torch is imported only once a test needs it.
 
 from __future__ import annotations
 
-import inspect
+import contextlib
 import os
 import unittest
 from typing import TYPE_CHECKING, Any
@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 _POOL: pytest.StashKey[Pool] = pytest.StashKey()
 _ENVIRONMENT = pytest.StashKey[dict[str, str]]()
-_PROBE_SECONDS = 300
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -73,12 +72,44 @@ def pytest_collection_finish(session: pytest.Session) -> None:
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtestloop(session: pytest.Session) -> Any:
+    try:
+        return (yield)
+    finally:
+        if _POOL in session.config.stash:
+            session.config.stash[_POOL].close()  # before pytest-cov looks for the ranks' data
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item: pytest.Item) -> Any:
+    """Starts the nursery before pytest-timeout starts its clock. An error comes again later."""
+    with contextlib.suppress(Exception, marks.Misuse):
+        if item.get_closest_marker("distributed") and not marks.skip_reason(item):
+            pool_of(item.config).nursery()
+    return (yield)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Any:
+    report = yield
+    if call.excinfo and call.excinfo.errisinstance(marks.Misuse) and hasattr(report, "wasxfail"):
+        del report.wasxfail
+        report.outcome = "failed"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
 def pytest_runtest_setup(item: pytest.Item) -> Any:
     if reason := marks.skip_reason(item):
         item.add_marker(pytest.mark.skip(reason=reason))
     if item.get_closest_marker("distributed") and (kind := _unsupported_kind(item)):
-        pytest.fail(f"pytest.mark.distributed cannot run {kind}", pytrace=False)
+        raise marks.Misuse(f"pytest.mark.distributed cannot run {kind}")
+    item.stash[fixtures.DEFERRED] = []
     return (yield)
+
+
+def pytest_runtest_teardown(item: pytest.Item) -> None:
+    item.stash[fixtures.DEFERRED] = []  # they hold other fixtures' values
 
 
 @pytest.fixture
@@ -86,7 +117,7 @@ def accel_ctx(request: pytest.FixtureRequest) -> object:
     """On each rank of a `distributed` test: `accel.init()`, or with init=False `launch_info()`."""
     plan = marks.plan_for(request.node)
     if plan is None:
-        pytest.fail("accel_ctx needs pytest.mark.distributed on the test", pytrace=False)
+        raise marks.Misuse("accel_ctx needs pytest.mark.distributed on the test")
     from ..runtime import init
 
     return fixtures.OnRanks("accel_ctx", init if plan.init else launch_info)
@@ -101,6 +132,7 @@ def pytest_fixture_setup(
     stand_in = fixtures.defer(fixturedef, request)
     if stand_in is not None:
         fixturedef.cached_result = stand_in, fixturedef.cache_key(request), None
+        request.node.stash[fixtures.DEFERRED].append(stand_in)
     return stand_in
 
 
@@ -136,7 +168,7 @@ def _unsupported_kind(item: pytest.Item) -> str | None:
         return f"a {type(item).__name__}"
     if item.cls is not None and issubclass(item.cls, unittest.TestCase):
         return "a method of a unittest.TestCase: use a plain class"
-    if inspect.iscoroutinefunction(item.obj) or inspect.isasyncgenfunction(item.obj):
+    if marks.is_async(item.obj):
         return "an async function: call asyncio.run in a plain one"
     return None
 
@@ -148,7 +180,9 @@ def _probe(config: pytest.Config, name: str) -> None:
 
     pool = Pool(config, dict(os.environ))
     try:
-        problem = distributed.try_the_device(config, pool, _PROBE_SECONDS)
+        problem = distributed.try_the_device(config, pool)
+    except AccelError as error:
+        problem = f"could not start: {error}"
     finally:
         pool.close()
     if problem:

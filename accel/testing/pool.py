@@ -22,15 +22,15 @@ class Pool:
         self._idle: dict[Hashable, Team] = {}
         self._pid = os.getpid()
 
-    def new_team(self, size: int, environment: Mapping[str, str]) -> Team:
+    def nursery(self) -> Nursery:
         if self._nursery is None or not self._nursery.is_open:
             self.close()
-            preload, folder = (
-                self._config.getini("accel_preload"),
-                self._config.invocation_params.dir,
-            )
-            self._nursery = Nursery(self._arguments(), preload, self._environment, folder)
-        return Team(self._nursery, size, environment)
+            preload, started = self._config.getini("accel_preload"), self._config.invocation_params
+            self._nursery = Nursery(self._arguments(), preload, self._environment, started.dir)
+        return self._nursery
+
+    def new_team(self, size: int, environment: Mapping[str, str]) -> Team:
+        return Team(self.nursery(), size, environment)
 
     def take(self, key: Hashable) -> Team | None:
         team = self._idle.pop(key, None)
@@ -59,6 +59,7 @@ class Pool:
         arguments = [f"--assert={option.assertmode}", f"--tb={option.tbstyle}"]
         arguments += [f"--verbosity={option.verbose}"]
         arguments += ["--showlocals"] * option.showlocals + ["--full-trace"] * option.fulltrace
+        arguments += ["--runxfail"] * config.getoption("runxfail", False)
         settings = {
             "python_files": " ".join(config.getini("python_files")),
             "verbosity_assertions": config.get_verbosity(config.VERBOSITY_ASSERTIONS),

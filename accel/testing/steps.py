@@ -12,10 +12,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from .. import collectives, registry, runtime
+from .. import collectives, registry, runtime, torch_internals
+from ..errors import AccelError
 from ..launcher import launch_info
 from ..platform import Platform
-from . import fixtures, modules, parcels, worker
+from . import fixtures, isolation, modules, parcels, worker
 
 
 class Body(NamedTuple):
@@ -35,6 +36,7 @@ class Remarks(NamedTuple):
 
 
 _world: object = None
+_groups_made = (0, 0)
 _cleanup = contextlib.ExitStack()
 _warned: list[warnings.WarningMessage] = []
 _failure: pytest.ExceptionInfo[BaseException] | None = None
@@ -58,25 +60,28 @@ def choose_platform(registered: Mapping[str, str | type[Platform]]) -> None:
 
 
 def join(timeout: float) -> None:
-    global _world
+    global _world, _groups_made
     runtime.init(timeout)
-    _world = dist.group.WORLD
+    _world, _groups_made = dist.group.WORLD, torch_internals.groups_made()
 
 
 def try_the_device() -> None:
     device = registry.current_platform().set_device(0)
-    assert (torch.ones(2, device=device) + 1).cpu().tolist() == [2, 2], "1 + 1 is not 2 on it"
+    if (torch.ones(2, device=device) + 1).cpu().tolist() != [2, 2]:
+        raise AccelError("1 + 1 is not 2 on it")
 
 
 def call(body: Body) -> None:
     __tracebackhide__ = True
     global _warned
-    _restore_afterwards()
+    fixtures.properties.clear()
+    _cleanup.enter_context(isolation.restoring(_device_module()))
     os.environ["PYTEST_CURRENT_TEST"] = body.name
     _warned = _cleanup.enter_context(warnings.catch_warnings(record=True))
     warnings.resetwarnings()
     warnings.filters.extend(body.warning_filters)  # type: ignore[attr-defined]
     warnings.simplefilter("ignore", pytest.PytestUnknownMarkWarning)  # unknown only here
+    _cleanup.enter_context(isolation.warning_of_stray_exceptions())
     values = fixtures.Values(_cleanup)
     with _Noting():
         for fixture in body.fixtures:
@@ -86,12 +91,9 @@ def call(body: Body) -> None:
             raise TypeError(f"the test returned a {type(result).__name__}, so it has not run")
         if result is not None:
             text = f"{body.name} returned {type(result)!r}. Did you mean `assert`, not `return`?"
-            warnings.warn(text, UserWarning, stacklevel=1)
+            kind = getattr(pytest, "PytestReturnNotNoneWarning", UserWarning)
+            warnings.warn(text, kind, stacklevel=1)
         _finish_device_work()
-
-
-def recorded() -> list[tuple[str, object]]:
-    return fixtures.properties
 
 
 def describe_failure() -> tuple[str, str] | None:
@@ -101,21 +103,24 @@ def describe_failure() -> tuple[str, str] | None:
     return _failure.exconly(tryshort=True), str(worker.item.repr_failure(_failure))
 
 
+def remarks() -> Remarks:
+    return Remarks([_portable(warning) for warning in _warned], fixtures.properties)
+
+
 def tear_down() -> Remarks:
     __tracebackhide__ = True
     global _failure
     _failure = None
     with _Noting():
         _cleanup.close()
-    remarks = Remarks([_portable(warning) for warning in _warned], list(fixtures.properties))
-    fixtures.properties.clear()
-    return remarks
+    return remarks()
 
 
 def check_group() -> None:
     """Raises, or hangs, unless the next test would find the group as good as new."""
-    assert dist.is_initialized()
-    assert dist.group.WORLD is _world
+    # Subgroups would pile up, and one that not all ranks have made shifts the names of later ones.
+    if not _has_group() or torch_internals.groups_made() != _groups_made:
+        raise AccelError("the test has made or ended groups")
     collectives.barrier()
     module = _device_module()
     if hasattr(module, "empty_cache"):
@@ -143,32 +148,6 @@ def _finish_device_work() -> None:
     """So that a kernel's fault or hang is this test's, and not the next one's."""
     if module := _device_module():
         module.synchronize()
-
-
-def _restore_afterwards() -> None:
-    """The fixtures with which a project tidies up between tests do not run here."""
-    _cleanup.callback(_restore_environment, dict(os.environ))
-    _cleanup.callback(torch.set_default_dtype, torch.get_default_dtype())
-    _cleanup.callback(_restore_default_device, torch.get_default_device())
-    _cleanup.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-    _cleanup.callback(torch.set_num_threads, torch.get_num_threads())
-    _cleanup.callback(_restore_determinism, torch.get_deterministic_debug_mode())
-
-
-def _restore_environment(before: Mapping[str, str]) -> None:
-    for name in os.environ.keys() - before.keys():
-        del os.environ[name]
-    os.environ.update(before)
-
-
-def _restore_default_device(before: torch.device) -> None:
-    # Even "cpu" would install a mode that every call of torch's goes through.
-    torch.set_default_device(None if before.type == "cpu" else before)
-
-
-def _restore_determinism(before: int) -> None:
-    if torch.get_deterministic_debug_mode() != before:
-        torch.set_deterministic_debug_mode(before)
 
 
 def _portable(warning: warnings.WarningMessage) -> tuple[str, type[Warning], str, int]:

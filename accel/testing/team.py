@@ -111,6 +111,10 @@ class Team:
     def is_alive(self, rank: int) -> bool:
         return self._nursery.is_open and self._nursery.exit_code(self.ranks[rank].pid) is None
 
+    def kill(self, on: Iterable[int]) -> None:
+        for rank in filter(self.is_alive, on):
+            os.kill(self.ranks[rank].pid, signal.SIGKILL)
+
     def stacks(self, on: Sequence[int]) -> dict[int, str]:
         """What faulthandler has written, or writes now, of those ranks' threads."""
         living = [self.ranks[rank] for rank in on if self.is_alive(rank)]

@@ -13,13 +13,31 @@ _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')
 _PLUGIN = os.path.dirname(__file__)
 
 
-def by_blame(failures: Mapping[int, Outcome]) -> list[int]:
-    """A rank that dies makes its peers raise, and so does one that gives a bad argument."""
-
-    def innocence(rank: int) -> tuple[bool, bool]:
-        return failures[rank].exit_code is None, is_secondary(failures[rank].error)
-
-    return sorted(failures, key=innocence)
+def describe(
+    outcomes: Mapping[int, Outcome],
+    failures: Mapping[int, Outcome],
+    described: Mapping[int, tuple[str, str] | None],
+    stacks: Mapping[int, str],
+    timeout: float,
+) -> tuple[str, str]:
+    """One line, and the whole. `stacks` are of the ranks that have died or not answered."""
+    entries = []
+    # A rank that dies makes its peers raise, and so does one that gives a bad argument.
+    for rank in sorted(failures, key=lambda r: (r not in stacks, is_secondary(failures[r].error))):
+        line, text = described.get(rank) or (None, failures[rank].trace)
+        text = readable_stacks(stacks[rank]) if rank in stacks else text
+        entries.append((rank, headline(failures[rank], line), text))
+    running = [rank for rank in stacks if rank not in outcomes]
+    for rank in running:
+        stack = readable_stacks(stacks[rank]) or "  (it gave no stack)"
+        entries.append((rank, "still running, here:", stack))
+    for rank, outcome in outcomes.items():
+        if rank not in failures:
+            entries.append((rank, "had skipped" if outcome.is_failure else "had returned", ""))
+    if not failures:
+        return f"{name_ranks(running)} timed out after {timeout:g} s", sections(entries)
+    alike = sorted(rank for rank, title, _ in entries if title == entries[0][1])
+    return f"{name_ranks(alike)} {entries[0][1]}", sections(entries)
 
 
 def headline(outcome: Outcome, summary: str | None) -> str:

@@ -1,0 +1,71 @@
+"""What pytest, and the fixtures with which a project tidies up, would do around a test."""
+
+import contextlib
+import os
+import random
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import pytest
+import torch
+
+
+def restoring(device_module: Any) -> contextlib.ExitStack:
+    """Puts back the global state that tests most often change."""
+    undo = contextlib.ExitStack()
+    undo.callback(_restore_environment, dict(os.environ))
+    undo.callback(torch.set_default_dtype, torch.get_default_dtype())
+    undo.callback(_restore_default_device, torch.get_default_device())
+    undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+    undo.callback(torch.set_num_threads, torch.get_num_threads())
+    undo.callback(_restore_determinism, torch.get_deterministic_debug_mode())
+    undo.callback(random.setstate, random.getstate())
+    undo.callback(np.random.set_state, np.random.get_state())
+    for module in (torch, device_module):
+        if hasattr(module, "get_rng_state"):
+            undo.callback(module.set_rng_state, module.get_rng_state())
+    return undo
+
+
+@contextlib.contextmanager
+def warning_of_stray_exceptions() -> Iterator[None]:
+    """Those of threads and of `__del__` become pytest's warnings, at the end of the block."""
+    strays: list[Warning] = []
+
+    def note(kind: type[Warning], where: str, stray: Any) -> None:
+        lines = traceback.format_exception(stray.exc_type, stray.exc_value, stray.exc_traceback)
+        strays.append(kind(f"{lines[-1].strip()}, in {where}\n\n{''.join(lines)}"))
+
+    hooks = threading.excepthook, sys.unraisablehook
+    in_thread = pytest.PytestUnhandledThreadExceptionWarning
+    threading.excepthook = lambda stray: note(in_thread, "a thread", stray)
+    sys.unraisablehook = lambda stray: note(
+        pytest.PytestUnraisableExceptionWarning, "a finalizer", stray
+    )
+    try:
+        yield
+    finally:
+        threading.excepthook, sys.unraisablehook = hooks
+    for warning in strays:
+        warnings.warn(warning, stacklevel=1)
+
+
+def _restore_environment(before: Mapping[str, str]) -> None:
+    for name in os.environ.keys() - before.keys():
+        del os.environ[name]
+    os.environ.update(before)
+
+
+def _restore_default_device(before: torch.device) -> None:
+    # Even "cpu" would install a mode that every call of torch's goes through.
+    torch.set_default_device(None if before.type == "cpu" else before)
+
+
+def _restore_determinism(before: int) -> None:
+    if torch.get_deterministic_debug_mode() != before:
+        torch.set_deterministic_debug_mode(before)
