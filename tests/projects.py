@@ -31,7 +31,7 @@ def read_junit(path):
             ("passed", "") if verdict is None else (verdict.tag, verdict.get("message"))
         )
         properties = [(e.get("name"), e.get("value")) for e in case.iter("property")]
-        text, name = "".join(case.itertext()), case.get("name").removeprefix("test_")
+        text, name = "".join(case.itertext()), case.get("name", "").removeprefix("test_")
         cases[name] = Case(outcome, message, text, float(case.get("time")), properties)
     return cases
 

@@ -1,11 +1,12 @@
 """`accel conformance`, from the installed wheel."""
 
 import re
+import subprocess
 from xml.etree import ElementTree
 
 import pytest
 
-from accelerators import WITH_GPU, needs_gpu
+from accelerators import DOUBLES, WITH_GPU, needs_doubles, needs_gpu
 from commands import ROOT, run
 from installs import install_a_vendor
 from projects import read_junit
@@ -58,10 +59,61 @@ def test_a_planted_wrong_mean_fails(conform, tmp_path):
         "numerics: the canonical bits, mean",
     }
     assert rows["collectives: all reduce, mean"] == ["FAILED", "wrong"]
-    assert rows["only"] == ["all_reduce or canonical"]
+    assert 'Only the checks that match "all_reduce or canonical" were run.' in text
     assert re.search(r"- FAILED .*ranks 0, 1 failed.*float32 values are off", text)
     assert "**FAILED on vendor**" in text
     assert sum(case.outcome == "failure" for case in cases.values()) == 3
+
+
+SUBTLE = """
+import accel, torch
+class Subtle(accel.Reducer):
+    name = "subtle"
+    def __init__(self, right): self.right = right
+    def all_reduce(self, call, source, out):
+        self.right.all_reduce(call, source, out)
+        if call.dtype == torch.float16: out[1 << 20 :] = 0
+        if call.dtype == torch.float64: out.masked_fill_(out.isinf(), 0)
+class Vendor(accel.Platform):
+    name, device_type, dist_backend = "vendor", "cpu", "gloo"
+    def unusable_reason(self): return None
+    def details(self): __import__("os").abort()
+    def reducers(self, group): return [Subtle((usual := super().reducers(group))[-1]), *usual]
+"""
+
+
+def test_a_lost_tail_a_lost_infinity_and_a_crash_are_reported(conform, tmp_path):
+    env = install_a_vendor(tmp_path, SUBTLE, "vendor = vendor:Vendor")
+    only = "(large and float16) or (all_reduce and sum) or names"
+    rows, text, _ = conform("-n", "2", "-k", only, env=env, code=1)
+    assert {name for name, row in rows.items() if "FAILED" in row} == {
+        "platform: torch knows its names",
+        "collectives: all reduce, sum",
+        "collectives: large tensors, float16",
+    }
+    assert rows["devices"] == ["unknown: it was killed: Aborted"]
+    assert "**gloo reduced nothing**" in text
+
+
+@needs_doubles
+def test_the_stand_in_device_passes(conform):
+    env = {"PYTHONPATH": str(DOUBLES), "DOUBLE_NPUS": "2"}
+    rows, text, _ = conform(
+        "-n", "2,3", "-k", "(platform and not mask) or subgroup or asks", env=env
+    )
+    assert rows["collectives: a subgroup"] == ["", "passed", "passed", "2: hccl; 3: host"]
+    assert "**Passed on npu**: 11 passed. " in text
+
+
+def test_a_run_that_is_stopped_does_not_look_like_a_pass(installed, tmp_path):
+    command = [installed / "accel", "conformance", "--out", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=installed) as process:
+        assert process.stdout.read(1) == b"."
+        process.terminate()
+        process.communicate(timeout=120)
+    assert process.returncode == 1
+    assert re.search(r"INCOMPLETE on cpu.* not run", (tmp_path / "report.md").read_text())
+    assert read_junit(tmp_path / "junit.xml")["the run is complete"].outcome == "error"
 
 
 INTERPRETED = """

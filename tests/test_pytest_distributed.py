@@ -26,6 +26,10 @@ def test_reduces(accel_ctx, op, tmp_path, record_property):
 def test_own_sizes(right):
     assert dist.get_world_size() == right
 
+@mark.distributed
+@mark.require_distributed(3)
+def test_required_size(): assert dist.get_world_size() == 3
+
 @mark.distributed([2, pytest.param(3, marks=mark.runs_on("npu")), 999])
 def test_marked_sizes(world_size):
     assert dist.get_world_size() == world_size == 2
@@ -169,7 +173,7 @@ def test_what_arrives_on_the_ranks_and_what_comes_back(project):
         "expected[KeyError]": "skipped",
         "expected[ValueError]": "failure",
     }
-    result.assert_outcomes(passed=18, skipped=5, xfailed=2, failed=5)
+    result.assert_outcomes(passed=19, skipped=5, xfailed=2, failed=5)
     for size in (2, 3):
         ranks = [("rank", str(rank)) for rank in range(size)]
         assert result.cases[f"reduces[{size}ranks-max]"].properties == [
@@ -303,9 +307,10 @@ def test_output_is_live_without_capture(project):
         @mark.distributed
         def test_prints(accel_ctx):
             print("a line of", accel_ctx.rank)
+            __import__("logging").getLogger("mine").info("logged")
             os.write(2, b"no newline")
     """)
-    result = project.run("-s")
+    result = project.run("-s", "--log-level=INFO")
     for rank in range(2):
         result.stdout.fnmatch_lines([f"*[[]rank {rank}] a line of {rank}"])
-        result.stderr.fnmatch_lines([f"[[]rank {rank}] no newline"])
+        result.stderr.fnmatch_lines([f"*{rank}] INFO * mine: logged", f"*{rank}] no newline"])

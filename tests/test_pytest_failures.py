@@ -195,6 +195,18 @@ def test_workers_are_reused_replaced_when_spoilt_and_all_ended(project):
     until(lambda: not any(map(is_running, project.pids())), seconds=5)
 
 
+def test_one_group_at_a_time(project):
+    project.write("""
+        @mark.distributed([1, 2])
+        def test_alone(accel_ctx):
+            others = [path for path in pathlib.Path().glob("pid-*") if path.read_text() == "1"]
+            assert len(others) == (accel_ctx.world_size == 2)
+            assert not any(os.path.exists(f"/proc/{path.name[4:]}") for path in others)
+            pathlib.Path(f"pid-{os.getpid()}").write_text(str(accel_ctx.world_size))
+    """)
+    project.run("--accel-max-groups=1").assert_outcomes(passed=2)
+
+
 HANGS = """
 import subprocess
 @mark.distributed

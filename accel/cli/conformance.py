@@ -3,8 +3,10 @@
 import argparse
 import importlib.util
 import os
+import signal
 import tempfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 from .. import registry, settings
 from ..errors import AccelError
@@ -38,11 +40,13 @@ def add_to(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("pytest") is None:
         raise AccelError("the conformance suite needs pytest: pip install 'accel-hal[testing]'")
-    _prepare(options.out)
     if options.platform is not None:
-        if reason := registry.why_not(options.platform):
-            raise AccelError(reason)
-        os.environ[settings.PLATFORM] = options.platform
+        registry.get_platform(options.platform)  # a misspelling costs no earlier report
+    _prepare(options.out)
+    if options.platform and (reason := registry.why_not(options.platform)):
+        raise AccelError(reason)
+    # So that no rank can fall back to another.
+    os.environ[settings.PLATFORM] = options.platform or registry.current_platform().name
     if problems := settings.problems():
         raise AccelError("; ".join(problems))
     if settings.quick_reduce().codec is not None:  # a lossy default is outside the promise
@@ -75,20 +79,36 @@ def _run_suite(options: argparse.Namespace) -> int:
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     arguments = [str(suite), "-c", os.devnull, f"--rootdir={suite}", f"--confcutdir={suite}"]
     arguments += ["-p", "accel.testing.plugin", "-p", "no:cacheprovider", "-q", "-rN", "--tb=short"]
-    arguments += [f"--accel-platform={platform.name}", f"--accel-timeout={options.timeout}"]
-    arguments += [f"--accel-max-ranks={max(sizes)}", "--accel-idle-groups=1"]
+    arguments += [f"--accel-timeout={options.timeout}"]
+    arguments += [f"--accel-max-ranks={max(sizes)}", "--accel-max-groups=1"]
     arguments += [f"--junitxml={out / 'junit.xml'}", "-o", "junit_family=xunit1"]
-    arguments += ["-o", "junit_suite_name=accel-conformance", "-k", options.k or ""]
+    arguments += [
+        "-o",
+        "junit_suite_name=accel-conformance",
+        "-k",
+        (options.k or "").replace("-", "_"),
+    ]
     arguments += ["-W", "ignore:ComplexHalf"]
 
-    results = report.Report(
-        sizes, report.describe_machine() | ({"only": options.k} if options.k else {})
-    )
+    results = report.Report(sizes, options.k)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time limit
     code = pytest.main(arguments, plugins=[results])
-    if not results.count():
+    if code == pytest.ExitCode.USAGE_ERROR or not results.count():
+        (out / "junit.xml").unlink(missing_ok=True)
         raise AccelError("no check has run")
-    has_passed = code == pytest.ExitCode.OK and results.count()["passed"] > 0
-    text = results.text(has_passed)
-    (out / "report.md").write_text(text, encoding="utf-8")
+    if not results.has_passed() and not results.count()["FAILED"]:
+        _mark_incomplete(out / "junit.xml")
+    (out / "report.md").write_text(text := results.text(), encoding="utf-8")
     print(f"\n{text}\nThe reports are in {options.out}.")
-    return int(not has_passed)
+    return int(code != pytest.ExitCode.OK or not results.has_passed())
+
+
+def _mark_incomplete(junit: Path) -> None:
+    """It lists only what has run, and so would look like a pass."""
+    tree = ElementTree.parse(junit)
+    for suite in tree.iter("testsuite"):
+        case = ElementTree.SubElement(suite, "testcase", name="the run is complete", time="0")
+        ElementTree.SubElement(case, "error", message="it was interrupted, or skipped every check")
+        for count in ("tests", "errors"):
+            suite.set(count, str(int(suite.get(count, 0)) + 1))
+    tree.write(junit, encoding="utf-8", xml_declaration=True)

@@ -1,5 +1,6 @@
 """Runs one test's body on every rank."""
 
+import logging
 import os
 import sys
 import warnings
@@ -86,6 +87,7 @@ def _body(item: pytest.Function, plan: Distributed) -> steps.Body:
         fixtures.for_ranks({name: item.funcargs[name] for name in names}),
         item.stash.get(fixtures.DEFERRED, []),
         [entry for entry in warnings.filters if parcels.obstacle(entry) is None],
+        logging.getLogger().level,
         os.environ.get("PYTEST_CURRENT_TEST", item.nodeid),
     )
     if reason := parcels.obstacle(body):

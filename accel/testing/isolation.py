@@ -1,6 +1,7 @@
 """What pytest, and the fixtures with which a project tidies up, would do around a test."""
 
 import contextlib
+import logging
 import os
 import random
 import sys
@@ -24,11 +25,24 @@ def restoring(device_module: Any) -> contextlib.ExitStack:
     undo.callback(torch.set_grad_enabled, torch.is_grad_enabled())
     undo.callback(torch.set_num_threads, torch.get_num_threads())
     undo.callback(_restore_determinism, torch.get_deterministic_debug_mode())
+    undo.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled())
+    with contextlib.suppress(RuntimeError):  # torch has no answer once its newer API is in use
+        undo.callback(_restore_precision, torch.get_float32_matmul_precision())
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
     for module in (torch, device_module):
         if hasattr(module, "get_rng_state"):
             undo.callback(module.set_rng_state, module.get_rng_state())
+    return undo
+
+
+def logging_to_stderr(level: int) -> contextlib.ExitStack:
+    undo, root, handler = contextlib.ExitStack(), logging.getLogger(), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(levelname)-8s %(name)s: %(message)s"))
+    undo.callback(root.setLevel, root.level)
+    undo.callback(root.removeHandler, handler)
+    root.setLevel(level)
+    root.addHandler(handler)
     return undo
 
 
@@ -69,3 +83,10 @@ def _restore_default_device(before: torch.device) -> None:
 def _restore_determinism(before: int) -> None:
     if torch.get_deterministic_debug_mode() != before:
         torch.set_deterministic_debug_mode(before)
+
+
+def _restore_precision(before: str) -> None:
+    with contextlib.suppress(RuntimeError):
+        if torch.get_float32_matmul_precision() == before:
+            return
+    torch.set_float32_matmul_precision(before)

@@ -90,12 +90,18 @@ def plan_for(item: pytest.Item) -> Distributed | None:
         given = case.params if case else {}
         if size is not None and "world_size" not in given:
             _refuse(mark, "a list of sizes works only on a test, a class or a module")
-        size = _apply(mark, lambda *_, **__: _count("world_size", given.get("world_size", 2)))
+        required = [_apply(each, _required) for each in item.iter_markers("require_distributed")]
+        size = given.get("world_size", max(required, default=2))
+        _apply(mark, lambda *_, **__: _count("world_size", size))
     return Distributed(size, timeout or options.number(item.config, "accel_timeout"), init, fresh)
 
 
 def is_async(function: object) -> bool:
     return inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
+
+
+def _required(n: int = 2) -> int:
+    return _count("n", n)
 
 
 def _distributed(
@@ -134,7 +140,7 @@ class _Judge:
         return f"runs on {' or '.join(wanted)}, not on {self._found.device_type}"
 
     def require_distributed(self, n: int = 2) -> str | None:
-        _count("n", n)
+        _required(n)
         if self._found.device_count is None:
             return self.can_start(n)
         if n <= self._found.device_count:

@@ -16,7 +16,7 @@ class _Number(NamedTuple):
 _NUMBERS = {
     "accel_timeout": _Number(float, 300, 0.001, "seconds that a distributed test may take"),
     "accel_max_ranks": _Number(int, 8, 1, "how many ranks may share the CPU, or too few devices"),
-    "accel_idle_groups": _Number(int, 4, 0, "how many groups of workers are kept between tests"),
+    "accel_max_groups": _Number(int, 0, 0, "how many groups of workers may live; 0 is by platform"),
 }
 
 

@@ -5,12 +5,15 @@ from collections.abc import Hashable, Mapping
 
 import pytest
 
+from .. import registry
 from . import options
 from .nursery import Nursery
 from .team import Team
 
 # Those of pytest's settings that decide how a failure on a rank is shown.
 _FORWARDED_SETTINGS = ("truncation_limit_lines", "truncation_limit_chars")
+# Enough for tests that take turns with a few world sizes.
+_TEAMS = 4
 
 
 class Pool:
@@ -20,7 +23,7 @@ class Pool:
         self._nursery: Nursery | None = None
         #: The least recently used first.
         self._idle: dict[Hashable, Team] = {}
-        self._pid = os.getpid()
+        self._pid, self._platform = os.getpid(), registry.current_platform()
 
     def nursery(self) -> Nursery:
         if self._nursery is None or not self._nursery.is_open:
@@ -30,6 +33,8 @@ class Pool:
         return self._nursery
 
     def new_team(self, size: int, environment: Mapping[str, str]) -> Team:
+        while len(self._idle) >= self._most_teams():
+            self._idle.pop(next(iter(self._idle))).close(gently=True)
         return Team(self.nursery(), size, environment)
 
     def take(self, key: Hashable) -> Team | None:
@@ -41,8 +46,6 @@ class Pool:
 
     def keep(self, key: Hashable, team: Team) -> None:
         self._idle[key] = team
-        while len(self._idle) > options.number(self._config, "accel_idle_groups"):
-            self._idle.pop(next(iter(self._idle))).close(gently=True)
 
     def close(self) -> None:
         if os.getpid() != self._pid:
@@ -53,6 +56,12 @@ class Pool:
         finally:
             if self._nursery is not None:
                 self._nursery.close()
+
+    def _most_teams(self) -> int:
+        if chosen := options.number(self._config, "accel_max_groups"):
+            return int(chosen)
+        # HCCL, for one, listens on a fixed port for each device.
+        return _TEAMS if self._platform.is_cpu() or self._platform.is_cuda_alike() else 1
 
     def _arguments(self) -> list[str]:
         config, option = self._config, self._config.option

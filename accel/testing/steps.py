@@ -25,6 +25,7 @@ class Body(NamedTuple):
     #: All that run on the ranks, whether or not the test takes them.
     fixtures: Sequence[fixtures.OnRanks]
     warning_filters: Sequence[Any]
+    log_level: int
     #: The value of PYTEST_CURRENT_TEST.
     name: str
 
@@ -82,6 +83,7 @@ def call(body: Body) -> None:
     warnings.filters.extend(body.warning_filters)  # type: ignore[attr-defined]
     warnings.simplefilter("ignore", pytest.PytestUnknownMarkWarning)  # unknown only here
     _cleanup.enter_context(isolation.warning_of_stray_exceptions())
+    _cleanup.enter_context(isolation.logging_to_stderr(body.log_level))
     values = fixtures.Values(_cleanup)
     with _Noting():
         for fixture in body.fixtures:

@@ -4,13 +4,13 @@ import pytest
 
 from accel.runtime import Context
 
-from .report import describe_machine
+from . import machine
 from .trials import Trial
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _machine_in_junit(record_testsuite_property: Callable[[str, object], None]) -> None:
-    for name, value in describe_machine().items():
+    for name, value in machine.describe().items():
         record_testsuite_property(name, str(value))
 
 

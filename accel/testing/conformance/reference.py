@@ -128,12 +128,14 @@ def assert_within_rounding(actual: Tensor, tensors: Sequence[Tensor], op: str) -
         (torch.view_as_real(t.cpu()) if t.is_complex() else t.cpu()).double()
         for t in (actual, expected, *tensors)
     )
-    magnitude = torch.stack(rows).abs().sum(0)
+    stacked = torch.stack(rows)
+    magnitude = stacked.nan_to_num(0, 0, 0).abs().sum(0)
     # Whether a partial sum overflows depends on the order. A mean's must not in float16.
     safe = magnitude < (np.inf if op == "mean" and info.max < 1e5 else info.max / 2)
-    bound = info.eps * (magnitude * (count if op == "sum" else 2) + info.smallest_normal * count)
-    wrong = ~((actual - expected).abs() <= bound) & safe
-    wrong |= torch.stack(rows).isnan().any(0) & ~actual.isnan()
+    bound = info.eps * (magnitude * (count if op == "sum" else 1) + info.smallest_normal * count)
+    is_close = ((actual - expected).abs() <= bound) | (actual == expected)
+    wrong = ~(is_close | actual.isnan() & expected.isnan()) & safe
+    wrong |= stacked.isnan().any(0) & ~actual.isnan()
     assert not wrong.any(), (
         f"{wrong.sum()} of {wrong.numel()} {tensors[0].dtype} values are off by more than rounding:"
         f" {actual[wrong][:3].tolist()} should be {expected[wrong][:3].tolist()}"

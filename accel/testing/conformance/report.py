@@ -1,51 +1,20 @@
 """Collects what passed on which hardware, and writes it as Markdown that reads well as text."""
 
 import collections
-import datetime
-import platform as python
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pytest
 
-from accel import __version__, host, registry, settings, torch_build
-from accel.problem import Problem, with_cure
+from accel import registry
 
+from . import machine
 from .trials import REDUCER
 
+# A collective that hangs once usually hangs in every check.
+_MOST_TIMEOUTS = 3
 _WORDS = {"passed": "passed", "skipped": "skipped", "failed": "FAILED"}
-
-
-def describe_machine() -> dict[str, str]:
-    found = registry.current_platform()
-    devices = collections.Counter(map(_describe_device, range(found.device_count())))
-    facts = {
-        "platform": found.name,
-        "devices": "; ".join(f"{count} x {text}" for text, count in devices.items()),
-        "backend": found.dist_backend,
-        **found.details(),
-        "processor": host.processor(),
-        "system": python.platform(),
-        "Python": python.python_version(),
-        "torch": str(torch_build.version()),
-        "accel": __version__,
-        **settings.in_force(),
-        "date": datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
-    }
-    for name in registry.names():
-        if isinstance(reason := registry.unusable_reason(name), Problem):
-            facts[f"not checked: {name}"] = with_cure(reason)
-    return facts
-
-
-def _describe_device(index: int) -> str:
-    try:
-        info = registry.current_platform().describe_device(index)
-        memory = f"{info.memory / 2**30:.0f} GiB" if info.memory else None
-        return ", ".join(dict.fromkeys(filter(None, [info.name, info.architecture, memory])))
-    except Exception as error:  # a check will say more
-        return f"a device that cannot be described ({error!r})"
 
 
 @dataclass
@@ -58,12 +27,12 @@ class _Row:
 class Report:
     """A pytest plugin. It also gives the checks their numbers of ranks."""
 
-    def __init__(self, sizes: Sequence[int], facts: Mapping[str, str]) -> None:
-        self._sizes, self._facts = sizes, facts
+    def __init__(self, sizes: Sequence[int], only: str | None) -> None:
+        self._sizes, self._only, self._timeouts = sizes, only, 0
         self._places: dict[str, tuple[str, int]] = {}
         self._rows: dict[str, _Row] = {}
         #: By what was said, the checks that it was said of.
-        self._reasons: dict[tuple[str, str], list[str]] = {}
+        self._reasons: dict[tuple[str, str], list[tuple[str, int]]] = {}
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         mark = metafunc.definition.get_closest_marker("distributed")
@@ -77,6 +46,7 @@ class Report:
         items.sort(key=lambda item: _parameters(item).get("world_size", 0))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self._session = session
         for item in session.items:
             given = _parameters(item)
             size = given.pop("world_size", 1)
@@ -97,45 +67,62 @@ class Report:
             is_skip = isinstance(report.longrepr, tuple)
             text = report.longrepr[2] if is_skip else report.longreprtext  # type: ignore[index]
             line = text.strip().partition("\n")[0].removeprefix("Skipped: ")
-            self._reasons.setdefault((row.outcomes[size], line), []).append(title)
+            self._reasons.setdefault((row.outcomes[size], line), []).append((title, size))
+            self._timeouts += " timed out after " in line
+            if self._timeouts == _MOST_TIMEOUTS:
+                self._session.shouldfail = f"{_MOST_TIMEOUTS} checks have timed out"
 
     def count(self) -> collections.Counter[str]:
         rows = self._rows.values()
         return collections.Counter(outcome for row in rows for outcome in row.outcomes.values())
 
-    def text(self, has_passed: bool) -> str:
-        tally = ", ".join(f"{n} {outcome.lower()}" for outcome, n in self.count().items())
+    def has_passed(self) -> bool:
+        return {"passed"} <= self.count().keys() <= {"passed", "skipped"}
+
+    def text(self) -> str:
+        facts, count = machine.describe(), self.count()
+        verdict = "FAILED" if count["FAILED"] else "Passed" if self.has_passed() else "INCOMPLETE"
+        tally = ", ".join(f"{n} {outcome.lower()}" for outcome, n in count.items())
         parts = [
             "# accel conformance report",
-            _table([["Machine", ""], *map(list, self._facts.items())]),
+            _table([["Machine", ""], *map(list, facts.items())]),
             self._results(),
-            *self._sharing(),
             "\n".join(self._notes()),
-            f"**{'Passed' if has_passed else 'FAILED'} on {self._facts['platform']}**: {tally}.",
+            " ".join([f"**{verdict} on {facts['platform']}**: {tally}.", *self._limits()]),
         ]
         return "\n\n".join(filter(None, parts)) + "\n"
 
     def _results(self) -> str:
         sizes = sorted({size for row in self._rows.values() for size in row.outcomes})
-        lines = [["Check", *(f"{n} rank{'s' * (n > 1)}" for n in sizes), "Reducers"]]
+        lines = [["Check", *map(_ranks, sizes), "Reducers"]]
         for title, row in sorted(self._rows.items(), key=lambda row: "platform:" not in row[0]):
             lines.append([title, *(row.outcomes.get(n, "") for n in sizes), _reducers(row)])
         return _table(lines)
 
-    def _sharing(self) -> list[str]:
+    def _limits(self) -> Iterator[str]:
+        """What a pass does not show."""
         found = registry.current_platform()
-        beyond = [str(size) for size in self._sizes if size > found.device_count()]
-        if not beyond or found is registry.get_platform("cpu"):
-            return []
-        return [f"From {beyond[0]} ranks up, ranks shared devices."]
+        if self._only:
+            yield f'Only the checks that match "{self._only}" were run.'
+        if max(self._sizes) < 4:
+            yield "With fewer than 4 ranks, the canonical order is also that from left to right."
+        if found is registry.get_platform("cpu"):
+            return
+        if beyond := [size for size in self._sizes if size > found.device_count()]:
+            yield f"From {beyond[0]} ranks up, ranks shared devices."
+        rows = self._rows.values()
+        if not any(found.dist_backend in names for row in rows for names in row.reducers.values()):
+            yield f"**{found.dist_backend} reduced nothing**: it may need a device for each rank."
 
-    def _notes(self) -> list[str]:
-        notes = []
-        for (outcome, line), titles in self._reasons.items():
-            first, *others = dict.fromkeys(titles)
-            more = f" and {len(others)} more" if others else ""
-            notes.append(f'- {outcome} ("{first}"{more}): {line}')
-        return notes
+    def _notes(self) -> Iterator[str]:
+        for (outcome, line), places in self._reasons.items():
+            (title, size), more = places[0], len(places) - 1
+            where = f'"{title}" on {_ranks(size)}' + (f", and {more} more" if more else "")
+            yield f"- {outcome} ({where}): {line}"
+
+
+def _ranks(count: int) -> str:
+    return f"{count} rank{'s' * (count > 1)}"
 
 
 def _parameters(item: pytest.Item) -> dict[str, Any]:

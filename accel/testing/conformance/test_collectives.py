@@ -10,7 +10,7 @@ import torch.distributed as dist
 import accel
 
 from . import reference, reference_codecs
-from .trials import Trial, cases
+from .trials import Trial, assert_repeats, cases
 
 pytestmark = pytest.mark.distributed
 
@@ -47,6 +47,7 @@ def test_reduce_scatter(trial: Trial, op: str) -> None:
         trial.note(mine, op=op, collective="reduce_scatter")
         parts = [tensor[trial.rank * rows :][:rows] for tensor in tensors]
         reference.assert_within_rounding(accel.reduce_scatter(mine, op), parts, op)
+        reference.assert_same_bits(mine, tensors[trial.rank])
 
 
 def test_all_gather(trial: Trial) -> None:
@@ -65,6 +66,27 @@ def test_broadcast(trial: Trial) -> None:
         trial.note(mine, collective="broadcast")
         accel.broadcast_(mine, group_src=turn % trial.size)
         reference.assert_same_bits(mine, tensors[turn % trial.size])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_large_tensors(trial: Trial, dtype: str) -> None:
+    """Beyond DDP's buckets, and in float32 beyond every reducer's pieces."""
+    # Small whole numbers, which sum exactly in any order.
+    generator = torch.Generator().manual_seed(0)
+    periods = list(
+        torch.randint(8, (trial.size, 4099), generator=generator).to(getattr(torch, dtype))
+    )
+    rows = (17_000_000 if dtype == "float32" else 3_000_000) // trial.size
+    part = trial.repeated(periods[trial.rank], rows)
+    whole = part.repeat(trial.size)
+    for op, exact in (("sum", False), ("sum", True), ("max", False)):
+        right, what = reference.reduce(periods, op), f"{op} with deterministic={exact}"
+        trial.note(whole, op=op, deterministic=exact)
+        assert_repeats(accel.all_reduce_(whole.clone(), op, deterministic=exact), right, what)
+        assert_repeats(accel.reduce_scatter(whole, op, deterministic=exact), right, what)
+    for period, gathered in zip(periods, accel.all_gather(part).chunk(trial.size), strict=True):
+        assert_repeats(gathered, period, "all_gather")
+    assert_repeats(accel.broadcast_(whole, group_src=trial.size - 1), periods[-1], "broadcast")
 
 
 def test_barrier(trial: Trial) -> None:
@@ -94,10 +116,15 @@ def test_a_subgroup(trial: Trial) -> None:
     members = sorted({*range(0, trial.size, 2), trial.size - 1})
     group = dist.new_group(members)
     if trial.rank in members:
-        tensors, mine = trial.data(0, 5000, torch.float32)
+        tensors, mine = trial.data(0, 1000 * len(members), torch.float32)
+        tensors, place = [tensors[rank] for rank in members], members.index(trial.rank)
         trial.note(mine, group=group)
-        result = accel.all_reduce(mine, "mean", group)
-        reference.assert_within_rounding(result, [tensors[rank] for rank in members], "mean")
+        reference.assert_within_rounding(accel.all_reduce(mine, "mean", group), tensors, "mean")
+        parts = [tensor.split(1000)[place] for tensor in tensors]
+        reference.assert_within_rounding(accel.reduce_scatter(mine, "mean", group), parts, "mean")
+        reference.assert_same_bits(accel.all_gather(mine, group), torch.cat(tensors))
+        accel.broadcast_(mine, group_src=len(members) - 1, group=group)
+        reference.assert_same_bits(mine, tensors[-1])
     accel.destroy_group(group)
 
 
@@ -133,6 +160,7 @@ def test_gradients(trial: Trial) -> None:
 
 @pytest.mark.parametrize("codec", reference_codecs.BITS)
 def test_a_lossy_codec_keeps_its_bound(trial: Trial, codec: str) -> None:
+    trial.skip_if_kernels_share_a_device()
     tensors = reference_codecs.gaussians(0, trial.size, 64 * 257, torch.bfloat16)
     mine = tensors[trial.rank].to(trial.device)
     trial.note(mine, codec=codec)

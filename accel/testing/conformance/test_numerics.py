@@ -22,11 +22,13 @@ def test_the_canonical_bits(trial: Trial, op: str) -> None:
         tensors, mine = trial.data(seed, numel, dtype)
         trial.note(mine, op=op, deterministic=asked)
         result = trial.keep(accel.all_reduce(mine, op, deterministic=asked))
-        reference.assert_same_bits(result, reference.reduce(tensors, op))
+        reference.assert_same_bits(result, right := reference.reduce(tensors, op))
+        if right.dtype == dtype:
+            reference.assert_same_bits(accel.all_reduce_(mine, op, deterministic=asked), right)
     trial.assert_ranks_agree()
 
 
-@pytest.mark.parametrize("op", ["sum", "mean"])
+@pytest.mark.parametrize("op", reference.OPS)
 def test_reduce_scatter_has_the_same_bits(trial: Trial, op: str) -> None:
     for seed, dtype in enumerate(reference.FLOATS):
         tensors, mine = trial.data(seed, 3001 * trial.size, dtype)

@@ -52,17 +52,32 @@ def test_it_counts_devices_as_torch_does() -> None:
         platform.get_device_name(len(visible))
 
 
+_COUNT = """
+import accel
+platform = accel.get_platform({name!r})
+visible = list(platform.visible_devices())
+if not platform.is_cpu():
+    import torch
+    count = getattr(torch, platform.device_type).device_count()
+    assert count == len(visible), f"torch sees {{count}} devices, and accel {{visible}}"
+print(visible)
+"""
+
+
 def test_a_mask_hides_devices(monkeypatch: pytest.MonkeyPatch) -> None:
     platform = accel.current_platform()
     if not platform.masks:
         pytest.skip("the platform has no masks")
     last = platform.visible_devices()[-1]
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order of the devices' own numbers
     for mask in platform.masks:
         monkeypatch.delenv(mask, raising=False)
-    monkeypatch.setenv(platform.masks[0], str(last))
-    program = f"import accel; print(list(accel.get_platform({platform.name!r}).visible_devices()))"
-    output, error = run_python(program, 120)
-    assert (error, output.splitlines()[-1:]) == (None, [repr([last])])
+    for mask in platform.masks:
+        for value, right in ((str(last), [last]), ("999", [])):
+            monkeypatch.setenv(mask, value)
+            output, error = run_python(_COUNT.format(name=platform.name), 120)
+            assert (error, output.splitlines()[-1:]) == (None, [repr(right)]), f"{mask}={value}"
+        monkeypatch.delenv(mask)
 
 
 def test_each_device_can_be_selected() -> None:
@@ -79,8 +94,11 @@ def test_each_device_can_be_selected() -> None:
 
 def test_each_device_is_as_described() -> None:
     platform = accel.current_platform()
-    for index in range(platform.device_count()):
-        info, device = platform.describe_device(index), platform.set_device(index)
+    detected = [platform.describe_device(index) for index in range(platform.device_count())]
+    for index, info in enumerate(detected):
+        device = platform.set_device(index)
+        # Now that the driver has started, the answer may come from torch.
+        assert info.architecture == platform.get_device_architecture(index)
         assert isinstance(info, accel.DeviceInfo)
         assert info.name
         assert info.memory is None or info.memory > 0

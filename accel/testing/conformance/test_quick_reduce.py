@@ -11,20 +11,22 @@ import accel
 from accel import codecs
 
 from . import reference, reference_codecs
-from .trials import Trial
+from .trials import Trial, assert_repeats
 
 pytestmark = pytest.mark.distributed
 
 _NAME = "quick-reduce"
 # Any other reason, such as a failed self-test, is a fault that the fallback would hide.
-_NOT_OFFERED = re.compile(r"it serves |it needs sm_|no peer access|share a device")
-# Both of its kernels, and several rounds.
+_NOT_OFFERED = re.compile(r"it serves |it needs sm_|no peer access")
+# Both of its kernels.
 _NUMELS = (1, 4097, 200_003)
-_MOST = 3_000_017
+# On an MI300X with two ranks, a round takes ten million values.
+_SEVERAL_ROUNDS = 32_000_000
 
 
 @pytest.fixture
 def quick(trial: Trial) -> Trial:
+    trial.skip_if_kernels_share_a_device()
     tensor = torch.ones(1).to(trial.device)
     found = accel.explain(tensor, codec="fp")
     if found.reducer != _NAME:
@@ -38,7 +40,7 @@ def quick(trial: Trial) -> Trial:
 @pytest.mark.parametrize("op", reference.OPS)
 def test_lossless_has_the_canonical_bits(quick: Trial, op: str) -> None:
     for seed, dtype in enumerate(codecs.DTYPES):
-        for numel in (*_NUMELS, *[_MOST] * (op == "sum")):
+        for numel in _NUMELS:
             tensors, mine = quick.data(seed, numel, dtype)
             assert quick.note(mine, op=op, codec="fp") == _NAME
             result = quick.keep(accel.all_reduce(mine, op, codec="fp"))
@@ -59,6 +61,23 @@ def test_a_lossy_codec_has_the_documented_bits(quick: Trial, codec: str) -> None
             result = quick.keep(accel.all_reduce_(mine, op, codec=codec))
             reference.assert_same_bits(result, reference_codecs.reduce(tensors, op, codec))
     quick.assert_ranks_agree()
+
+
+@pytest.mark.parametrize("codec", ["fp", *reference_codecs.BITS])
+def test_several_rounds_through_the_buffers(quick: Trial, codec: str) -> None:
+    # Whole turns of the owners, and a prime number of them, so that no two rounds look alike.
+    length = reference_codecs.SPAN * quick.size * 61
+    for seed in range(2):
+        periods = reference_codecs.gaussians(seed, quick.size, length, torch.bfloat16)
+        mine = quick.repeated(periods[quick.rank], _SEVERAL_ROUNDS)
+        assert quick.note(mine, codec=codec) == _NAME
+        is_lossy = codec in reference_codecs.BITS
+        right = (
+            reference_codecs.reduce(periods, "sum", codec)
+            if is_lossy
+            else reference.reduce(periods)
+        )
+        assert_repeats(accel.all_reduce(mine, codec=codec), right, codec)
 
 
 def _places(numel: int, device: torch.device) -> torch.Tensor:

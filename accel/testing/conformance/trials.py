@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import pytest
 import torch
 from torch import Tensor
 
@@ -34,6 +35,12 @@ def cases(op: str) -> Iterator[tuple[int, torch.dtype, int]]:
                 yield seed, dtype, numel
 
 
+def assert_repeats(result: Tensor, period: Tensor, what: str) -> None:
+    wrong = (result.cpu().view(-1, period.numel()) != period).view(-1)
+    first = wrong.view(torch.uint8).argmax() if wrong.any() else None
+    assert first is None, f"{what}: {wrong.sum()} of {wrong.numel()} are wrong, from {first} on"
+
+
 class Trial:
     """One rank's part in a check."""
 
@@ -46,6 +53,17 @@ class Trial:
         """Every rank's tensor on the CPU, and a copy of this rank's on its device."""
         tensors = reference.random_tensors(seed, self.size, numel, dtype)
         return tensors, tensors[self.rank].to(self.device, copy=True)
+
+    def repeated(self, period: Tensor, numel: int) -> Tensor:
+        """On the device: `period`, often enough for `numel` values. That makes large ones cheap."""
+        return period.to(self.device).repeat(-(-numel // period.numel()))
+
+    def skip_if_kernels_share_a_device(self) -> None:
+        """Quick-reduce's kernels wait for each other, so a shared GPU must take turns with them."""
+        platform = accel.current_platform()
+        is_shared = platform.is_cuda_alike() and self.size > platform.device_count()
+        if is_shared and not platform.sharing_environment(self.rank):
+            pytest.skip("needs a device for each rank")
 
     def note(self, tensor: Tensor, **options: Any) -> str:
         """Records, and returns, the reducer that takes such a call."""
