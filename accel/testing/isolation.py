@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 import torch
 
+from .. import queries
+
 
 def restoring(device_module: Any) -> contextlib.ExitStack:
     """Puts back the global state that tests most often change."""
@@ -76,8 +78,12 @@ def _restore_environment(before: Mapping[str, str]) -> None:
 
 
 def _restore_default_device(before: torch.device) -> None:
-    # Even "cpu" would install a mode that every call of torch's goes through.
-    torch.set_default_device(None if before.type == "cpu" else before)
+    if torch.get_default_device() == before:
+        return
+    # Even "cpu" installs a mode that every call of torch's goes through. But after None, torch 2.9
+    # can no longer say what the default is.
+    may_unset = before.type == "cpu" and queries.is_torch_equal_or_newer("2.11.0.dev")
+    torch.set_default_device(None if may_unset else before)
 
 
 def _restore_determinism(before: int) -> None:
