@@ -6,6 +6,7 @@ import functools
 import mmap
 import os
 import sys
+import tempfile
 
 import torch
 
@@ -23,7 +24,8 @@ class Memory:
     target = "interpreter"
 
     def allocate(self, nbytes):
-        self._file = os.memfd_create("buffer")
+        with tempfile.TemporaryFile() as file:  # conda's Python has no memfd_create
+            self._file = os.dup(file.fileno())
         os.ftruncate(self._file, nbytes)
         return self.open(self.export(None))
 
