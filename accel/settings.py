@@ -20,6 +20,7 @@ _VARIABLES = (
     "ACCEL_CPU_TRANSPORT",
     "ACCEL_CPU_ISA",
     "ACCEL_CPU_CHUNK_BYTES",
+    "DISABLE_FUSED_SEQUENCE_PARALLEL",  # xformers' name
 )
 
 
@@ -53,6 +54,10 @@ def checks_calls() -> bool:
     return _choice("ACCEL_CHECK_CALLS", ("0", "1")) == "1"
 
 
+def fuses_sequence_parallel() -> bool:
+    return _choice("DISABLE_FUSED_SEQUENCE_PARALLEL", ("0", "1")) == "0"
+
+
 def quick_reduce() -> QuickReduce:
     codec = _choice(QUICK_REDUCE, ("off", *CODECS))
     least = _integer("ACCEL_QUICK_REDUCE_MIN_BYTES", 0, _LARGEST_SIZE)
@@ -78,7 +83,7 @@ def problems() -> list[str]:
         for name in os.environ
         if name.startswith("ACCEL_") and name not in _VARIABLES
     ]
-    for read in (checks_calls, quick_reduce, cpu):
+    for read in (checks_calls, fuses_sequence_parallel, quick_reduce, cpu):
         try:
             read()
         except AccelError as error:

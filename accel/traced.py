@@ -38,23 +38,23 @@ def takes(data: object, op: object, group: Any, codec: object, deterministic: ob
 
 
 def all_reduce(data: Any, op: object, group: Any, codec: Any, deterministic: Any) -> Any:
-    options = _op_name(op, codec, deterministic), _place(group)[0], codec, deterministic
+    options = _op_name(op, codec, deterministic), place(group)[0], codec, deterministic
     if isinstance(data, torch.Tensor):
-        return _operators().all_reduce(data, *options)
-    outs = _operators().all_reduce_many(nesting.leaves(data), nesting.outline(data), *options)
+        return operators().all_reduce(data, *options)
+    outs = operators().all_reduce_many(nesting.leaves(data), nesting.outline(data), *options)
     return nesting.rebuild(data, iter(outs))
 
 
 def reduce_scatter(tensor: torch.Tensor, op: object, group: Any, deterministic: Any) -> Any:
     name = _op_name(op, None, deterministic)
-    return _operators().reduce_scatter(tensor, name, *_place(group), deterministic)
+    return operators().reduce_scatter(tensor, name, *place(group), deterministic)
 
 
 def all_gather(tensor: torch.Tensor, group: Any) -> Any:
-    return _operators().all_gather(tensor, *_place(group))
+    return operators().all_gather(tensor, *place(group))
 
 
-def _operators() -> Any:
+def operators() -> Any:
     """torch cannot recompute an operator with effects, so checkpointed code gets plain twins."""
     return torch.ops.accel_recomputable if _is_checkpointed() else torch.ops.accel
 
@@ -62,7 +62,7 @@ def _operators() -> Any:
 _is_checkpointed = torch.compiler.assume_constant_result(torch_internals.is_tracing_checkpoint)
 
 
-def _place(group: ProcessGroup | None) -> tuple[str, int]:
+def place(group: ProcessGroup | None) -> tuple[str, int]:
     if group is not None:
         return group.group_name, group.size()
     # Read in traced code, so that the compiler notices a new world.
@@ -90,7 +90,7 @@ def _checked_op_name(op: object, codec: object, deterministic: object) -> str | 
 # The operators.
 
 
-def _group(name: str, size: int | None = None) -> ProcessGroup | None:
+def group_for(name: str, size: int | None = None) -> ProcessGroup | None:
     group = None if name == _WORLD else torch_internals.group_named(name)
     if (group is None and name != _WORLD) or size not in (None, route_for(group).size):
         raise AccelError("this code was compiled for a group that has since been destroyed")
@@ -101,7 +101,7 @@ def _all_reduce(
     tensor: torch.Tensor, op: str, group: str, codec: str | None, deterministic: bool | None
 ) -> torch.Tensor:
     return collectives.all_reduce(
-        tensor, op, _group(group), codec=codec, deterministic=deterministic
+        tensor, op, group_for(group), codec=codec, deterministic=deterministic
     )
 
 
@@ -113,7 +113,7 @@ def _all_reduce_many(
     codec: str | None,
     deterministic: bool | None,
 ) -> list[torch.Tensor]:
-    route = route_for(_group(group))
+    route = route_for(group_for(group))
     with Preparing(route, tensors):
         reduction = plans.reduction_for(route, op, codec, deterministic)
         for tensor in tensors:
@@ -126,11 +126,13 @@ def _all_reduce_many(
 def _reduce_scatter(
     tensor: torch.Tensor, op: str, group: str, size: int, deterministic: bool | None
 ) -> torch.Tensor:
-    return collectives.reduce_scatter(tensor, op, _group(group, size), deterministic=deterministic)
+    return collectives.reduce_scatter(
+        tensor, op, group_for(group, size), deterministic=deterministic
+    )
 
 
 def _all_gather(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
-    return collectives.all_gather(tensor, _group(group, size))
+    return collectives.all_gather(tensor, group_for(group, size))
 
 
 # Their results' shapes.
@@ -184,17 +186,20 @@ def _all_gather_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     return mine.view(()) if ctx.is_scalar else mine, None, None
 
 
-def _register(function: Callable[..., Any], fake: Any, backward: Any) -> None:
+def register(
+    function: Callable[..., Any], fake: Any, backward: Any = None, keep: Any = _keep_options
+) -> None:
     for namespace in ("accel", "accel_recomputable"):
         name = f"{namespace}::{function.__name__.removeprefix('_')}"
         operator = torch.library.custom_op(name, function, mutates_args=())
         operator.register_fake(fake)
-        operator.register_autograd(backward, setup_context=_keep_options)
+        if backward is not None:
+            operator.register_autograd(backward, setup_context=keep)
         if namespace == "accel":
             torch_internals.keep_in_order(operator)
 
 
-_register(_all_reduce, _reduced, _all_reduce_backward)
-_register(_all_reduce_many, _all_reduced, _all_reduce_many_backward)
-_register(_reduce_scatter, _scattered, _reduce_scatter_backward)
-_register(_all_gather, _gathered, _all_gather_backward)
+register(_all_reduce, _reduced, _all_reduce_backward)
+register(_all_reduce_many, _all_reduced, _all_reduce_many_backward)
+register(_reduce_scatter, _scattered, _reduce_scatter_backward)
+register(_all_gather, _gathered, _all_gather_backward)

@@ -25,7 +25,7 @@ hypothesis.settings.load_profile("seeded")
 ASIDE = """
 bad_calls bench codecs collectives compile conformance cuda doctor kernels launchers layout npu
 npu_wheel packaging plugins pytest_distributed pytest_failures pytest_marks quick_compiles
-reductions rocm training world_sizes
+reductions rocm sequence_parallel training world_sizes
 """
 
 

@@ -1,0 +1,116 @@
+"""The public calls, with the signatures that xformers gives them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.distributed import ProcessGroup
+
+from ..routing import Route, route_for
+from ..torch_internals import untraced
+from . import adjoints, schedules, terms
+
+
+def sequence_parallel_leading_matmul(
+    x: Tensor,
+    ws: Sequence[Tensor],
+    *,
+    fuse: bool = True,
+    process_group: ProcessGroup | None = None,
+) -> list[Tensor]:
+    """`[all_gather(x) @ w for w in ws]`, keeping only `x` itself for the backward.
+
+    `x` is this rank's part of the sequence, `[S / ranks, ..., D]`, and each weight its `[D, H]`.
+    """
+    if is_dynamo_compiling():
+        from . import traced
+
+        if traced.takes(x, ws, fuse, process_group):
+            return traced.leading(*_autocast(x, ws), fuse, process_group)
+    return untraced(_leading)(x, ws, fuse, process_group)
+
+
+def sequence_parallel_trailing_matmul(
+    x: Tensor, w: Tensor, *, fuse: bool = True, process_group: ProcessGroup | None = None
+) -> Tensor:
+    """`reduce_scatter(x @ w)`, with the ranks added in the canonical order.
+
+    `x` is the whole sequence, `[S, ..., H]`, and `w` this rank's `[H, D]`.
+    """
+    if is_dynamo_compiling():
+        from . import traced
+
+        if traced.takes(x, [w], fuse, process_group):
+            x, (w,) = _autocast(x, [w])
+            return traced.trailing(x, w, fuse, process_group)
+    return untraced(_trailing)(x, w, fuse, process_group)
+
+
+def _leading(x: Tensor, ws: Sequence[Tensor], fuse: bool, group: Any) -> list[Tensor]:
+    route = route_for(group)
+    x, ws = _checked(route, x, ws, fuse)
+    if route.size == 1:
+        return [x @ w for w in ws]
+    return list(_Leading.apply(route, fuse, x, *ws))  # type: ignore[no-untyped-call]
+
+
+def _trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
+    route = route_for(group)
+    x, (w,) = _checked(route, x, [w], fuse)
+    if route.size == 1:
+        return x @ w
+    result: Tensor = _Trailing.apply(route, fuse, x, w)  # type: ignore[no-untyped-call]
+    return result
+
+
+def _checked(route: Route, x: Any, ws: Any, fuse: object) -> tuple[Tensor, list[Tensor]]:
+    with terms.refusing(route):
+        terms.check_kinds(x, ws, fuse)
+        x, ws = _autocast(x, ws)
+        terms.check_operands(x, ws)
+    return x, ws
+
+
+def _autocast(x: Tensor, ws: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """What autocast would do to a matmul's operands, before they are sent rather than after."""
+    kind = x.device.type
+    # torch 2.11's compiler cannot ask that, and compiles only for devices that have autocast.
+    is_available = is_dynamo_compiling() or torch.amp.is_autocast_available(kind)
+    if not is_available or not torch.is_autocast_enabled(kind):
+        return x, list(ws)
+    dtype = torch.get_autocast_dtype(kind)
+    x, *ws = (
+        t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (x, *ws)
+    )
+    return x, list(ws)
+
+
+class _Leading(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: Route, fuse: bool, x: Tensor, *ws: Tensor) -> tuple[Tensor, ...]:
+        ctx.route, ctx.fuse = route, fuse
+        ctx.save_for_backward(x, *ws)
+        return tuple(schedules.leading(route, fuse, x, ws))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        x, *ws = ctx.saved_tensors
+        run = adjoints.leading if torch.is_grad_enabled() else schedules.leading_backward
+        wanted = ctx.needs_input_grad[2:]
+        return None, None, *run(ctx.route, ctx.fuse, x, ws, gradients, wanted)
+
+
+class _Trailing(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, route: Route, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
+        ctx.route, ctx.fuse = route, fuse
+        ctx.save_for_backward(x, w)
+        return schedules.trailing(route, fuse, x, w)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, w = ctx.saved_tensors
+        run = adjoints.trailing if torch.is_grad_enabled() else schedules.trailing_backward
+        return None, None, *run(ctx.route, ctx.fuse, x, w, gradient, ctx.needs_input_grad[2:])

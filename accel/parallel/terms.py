@@ -1,0 +1,112 @@
+"""Checks a call on each rank, and between the ranks before anything large is sent.
+
+They compare on the CPU, where a difference is an error on all. A vendor's library would hang.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import arguments, collectives, settings
+from ..errors import AccelError, CollectiveMismatchError
+from ..members import Members
+from ..routing import Route
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+LEADING, TRAILING, TRAILING_BACKWARD, LEADING_BACKWARD = range(4)
+_STEPS = (
+    "leading matmul",
+    "trailing matmul",
+    "trailing matmul's backward",
+    # LEADING_BACKWARD, plus 1 for the gradient of x, plus 2 for those of the weights.
+    *(f"leading matmul's backward for {of}" for of in ("nothing", "x", "ws", "x and ws")),
+)
+
+
+class _Call(NamedTuple):
+    step: int = -1
+    dtype: int = 0
+    #: Of a rank's part of the sequence.
+    length: int = 0
+    batch: int = 0
+    width: int = 0
+
+    def __str__(self) -> str:
+        if self.step < 0:
+            return "a call with a bad argument; see the error raised there"
+        dtype = str(_DTYPES[self.dtype]).removeprefix("torch.")
+        return f"{_STEPS[self.step]}, on {self.length} x {self.batch} x {self.width} of {dtype}"
+
+
+def check_kinds(x: object, ws: object, fuse: object) -> None:
+    if not isinstance(ws, list | tuple) or not ws:
+        raise TypeError(f"ws must be a list of one weight or more, not {_kind(ws)}")
+    for name, value in (("x", x), *(("a weight", w) for w in ws)):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} must be a tensor, not {_kind(value)}")
+        arguments.check_tensor(value, "multiply")
+    if not isinstance(fuse, bool):
+        raise TypeError(f"fuse must be True or False, not {fuse!r}")
+
+
+def check_operands(x: Tensor, ws: Sequence[Tensor]) -> None:
+    if x.dtype not in _DTYPES:
+        raise TypeError(f"x must be float16, bfloat16, float32 or float64, not {x.dtype}")
+    if x.ndim < 2:
+        raise ValueError(f"x needs a sequence and a hidden dimension, not shape {tuple(x.shape)}")
+    for w in ws:
+        if w.ndim != 2 or w.shape[0] != x.shape[-1]:
+            raise ValueError(
+                f"a weight of shape {tuple(w.shape)} does not fit x of shape {tuple(x.shape)}:"
+                f" it must be ({x.shape[-1]}, any)"
+            )
+        if (w.dtype, w.device) != (x.dtype, x.device):
+            raise TypeError(f"a weight is {w.dtype} on {w.device}, but x {x.dtype} on {x.device}")
+
+
+@contextlib.contextmanager
+def refusing(route: Route) -> Iterator[None]:
+    """If the block raises, tells the peers, who are waiting in `agree`."""
+    try:
+        yield
+    except Exception:
+        if route.size > 1:
+            with contextlib.suppress(AccelError):
+                _exchange(route, _Call(), False)
+        raise
+
+
+def agree(route: Route, step: int, part: Sequence[int], dtype: torch.dtype, fuse: bool) -> bool:
+    """Whether all ranks want to fuse. `part` is the shape of a rank's part of the sequence."""
+    with refusing(route):
+        fuse = fuse and settings.fuses_sequence_parallel()
+    mine = _Call(step, _DTYPES.index(dtype), part[0], math.prod(part[1:-1]), part[-1])
+    rows = _exchange(route, mine, fuse)
+    calls = [_Call(*row[:-1]) for row in rows]
+    if len(set(calls)) > 1:
+        assert route.group is not None
+        usual = max((call for call in calls if call.step >= 0), key=calls.count)
+        raise CollectiveMismatchError(
+            "each rank needs an equal part of the sequence (length x batch x width), so pad one"
+            f" that does not divide: {Members.of(route.group).summarise(list(map(str, calls)))}",
+            [rank for rank, call in enumerate(calls) if call != usual],
+        )
+    return all(row[-1] for row in rows)
+
+
+def _exchange(route: Route, call: _Call, fuse: bool) -> Any:
+    if route.group is None:
+        raise AccelError("this group was destroyed")
+    return collectives.all_gather(torch.tensor([[*call, fuse]], device="cpu"), route.group).tolist()
+
+
+def _kind(value: object) -> str:
+    return (
+        "an empty one"
+        if isinstance(value, list | tuple) and not value
+        else f"a {type(value).__name__}"
+    )

@@ -1,0 +1,130 @@
+"""The four passes as operators, for torch.compile. Only traced code imports this module."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from .. import traced
+from ..routing import Route, route_for
+from . import schedules, terms
+
+# What the compiler traces.
+
+
+def takes(x: Any, ws: Any, fuse: object, group: Any) -> bool:
+    """Otherwise the call is a graph break, and raises as it would without the compiler."""
+    if group is not None and not getattr(group, "group_name", ""):
+        return False
+    if not isinstance(ws, list | tuple) or not isinstance(fuse, bool) or not isinstance(x, Tensor):
+        return False
+    return len(ws) > 0 and x.ndim > 1 and all(isinstance(w, Tensor) and w.ndim == 2 for w in ws)
+
+
+def leading(x: Tensor, ws: list[Tensor], fuse: bool, group: Any) -> list[Tensor]:
+    name, size = traced.place(group)
+    if size == 1:
+        return [x @ w for w in ws]
+    return list(traced.operators().leading_matmul(x, ws, fuse, name, size))
+
+
+def trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
+    name, size = traced.place(group)
+    if size == 1:
+        return x @ w
+    return cast(Tensor, traced.operators().trailing_matmul(x, w, fuse, name, size))
+
+
+# The operators. Those of a backward pass return only the gradients that are wanted.
+
+
+def _route(group: str, size: int, x: Tensor, ws: Sequence[Tensor]) -> Route:
+    route = route_for(traced.group_for(group, size))
+    with terms.refusing(route):
+        terms.check_operands(x, ws)
+    return route
+
+
+def _leading_matmul(x: Tensor, ws: list[Tensor], fuse: bool, group: str, size: int) -> list[Tensor]:
+    return schedules.leading(_route(group, size, x, ws), fuse, x, ws)
+
+
+def _trailing_matmul(x: Tensor, w: Tensor, fuse: bool, group: str, size: int) -> Tensor:
+    return schedules.trailing(_route(group, size, x, [w]), fuse, x, w)
+
+
+def _leading_matmul_backward(
+    x: Tensor,
+    ws: list[Tensor],
+    gradients: list[Tensor],
+    wanted: list[bool],
+    fuse: bool,
+    group: str,
+    size: int,
+) -> list[Tensor]:
+    results = schedules.leading_backward(_route(group, size, x, ws), fuse, x, ws, gradients, wanted)
+    return [result for result in results if result is not None]
+
+
+def _trailing_matmul_backward(
+    x: Tensor,
+    ws: list[Tensor],
+    gradients: list[Tensor],
+    wanted: list[bool],
+    fuse: bool,
+    group: str,
+    size: int,
+) -> list[Tensor]:
+    route = _route(group, size, x, ws)
+    results = schedules.trailing_backward(route, fuse, x, ws[0], gradients[0], wanted)
+    return [result for result in results if result is not None]
+
+
+# Their results' shapes.
+
+
+def _led(x: Tensor, ws: list[Tensor], fuse: bool, group: str, size: int) -> list[Tensor]:
+    return [x.new_empty(size * x.shape[0], *x.shape[1:-1], w.shape[1]) for w in ws]
+
+
+def _trailed(x: Tensor, w: Tensor, fuse: bool, group: str, size: int) -> Tensor:
+    # A sequence that does not divide is refused when the call runs, where the peers are told.
+    return x.new_empty(x.shape[0] // size, *x.shape[1:-1], w.shape[1])
+
+
+def _wanted(x: Tensor, ws: list[Tensor], _: object, wanted: list[bool], *rest: object) -> Any:
+    return list(itertools.compress([x.new_empty(x.shape), *map(torch.empty_like, ws)], wanted))
+
+
+# Their gradients.
+
+
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+    x, ws, *ctx.options = inputs
+    operands = [x, ws] if isinstance(ws, Tensor) else [x, *ws]
+    ctx.wanted = [operand.requires_grad for operand in operands]
+    ctx.save_for_backward(*operands)
+
+
+def _run_backward(operator: Any, ctx: Any, gradients: list[Tensor]) -> list[Tensor | None]:
+    x, *ws = ctx.saved_tensors
+    results = iter(operator(x, ws, gradients, ctx.wanted, *ctx.options))
+    return [next(results) if is_wanted else None for is_wanted in ctx.wanted]
+
+
+def _leading_backward(ctx: Any, gradients: list[Tensor]) -> tuple[Any, ...]:
+    for_x, *for_ws = _run_backward(torch.ops.accel.leading_matmul_backward, ctx, gradients)
+    return for_x, for_ws, None, None, None
+
+
+def _trailing_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
+    results = _run_backward(torch.ops.accel.trailing_matmul_backward, ctx, [gradient])
+    return *results, None, None, None
+
+
+traced.register(_leading_matmul, _led, _leading_backward, _keep)
+traced.register(_trailing_matmul, _trailed, _trailing_backward, _keep)
+traced.register(_leading_matmul_backward, _wanted)
+traced.register(_trailing_matmul_backward, _wanted)

@@ -1,0 +1,284 @@
+"""The sequence-parallel matmuls, against one process that has everything."""
+
+import contextlib
+import functools
+import os
+import runpy
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
+
+import accel
+from accel import host, work
+from accel.parallel import schedules, transfers
+from accel.parallel import sequence_parallel_leading_matmul as leading
+from accel.parallel import sequence_parallel_trailing_matmul as trailing
+from accel.testing.conformance import reference
+from accelerators import NCCL
+from commands import ROOT
+from ranks import on
+
+
+def here(tensor, dtype=None):
+    return tensor.detach().to(torch.get_default_device(), dtype, copy=True)
+
+
+def part(whole, dim, group=None):
+    return whole.tensor_split(dist.get_world_size(group), dim)[dist.get_rank(group)]
+
+
+def draw(seed, *shapes, kind=torch.randn):
+    generator = torch.Generator().manual_seed(seed)
+    return [kind(shape, generator=generator, device="cpu") for shape in shapes]
+
+
+def zeros_and_ones(shape, **options):
+    return torch.randint(2, shape, **options).float()
+
+
+def compare(which, dimensions, dtype, kind, group=None, fuses=(True, False), **tolerances):
+    """Weights are stored as `nn.Linear` stores them, and are split unevenly if need be."""
+    *batch, outer, inner = dimensions
+    if which == "leading":
+        shapes = (*batch, outer), (inner, outer), (2 * inner, outer)
+        x_dim, w_dim, y_dim = 0, 0, -1
+    else:
+        shapes, x_dim, w_dim, y_dim = ((*batch, inner), (outer, inner)), -1, 1, 0
+    x, *ws = (t.requires_grad_() for t in draw(0, *shapes, kind=kind))
+    ys = [x @ w.t() for w in ws]
+    seeds = draw(1, *(y.shape for y in ys), kind=kind)
+    dims = [y_dim] * len(ys) + [x_dim] + [w_dim] * len(ws)
+    right = [*ys, *torch.autograd.grad(ys, [x, *ws], seeds)]
+
+    for fuse in fuses:
+        mine = [
+            here(part(t, d, group), dtype) for t, d in zip([x, *ws], dims[len(ys) :], strict=True)
+        ]
+        first, *rest = (t.requires_grad_() for t in mine)
+        options = {"fuse": fuse, "process_group": group}
+        if which == "leading":
+            outs = leading(first, [w.t() for w in rest], **options)
+        else:
+            outs = [trailing(first, rest[0].t(), **options)]
+        given = [here(part(seed, y_dim, group), dtype) for seed in seeds]
+        found = [*outs, *torch.autograd.grad(outs, mine, given)]
+        for ours, whole, dim in zip(found, right, dims, strict=True):
+            torch.testing.assert_close(ours.cpu(), part(whole, dim, group).to(dtype), **tolerances)
+
+
+@contextlib.contextmanager
+def counting_background_calls():
+    with mock.patch.object(work, "start", wraps=work.start) as start:
+        yield start
+
+
+@pytest.fixture
+def overlapping(monkeypatch, rank):
+    """Whatever the size and the cores."""
+    monkeypatch.setattr(schedules, "pays_to_overlap", lambda *_: True)
+    monkeypatch.setattr(transfers, "_LEAST_ROWS", 2)
+
+
+@pytest.mark.distributed([1, 2])
+@on("shm", "gloo", NCCL)
+@pytest.mark.parametrize("which", ["leading", "trailing"])
+def test_zeros_and_ones(overlapping, world_size, which, transport):
+    group = dist.new_group()
+    is_quick = transport == "nccl" or torch.backends.cpu.get_cpu_capability() == "AVX512"
+    for *batch, outer, inner in ((2, 2, 512, 512, 256), (2, 1023, 511, 257)):
+        with counting_background_calls() as start:
+            dimensions = *batch, outer, inner
+            compare(which, dimensions, torch.float32, zeros_and_ones, group, atol=0, rtol=0)
+        assert start.called == (world_size > 1)
+        for dtype in (torch.bfloat16, torch.float16):
+            # Other CPUs would take a minute and a half over all these.
+            dimensions = *batch, outer, inner if is_quick else inner // 32
+            compare(which, dimensions, dtype, zeros_and_ones, group)
+
+
+@pytest.mark.distributed([3, 4])
+@on("shm", "gloo", "gpu-double", NCCL)
+def test_random_values_and_any_number_of_dimensions(overlapping, world_size):
+    for batch in ((3 * world_size,), (world_size, 7), (2 * world_size, 1, 2, 3), (0, 2)):
+        for which in ("leading", "trailing"):
+            for inner in (2, 13):  # at first, some ranks have no hidden values
+                compare(which, (*batch, 5, inner), torch.float32, torch.randn, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.distributed(5)
+@on("shm", "gloo", NCCL)
+def test_ranks_are_added_in_the_canonical_order(rank, overlapping):
+    xs, eye = draw(0, *[(40, 8)] * 5), here(torch.eye(8, device="cpu"))
+    right = part(reference.reduce(xs), 0)
+    for fuse in (True, False):
+        reference.assert_same_bits(trailing(here(xs[rank]), eye, fuse=fuse), right)
+        x = torch.zeros(8, 8, requires_grad=True)
+        leading(x, [eye], fuse=fuse)[0].backward(here(xs[rank]))
+        reference.assert_same_bits(x.grad, right)
+
+
+@pytest.mark.distributed(2)
+@on("shm", NCCL)
+def test_weight_gradients_are_rounded_once(rank, overlapping):
+    x = torch.ones(16, 1, dtype=torch.bfloat16)
+    w = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
+    seed = torch.full_like(x, 0.25)
+    seed[0] = 256  # in bfloat16, adding 2 or less to it at a time would change it little
+    for result, given, right in (
+        (leading(x[:8], [w])[0], seed, 259.75),
+        (trailing(x, w), part(seed, 0), 259.75),
+    ):
+        assert torch.autograd.grad(result, w, given)[0].item() == torch.tensor(right).bfloat16()
+
+
+def replicated(tensor, dim):
+    """This rank's part of a tensor that all ranks have, as a function of all of it."""
+    return part(accel.all_reduce(tensor, "mean"), dim)
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_gradcheck(overlapping):
+    def mlp(x, first, second, last):
+        a, b = leading(replicated(x, 0), [replicated(first, 1), replicated(second, 1)])
+        return accel.all_gather(trailing(a.tanh() * b, replicated(last, 0)))
+
+    inputs = [t.double().requires_grad_() for t in draw(0, (4, 2, 2), (2, 3), (2, 3), (3, 2))]
+    assert torch.autograd.gradcheck(mlp, inputs)
+    assert torch.autograd.gradgradcheck(
+        mlp, inputs, draw(1, (4, 2, 2))[0].double().requires_grad_()
+    )
+
+
+def mlp(x, first, second, last, group=None):
+    a, b = leading(x, [first, second.t()], process_group=group)
+    return trailing(a * b, last, process_group=group)
+
+
+def plain_mlp(x, first, second, last, group=None):
+    whole = accel.all_gather(x, group)
+    return accel.reduce_scatter((whole @ first) * (whole @ second.t()) @ last, group=group)
+
+
+def outcome(function, rank, rows=4, frozen=()):
+    """On small whole numbers, with hidden sizes that differ between ranks."""
+    shapes = (rows, 2, 3), (3, 2 + rank), (2 + rank, 3), (2 + rank, 3)
+    inputs = draw(rank, *shapes, kind=zeros_and_ones)
+    inputs = [here(t).requires_grad_(at not in frozen) for at, t in enumerate(inputs)]
+    (result := function(*inputs)).sum().backward()
+    return [result, *(t.grad for t in inputs)]
+
+
+@pytest.mark.distributed(2)
+@on("shm", NCCL)
+def test_frozen_operands_and_autocast(rank, overlapping):
+    for frozen in ((0,), (1,), (1, 2), (0, 1, 2), (3,)):
+        torch.testing.assert_close(*(outcome(f, rank, frozen=frozen) for f in (mlp, plain_mlp)))
+    autocast = torch.autocast(torch.get_default_device().type, torch.bfloat16)
+    ours, right = (outcome(autocast(f), rank) for f in (mlp, plain_mlp))
+    assert (ours[0].dtype, ours[1].dtype) == (torch.bfloat16, torch.float32)
+    torch.testing.assert_close(ours, right, rtol=0.02, atol=0)
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_leading_saves_only_the_local_part(rank):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        leading(torch.ones(4, 3, requires_grad=True), [torch.ones(3, 5, requires_grad=True)])
+    assert [tensor.untyped_storage().nbytes() for tensor in saved] == [4 * 12, 4 * 15]
+
+
+@pytest.mark.distributed(2)
+@on("shm", NCCL)
+def test_compiled(rank, overlapping):
+    def checkpointed(*inputs):
+        return checkpoint(mlp, *inputs, use_reentrant=False)
+
+    dynamic = torch.compile(mlp, fullgraph=True, dynamic=True)
+    for rows in (4, 7):
+        torch.testing.assert_close(outcome(dynamic, rank, rows), outcome(plain_mlp, rank, rows))
+    autocast = torch.autocast(torch.get_default_device().type, torch.bfloat16)
+    for function, eager, frozen in (
+        (checkpointed, mlp, ()),
+        (autocast(mlp), autocast(mlp), (0, 2)),
+    ):
+        compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+        torch.testing.assert_close(*(outcome(f, rank, frozen=frozen) for f in (compiled, eager)))
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_one_ranks_wish_not_to_fuse_holds_for_all(rank, overlapping):
+    for variable, fuse, is_fused in (("0", True, True), ("1", True, False), ("0", False, False)):
+        os.environ["DISABLE_FUSED_SEQUENCE_PARALLEL"] = variable if rank else ""
+        with counting_background_calls() as start:
+            compare("leading", (8, 3, 4), torch.float32, torch.randn, fuses=[fuse or not rank])
+        assert start.called == is_fused
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_the_cpu_overlaps_only_large_parts_and_if_all_have_a_core_to_spare(rank, monkeypatch):
+    for rows, cores, overlaps in (
+        (1024, (4, 4), True),
+        (1023, (4, 4), False),
+        (1024, (4, 3), False),
+    ):
+        monkeypatch.setattr(host, "usable_cores", functools.partial(range, cores[rank]))
+        with counting_background_calls() as start:
+            (result,) = leading(torch.full((rows, 1024), rank + 1.0), [torch.ones(1024, 1)])
+        assert result.flatten().tolist() == [1024] * rows + [2048] * rows
+        assert start.called == overlaps
+
+
+BAD_CALLS = {
+    "ws must be a list .* not a Tensor": lambda x, w: leading(x, w),
+    "not an empty one": lambda x, w: leading(x, []),
+    "x must be a tensor": lambda x, w: trailing(None, w),
+    "fuse must be": lambda x, w: leading(x, [w], fuse=1),
+    "not torch.int64": lambda x, w: leading(x.long(), [w.long()]),
+    "needs a sequence and a hidden": lambda x, w: trailing(x[0], w),
+    r"must be \(3, any\)": lambda x, w: leading(x, [w, w.t()]),
+    "a weight is torch.float16": lambda x, w: trailing(x, w.half()),
+    "does not divide": lambda x, w: trailing(x[:3], w),
+}
+
+
+@pytest.mark.distributed(2)
+@on("shm", "npu-double", NCCL)
+def test_bad_calls_and_unequal_parts_are_refused_on_every_rank(rank):
+    x, w = torch.ones(4, 3), torch.ones(3, 5)
+    for message, call in BAD_CALLS.items():
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(x, w)
+        kind = (TypeError, ValueError) if rank else accel.CollectiveMismatchError
+        with pytest.raises(kind, match=message if rank else "rank 1: a call with a bad argument"):
+            call(x, w) if rank else leading(x, [w])
+    with pytest.raises(
+        accel.CollectiveMismatchError, match=r"pad .* rank 1: .* 3 x 1 x 3 of float32"
+    ):
+        leading(x[rank:], [w])
+    assert trailing(x, w).tolist() == [[6] * 5] * 2
+
+
+def test_with_no_group_it_is_a_matmul():
+    x, w = torch.randn(4, 2, 3), torch.randn(3, 5)
+    assert torch.equal(leading(x, [w])[0], x @ w)
+    assert torch.equal(trailing(x, w), x @ w)
+
+
+@pytest.mark.distributed(4, fresh=True)
+@on("shm")
+def test_the_example_trains_to_the_loss_of_one_process(rank, overlapping):
+    path = str(ROOT / "examples/sequence_parallel_mlp.py")
+    with counting_background_calls() as start:
+        losses = runpy.run_path(path)["losses"]
+    assert start.called
+    assert losses[-1] < 0.3 * losses[0]
+    if rank == 0:
+        os.environ.update(WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")
+        assert losses == pytest.approx(runpy.run_path(path)["losses"], rel=1e-4)
