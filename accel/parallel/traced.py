@@ -11,6 +11,8 @@ from .. import traced
 from ..routing import Route, route_for
 from . import schedules, terms
 
+_LISTS = (list, tuple)  # torch 2.9 cannot trace a union
+
 # What the compiler traces.
 
 
@@ -18,7 +20,7 @@ def takes(x: Any, ws: Any, fuse: object, group: Any) -> bool:
     """Otherwise the call is a graph break, and raises as it would without the compiler."""
     if group is not None and not getattr(group, "group_name", ""):
         return False
-    if not isinstance(ws, list | tuple) or not isinstance(fuse, bool) or not isinstance(x, Tensor):
+    if not isinstance(ws, _LISTS) or not isinstance(fuse, bool) or not isinstance(x, Tensor):
         return False
     return len(ws) > 0 and x.ndim > 1 and all(isinstance(w, Tensor) and w.ndim == 2 for w in ws)
 
