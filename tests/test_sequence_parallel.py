@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import accel
 from accel import host, work
@@ -245,6 +245,7 @@ BAD_CALLS = {
     r"must be \(3, any\)": lambda x, w: leading(x, [w, w.t()]),
     "a weight is torch.float16": lambda x, w: trailing(x, w.half()),
     "does not divide": lambda x, w: trailing(x[:3], w),
+    "allocate|out of memory": lambda x, w: leading(x, [w[:, :1].expand(3, 2**55)]),
 }
 
 
@@ -253,16 +254,41 @@ BAD_CALLS = {
 def test_bad_calls_and_unequal_parts_are_refused_on_every_rank(rank):
     x, w = torch.ones(4, 3), torch.ones(3, 5)
     for message, call in BAD_CALLS.items():
-        with pytest.raises((TypeError, ValueError), match=message):
+        with pytest.raises((TypeError, ValueError, RuntimeError), match=message):
             call(x, w)
-        kind = (TypeError, ValueError) if rank else accel.CollectiveMismatchError
+        kind = (TypeError, ValueError, RuntimeError) if rank else accel.CollectiveMismatchError
         with pytest.raises(kind, match=message if rank else "rank 1: a call with a bad argument"):
             call(x, w) if rank else leading(x, [w])
     with pytest.raises(
         accel.CollectiveMismatchError, match=r"pad .* rank 1: .* 3 x 1 x 3 of float32"
     ):
         leading(x[rank:], [w])
+    with pytest.raises(accel.CollectiveMismatchError, match="different batch dimensions"):
+        leading(x.view(2, 1 + rank, 2 - rank, 3), [w])
     assert trailing(x, w).tolist() == [[6] * 5] * 2
+
+
+@pytest.mark.distributed(2, fresh=True)
+def test_an_error_between_transfers_ends_the_group_rather_than_shift_its_calls(rank, overlapping):
+    x, w = torch.ones(16, 3), torch.ones(3, 5)
+    failing = mock.patch("torch.mm", side_effect=MemoryError) if rank else contextlib.nullcontext()
+    with failing, pytest.raises(MemoryError if rank else accel.PeerLostError):
+        trailing(x, w)
+    with pytest.raises(accel.AccelError):
+        accel.all_reduce(x)
+
+
+@pytest.mark.distributed(2)
+def test_selective_checkpointing_and_sparse_gradients(rank, overlapping):
+    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    checkpointed = functools.partial(checkpoint, mlp, use_reentrant=False, context_fn=contexts)
+    for _ in range(10):
+        torch.testing.assert_close(outcome(checkpointed, rank), outcome(plain_mlp, rank))
+    x, w = torch.ones(4, 3, requires_grad=True), torch.ones(3, 2)
+    for create_graph in (False, True):
+        row = torch.nn.functional.embedding(torch.tensor([0]), trailing(x, w), sparse=True)
+        (gradient,) = torch.autograd.grad(row.sum(), x, create_graph=create_graph)
+        assert gradient[:, 0].tolist() == [2, 0, 2, 0]
 
 
 def test_with_no_group_it_is_a_matmul():

@@ -7,6 +7,7 @@ from torch import Tensor
 from .. import plans
 from ..ops import ReduceOp
 from ..routing import Route
+from . import terms
 
 
 def leading(
@@ -17,6 +18,9 @@ def leading(
     gradients: Sequence[Tensor],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
+    step = terms.LEADING_BACKWARD + wanted[0] + 2 * any(wanted[1:])
+    terms.agree(route, step + terms.WITH_GRAPH, x.shape, x, False)
+    gradients = [gradient.to_dense() for gradient in gradients]
     pairs = list(zip(gradients, ws, strict=True))
     results: list[Tensor | None] = [None] * len(wanted)
     if wanted[0]:
@@ -31,7 +35,8 @@ def leading(
 def trailing(
     route: Route, fuse: bool, x: Tensor, w: Tensor, gradient: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    whole = plans.perform(plans.all_gather, route, gradient, False)
+    terms.agree(route, terms.TRAILING_BACKWARD + terms.WITH_GRAPH, gradient.shape, x, False)
+    whole = plans.perform(plans.all_gather, route, gradient.to_dense(), False)
     return [
         whole @ w.t() if wanted[0] else None,
         x.flatten(0, -2).t() @ whole.flatten(0, -2) if wanted[1] else None,

@@ -1,40 +1,46 @@
 """The order of matmuls and transfers in each of the four passes. Autograd sees none of it.
 
 Every matmul writes to `out=`, which also keeps autocast away. A weight's gradient is one matmul
-over the whole sequence, so it is accumulated in float32 and rounded once.
+over the whole sequence, so it is accumulated in float32 and rounded once. Memory is taken
+before the ranks agree, while one that has too little can still refuse the call.
 """
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from .. import arguments
+from ..errors import AccelError
 from ..routing import Route
 from . import terms
 from .transfers import Transfers, pays_to_overlap
 
 
 def leading(route: Route, fuse: bool, x: Tensor, ws: Sequence[Tensor]) -> list[Tensor]:
-    transfers = _agree(route, terms.LEADING, x.shape, x, fuse)
-    outs = [x.new_empty(route.size * x.shape[0], *x.shape[1:-1], w.shape[1]) for w in ws]
-    _gather_and_multiply(route, transfers, _rows(x), ws, outs)
+    with terms.refusing(route):
+        part, whole = _rows(x), _room_for_all(route, x)
+        outs = [x.new_empty(route.size * x.shape[0], *x.shape[1:-1], w.shape[1]) for w in ws]
+    with _agreed(route, terms.LEADING, x, fuse) as transfers:
+        _gather_and_multiply(route, transfers, part, whole, ws, outs)
     return outs
 
 
 def trailing(route: Route, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
     with terms.refusing(route):
-        shape = (*arguments.scattered_shape(x.shape, route.size)[:-1], w.shape[1])
-    transfers = _agree(route, terms.TRAILING, shape, x, fuse)
-    out, parts, pending = x.new_empty(shape), _parts(route, x), []
-    # A sum needs every rank's addend, its own too, so each piece travels while the next is made.
-    for rows in transfers.pieces:
-        addends = x.new_empty(route.size, rows.stop - rows.start, w.shape[1])
-        torch.mm(_rows(parts[:, rows]), w, out=_rows(addends))
-        pending.append(transfers.sum_into(addends, _rows(out)[rows]))
-    for transfer in pending:
-        transfer.wait()
+        out = x.new_empty(*arguments.scattered_shape(x.shape, route.size)[:-1], w.shape[1])
+        parts, room = _parts(route, x), _rows(_room_for_all(route, out))
+    with _agreed(route, terms.TRAILING, out, fuse) as transfers:
+        waits = []
+        # A sum needs every rank's addend, its own too, so a piece travels while the next is made.
+        for rows in transfers.pieces:
+            addends = room[route.size * rows.start : route.size * rows.stop]
+            torch.mm(_rows(parts[:, rows]), w, out=addends)
+            waits.append(transfers.sum_into(addends, _rows(out)[rows]))
+        for wait in waits:
+            wait()
     return out
 
 
@@ -47,59 +53,89 @@ def leading_backward(
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """Each transfer hides behind the matmuls for the other gradient, so neither needs pieces."""
-    for_x, for_ws = wanted[0], any(wanted[1:])
-    transfers = _agree(route, terms.LEADING_BACKWARD + for_x + 2 * for_ws, x.shape, x, fuse)
-    gradients = [_rows(gradient.to_dense()) for gradient in gradients]
-    results: list[Tensor | None] = [None] * len(wanted)
-    if for_ws:
-        whole, arrival = transfers.gather(_rows(x))
-    if for_x:
-        addends = x.new_empty(gradients[0].shape[0], x.shape[-1])
-        torch.mm(gradients[0], ws[0].t(), out=addends)
-        for gradient, w in zip(gradients[1:], ws[1:], strict=True):
-            addends.addmm_(gradient, w.t())
-        results[0] = mine = x.new_empty(x.shape)
-        summing = transfers.sum_into(addends, mine)
-    if for_ws:
-        arrival.wait()
-        for index, (gradient, w) in enumerate(zip(gradients, ws, strict=True), 1):
-            if wanted[index]:
-                results[index] = torch.mm(_rows(whole).t(), gradient, out=torch.empty_like(w))
-    if for_x:
-        summing.wait()
+    with terms.refusing(route):
+        part, gradients = _rows(x), [_rows(gradient.to_dense()) for gradient in gradients]
+        for_x, *for_ws = results = _room_for_gradients(x, ws, wanted)
+        addends = _rows(_room_for_all(route, x)) if wanted[0] else None
+        whole = _room_for_all(route, x) if any(wanted[1:]) else None
+    step = terms.LEADING_BACKWARD + wanted[0] + 2 * any(wanted[1:])
+    with _agreed(route, step, x, fuse) as transfers:
+        if whole is not None:
+            await_whole = transfers.gather(part, whole)
+        if addends is not None and for_x is not None:
+            torch.mm(gradients[0], ws[0].t(), out=addends)
+            for gradient, w in zip(gradients[1:], ws[1:], strict=True):
+                torch.addmm(addends, gradient, w.t(), out=addends)
+            await_sum = transfers.sum_into(addends, for_x)
+        if whole is not None:
+            await_whole()
+            for gradient, for_w in zip(gradients, for_ws, strict=True):
+                if for_w is not None:
+                    torch.mm(_rows(whole).t(), gradient, out=for_w)
+        if addends is not None:
+            await_sum()
     return results
 
 
 def trailing_backward(
     route: Route, fuse: bool, x: Tensor, w: Tensor, gradient: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    transfers = _agree(route, terms.TRAILING_BACKWARD, gradient.shape, x, fuse)
-    outs = [x.new_empty(x.shape)] if wanted[0] else []
-    part = _rows(gradient.to_dense())
-    whole = _gather_and_multiply(route, transfers, part, [w.t()] * len(outs), outs)
-    for_w = torch.mm(_rows(x).t(), _rows(whole), out=torch.empty_like(w)) if wanted[1] else None
-    return [outs[0] if outs else None, for_w]
+    with terms.refusing(route):
+        gradient = gradient.to_dense()
+        part, whole = _rows(gradient), _room_for_all(route, gradient)
+        for_x, for_w = _room_for_gradients(x, [w], wanted)
+    with _agreed(route, terms.TRAILING_BACKWARD, gradient, fuse) as transfers:
+        outs = [] if for_x is None else [for_x]
+        _gather_and_multiply(route, transfers, part, whole, [w.t()] * len(outs), outs)
+    if for_w is not None:
+        torch.mm(_rows(x).t(), _rows(whole), out=for_w)
+    return [for_x, for_w]
 
 
 def _gather_and_multiply(
-    route: Route, transfers: Transfers, part: Tensor, ws: Sequence[Tensor], outs: Sequence[Tensor]
-) -> Tensor:
-    """Returns the whole sequence. This rank's own part is multiplied while the others arrive."""
-    if not transfers.overlaps:
-        whole, _ = transfers.gather(part)
+    route: Route,
+    transfers: Transfers,
+    part: Tensor,
+    whole: Tensor,
+    ws: Sequence[Tensor],
+    outs: Sequence[Tensor],
+) -> None:
+    if transfers.overlaps:
+        for rank in transfers.gather_in_turn(part, whole):
+            for w, out in zip(ws, outs, strict=True):
+                torch.mm(whole[rank], w, out=_parts(route, out)[rank])
+    else:
+        transfers.gather(part, whole)
         for w, out in zip(ws, outs, strict=True):
             torch.mm(_rows(whole), w, out=_rows(out))
-        return whole
-    whole, arrivals = transfers.gather_in_turn(part)
-    for rank in arrivals:
-        for w, out in zip(ws, outs, strict=True):
-            torch.mm(whole[rank], w, out=_parts(route, out)[rank])
-    return whole
 
 
-def _agree(route: Route, step: int, part: Sequence[int], x: Tensor, fuse: bool) -> Transfers:
-    fuse = fuse and pays_to_overlap(route, x.device, math.prod(part) * x.itemsize)
-    return Transfers(route, terms.agree(route, step, part, x.dtype, fuse), math.prod(part[:-1]))
+@contextlib.contextmanager
+def _agreed(route: Route, step: int, part: Tensor, fuse: bool) -> Iterator[Transfers]:
+    """Around a pass's transfers. `part` is like a rank's part of the sequence that they move."""
+    fuse = fuse and pays_to_overlap(route, part.device, part.numel() * part.itemsize)
+    fuse = terms.agree(route, step, part.shape, part, fuse)
+    try:
+        yield Transfers(route, fuse, math.prod(part.shape[:-1]))
+    except AccelError:
+        raise
+    except BaseException:
+        # The peers count on the rest of the transfers, and would pair them with later calls.
+        route.abort()
+        raise
+
+
+def _room_for_all(route: Route, part: Tensor) -> Tensor:
+    return part.new_empty(route.size, math.prod(part.shape[:-1]), part.shape[-1])
+
+
+def _room_for_gradients(
+    x: Tensor, ws: Sequence[Tensor], wanted: Sequence[bool]
+) -> list[Tensor | None]:
+    """A transposed weight gets a transposed gradient, which an optimizer is quicker with."""
+    for_ws = zip(ws, wanted[1:], strict=True)
+    for_x = x.new_empty(x.shape) if wanted[0] else None
+    return [for_x, *(torch.empty_like(w) if is_wanted else None for w, is_wanted in for_ws)]
 
 
 def _rows(tensor: Tensor) -> Tensor:

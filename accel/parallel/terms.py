@@ -5,6 +5,7 @@ They compare on the CPU, where a difference is an error on all. A vendor's libra
 
 import contextlib
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -27,19 +28,30 @@ _STEPS = (
 )
 
 
+#: Added to the step of a backward pass.
+WITH_GRAPH = len(_STEPS)
+
+
 class _Call(NamedTuple):
     step: int = -1
     dtype: int = 0
+    is_cpu: int = 0
     #: Of a rank's part of the sequence.
     length: int = 0
     batch: int = 0
     width: int = 0
+    #: A checksum of the batch dimensions.
+    layout: int = 0
 
     def __str__(self) -> str:
         if self.step < 0:
-            return "a call with a bad argument; see the error raised there"
+            return "a call with a bad argument, or no memory for it; see the error raised there"
+        graph, step = divmod(self.step, WITH_GRAPH)
         dtype = str(_DTYPES[self.dtype]).removeprefix("torch.")
-        return f"{_STEPS[self.step]}, on {self.length} x {self.batch} x {self.width} of {dtype}"
+        return (
+            f"{_STEPS[step]}{' with create_graph' * graph}, on {self.length} x {self.batch} x"
+            f" {self.width} of {dtype} on the {'CPU' if self.is_cpu else 'device'}"
+        )
 
 
 def check_kinds(x: object, ws: object, fuse: object) -> None:
@@ -80,22 +92,30 @@ def refusing(route: Route) -> Iterator[None]:
         raise
 
 
-def agree(route: Route, step: int, part: Sequence[int], dtype: torch.dtype, fuse: bool) -> bool:
+def agree(route: Route, step: int, part: Sequence[int], like: Tensor, fuse: bool) -> bool:
     """Whether all ranks want to fuse. `part` is the shape of a rank's part of the sequence."""
     with refusing(route):
         fuse = fuse and settings.fuses_sequence_parallel()
-    mine = _Call(step, _DTYPES.index(dtype), part[0], math.prod(part[1:-1]), part[-1])
-    rows = _exchange(route, mine, fuse)
+    length, *batch, width = part
+    kind, layout = (_DTYPES.index(like.dtype), like.is_cpu), zlib.crc32(str(batch).encode())
+    rows = _exchange(route, _Call(step, *kind, length, math.prod(batch), width, layout), fuse)
     calls = [_Call(*row[:-1]) for row in rows]
     if len(set(calls)) > 1:
-        assert route.group is not None
-        usual = max((call for call in calls if call.step >= 0), key=calls.count)
-        raise CollectiveMismatchError(
-            "each rank needs an equal part of the sequence (length x batch x width), so pad one"
-            f" that does not divide: {Members.of(route.group).summarise(list(map(str, calls)))}",
-            [rank for rank, call in enumerate(calls) if call != usual],
-        )
+        raise _mismatch(route, calls)
     return all(row[-1] for row in rows)
+
+
+def _mismatch(route: Route, calls: Sequence[_Call]) -> CollectiveMismatchError:
+    assert route.group is not None
+    made = [call for call in calls if call.step >= 0]
+    usual, cause = max(made, key=made.count), "ranks made different calls"
+    if all(call._replace(length=usual.length) == usual for call in calls):
+        cause = "ranks have unequal parts of the sequence, so pad it until it divides"
+    elif all(call._replace(layout=usual.layout) == usual for call in calls):
+        cause = "ranks have different batch dimensions"
+    listing = Members.of(route.group).summarise(list(map(str, calls)))
+    odd = [rank for rank, call in enumerate(calls) if call != usual]
+    return CollectiveMismatchError(f"{cause} (length x batch x width): {listing}", odd)
 
 
 def _exchange(route: Route, call: _Call, fuse: bool) -> Any:

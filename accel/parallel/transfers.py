@@ -4,12 +4,11 @@ A sequence is `[ranks, rows, width]` here.
 """
 
 import functools
-import itertools
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 
 import torch
 from torch import Tensor
-from torch.distributed import Work
 
 from .. import host, movement, work
 from ..launcher import launch_info
@@ -21,6 +20,9 @@ from ..routing import Route
 _LEAST_BYTES_ON_CPU, _LEAST_BYTES_ON_DEVICE = 4 << 20, 1 << 20
 # A matmul of fewer rows spends much of its time on reading the weight.
 _LEAST_ROWS = 256
+_LONGER_THAN_ANY_TIMEOUT = timedelta(days=4000)
+
+Wait = Callable[[], object]
 
 
 def pays_to_overlap(route: Route, device: torch.device, nbytes: int) -> bool:
@@ -44,29 +46,35 @@ class Transfers:
         #: Runs of rows in every rank's part, for sums that are sent as they are made.
         self.pieces = [slice(0, rows - last), slice(rows - last, rows)][: 1 + bool(last)]
 
-    def gather(self, part: Tensor) -> tuple[Tensor, Work]:
-        whole = part.new_empty(self._route.size, *part.shape)
-        return whole, self._start(functools.partial(movement.all_gather, self._route), part, whole)
+    def gather(self, part: Tensor, whole: Tensor) -> Wait:
+        return self._start(functools.partial(movement.all_gather, self._route), part, whole)
 
-    def gather_in_turn(self, part: Tensor) -> tuple[Tensor, Iterator[int]]:
-        """The sequence, and the ranks whose parts are there, this one first. Taking one waits."""
-        route, whole = self._route, part.new_empty(self._route.size, *part.shape)
+    def gather_in_turn(self, part: Tensor, whole: Tensor) -> Iterator[int]:
+        """Yields each rank once its part is there, this one first."""
+        route = self._route
         whole[route.rank] = part
 
         def send(root: int, tensor: Tensor, _: Tensor) -> None:
             movement.broadcast(route, tensor, root)
 
-        begun = [self._start(functools.partial(send, r), t, t) for r, t in enumerate(whole)]
-        others = (r for r, transfer in enumerate(begun) if transfer.wait() and r != route.rank)
-        return whole, itertools.chain([route.rank], others)
+        waits = [self._start(functools.partial(send, r), t, t) for r, t in enumerate(whole)]
+        yield route.rank
+        for rank, wait in enumerate(waits):
+            wait()
+            if rank != route.rank:
+                yield rank
 
-    def sum_into(self, addends: Tensor, out: Tensor) -> Work:
+    def sum_into(self, addends: Tensor, out: Tensor) -> Wait:
         """`addends` has one for each rank. `out` gets the sum of all that are for this rank."""
         sums = Reduction(self._route, ReduceOp.SUM, True, collective=Collective.REDUCE_SCATTER)
         return self._start(sums.into, addends, out)
 
-    def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Work:
+    def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Wait:
         job = functools.partial(call, source, out)
-        if self.overlaps:
-            return work.start(self._route, work.Plan(job, (source, out)))
-        return work.Finished(self._route.run(job))
+        if not self.overlaps:
+            self._route.run(job)
+            return lambda: None
+        started = work.start(self._route, work.Plan(job, (source, out)))
+        # Without a limit, the waiting thread might run the job, but only sometimes. Selective
+        # checkpointing must see the same operators when it runs the forward again.
+        return functools.partial(started.wait, _LONGER_THAN_ANY_TIMEOUT)

@@ -37,6 +37,7 @@ class Remarks(NamedTuple):
 
 
 _world: object = None
+_device_type = "cpu"
 _groups_made = (0, 0)
 _cleanup = contextlib.ExitStack()
 _warned: list[warnings.WarningMessage] = []
@@ -61,8 +62,8 @@ def choose_platform(registered: Mapping[str, str | type[Platform]]) -> None:
 
 
 def join(timeout: float) -> None:
-    global _world, _groups_made
-    runtime.init(timeout)
+    global _world, _groups_made, _device_type
+    _device_type = runtime.init(timeout).device.type
     _world, _groups_made = dist.group.WORLD, torch_internals.groups_made()
 
 
@@ -138,7 +139,7 @@ class _Noting(contextlib.AbstractContextManager[None]):
 
 def _device_module() -> Any:
     """None until the device's runtime has started."""
-    module = getattr(torch, runtime.init().platform.device_type, None) if _has_group() else None
+    module = getattr(torch, _device_type, None) if _has_group() else None
     return module if getattr(module, "is_initialized", bool)() else None
 
 
