@@ -23,9 +23,8 @@ hypothesis.settings.load_profile("seeded")
 # With `-n 2 --dist loadgroup`, these run beside the rest. None of them has a deadline that a
 # busy machine could miss.
 ASIDE = """
-bad_calls bench codecs collectives compile conformance cuda doctor kernels launchers layout npu
-npu_wheel packaging plugins pytest_distributed pytest_failures pytest_marks quick_compiles
-reductions rocm sequence_parallel training world_sizes
+bench collectives compile conformance cuda doctor kernels launchers layout npu_wheel packaging
+plugins pytest_distributed pytest_failures pytest_marks quick_compiles reductions rocm training
 """
 
 
