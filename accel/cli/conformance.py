@@ -69,14 +69,12 @@ def _run_suite(options: argparse.Namespace) -> int:
     import pytest
 
     from ..testing.conformance import report
+    from ..testing.options import ignore_the_users_pytest
 
     platform = registry.current_platform()
     sizes = options.ranks or sorted({*_SIZES, max(2, min(platform.device_count(), _MOST_RANKS))})
     suite, out = Path(report.__file__).parent, options.out.resolve()
-    # Nothing of the project that the user happens to be in may take part.
-    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
-        os.environ.pop(name, None)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    ignore_the_users_pytest()
     arguments = [str(suite), "-c", os.devnull, f"--rootdir={suite}", f"--confcutdir={suite}"]
     arguments += ["-p", "accel.testing.plugin", "-p", "no:cacheprovider", "-q", "-rN", "--tb=short"]
     arguments += [f"--accel-timeout={options.timeout}"]

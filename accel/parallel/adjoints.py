@@ -18,7 +18,7 @@ def leading(
     gradients: Sequence[Tensor],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    step = terms.LEADING_BACKWARD + wanted[0] + 2 * any(wanted[1:])
+    step = terms.leading_backward(wanted)
     terms.agree(route, step + terms.WITH_GRAPH, x.shape, x, False)
     gradients = [gradient.to_dense() for gradient in gradients]
     pairs = list(zip(gradients, ws, strict=True))

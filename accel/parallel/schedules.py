@@ -58,7 +58,7 @@ def leading_backward(
         for_x, *for_ws = results = _room_for_gradients(x, ws, wanted)
         addends = _rows(_room_for_all(route, x)) if wanted[0] else None
         whole = _room_for_all(route, x) if any(wanted[1:]) else None
-    step = terms.LEADING_BACKWARD + wanted[0] + 2 * any(wanted[1:])
+    step = terms.leading_backward(wanted)
     with _agreed(route, step, x, fuse) as transfers:
         if whole is not None:
             await_whole = transfers.gather(part, whole)

@@ -18,12 +18,11 @@ from ..members import Members
 from ..routing import Route
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-LEADING, TRAILING, TRAILING_BACKWARD, LEADING_BACKWARD = range(4)
+LEADING, TRAILING, TRAILING_BACKWARD, _LEADING_BACKWARD = range(4)
 _STEPS = (
     "leading matmul",
     "trailing matmul",
     "trailing matmul's backward",
-    # LEADING_BACKWARD, plus 1 for the gradient of x, plus 2 for those of the weights.
     *(f"leading matmul's backward for {of}" for of in ("nothing", "x", "ws", "x and ws")),
 )
 
@@ -52,6 +51,11 @@ class _Call(NamedTuple):
             f"{_STEPS[step]}{' with create_graph' * graph}, on {self.length} x {self.batch} x"
             f" {self.width} of {dtype} on the {'CPU' if self.is_cpu else 'device'}"
         )
+
+
+def leading_backward(wanted: Sequence[bool]) -> int:
+    """Its step. `wanted` says which gradients it is for: x's, and then each weight's."""
+    return _LEADING_BACKWARD + wanted[0] + 2 * any(wanted[1:])
 
 
 def check_kinds(x: object, ws: object, fuse: object) -> None:

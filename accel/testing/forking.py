@@ -23,6 +23,7 @@ import pytest
 from .. import torch_internals
 from . import hardware, worker
 from .nursery import END, FORK, GREET, MESSAGE
+from .options import ignore_the_users_pytest
 
 # These would act on what the workers print, log and warn, which is for the real session to do.
 _UNWANTED = "cacheprovider faulthandler logging threadexception unraisableexception warnings"
@@ -31,9 +32,7 @@ _PR_SET_PDEATHSIG = 1
 
 def main() -> None:
     descriptor, arguments, preload = json.loads(sys.argv.pop())
-    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
-        os.environ.pop(name, None)
-    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    ignore_the_users_pytest()
     bare = ["-c", os.devnull, "--rootdir", os.getcwd(), "--noconftest", "-s", "--color=no"]
     bare += [f"-pno:{name}" for name in _UNWANTED.split()]
     server = _Server(socket.socket(fileno=descriptor), preload)

@@ -1,6 +1,7 @@
 """The plugin's command-line options and settings."""
 
 import math
+import os
 from typing import Any, NamedTuple
 
 import pytest
@@ -33,6 +34,13 @@ def declare(parser: pytest.Parser) -> None:
         typed: Any = setting.kind.__name__ if pytest.version_tuple >= (8, 4) else None
         parser.addini(name, meaning, type=typed, default=str(setting.default))
     parser.addini("accel_preload", "modules to import once, before ranks are forked", type="args")
+
+
+def ignore_the_users_pytest() -> None:
+    """For a session of accel's own: none of the user's options or plugins may take part."""
+    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(name, None)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 
 
 def check(config: pytest.Config) -> None:
