@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
     from .ops import ReduceOp
     from .signature import Signature
+    from .transfers import Pass, Transfers
 
 Shortcut: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
 ShortcutInto: TypeAlias = "Callable[[Collective, ReduceOp, int, torch.Tensor, torch.Tensor], bool]"
@@ -98,6 +99,10 @@ class Reducer(abc.ABC):
     def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         """From `call.root`, in place: `out` is `source`."""
         raise NotImplementedError
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        """Its own way to serve a sequence-parallel matmul. All ranks ask together. Private."""
+        return None
 
     def run(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         getattr(self, METHODS[call.collective])(call, source, out)

@@ -14,6 +14,10 @@ from accel.cli import timing
 from accel.parallel import sequence_parallel_leading_matmul, sequence_parallel_trailing_matmul
 
 Move = Callable[[torch.Tensor], torch.Tensor]
+HEADER = (
+    "| Threads | Shape | Matmuls | torch (communicating) | shm unfused | shm fused (over matmuls)"
+    " | gloo unfused | gloo fused (hidden of torch's, of unfused) |"
+)
 
 
 def by_hand(gather: Move, scatter: Move, x: Any, up: Any, down: Any, seed: Any) -> None:
@@ -67,8 +71,24 @@ def measure(ctx: Any, options: argparse.Namespace) -> None:
             ready_calls = {name: functools.partial(call, *inputs) for name, call in calls.items()}
             times = timing.compare(ready_calls, lambda: None, options.rounds)
             if ctx.rank == 0:
-                figures = ", ".join(f"{name} {t * 1000:.2f}" for name, t in times.items())
-                print(f"{threads} threads, {sequence}x{width}x{hidden}, ms: {figures}", flush=True)
+                print(f"| {threads} | {sequence} x {width} x {hidden} | {row(times)} |", flush=True)
+
+
+def row(times: dict[str, float]) -> str:
+    """Communication is whatever a way takes beyond the matmuls alone."""
+    ms = {name: f"{seconds * 1000:.{1 + (seconds < 0.01)}f}" for name, seconds in times.items()}
+    beyond = {name: seconds - times["matmuls"] for name, seconds in times.items()}
+    hidden = [1 - beyond["gloo fused"] / beyond[plain] for plain in ("torch", "gloo unfused")]
+    return " | ".join(
+        [
+            ms["matmuls"],
+            f"{ms['torch']} ({beyond['torch'] / times['torch']:.0%})",
+            ms["shm unfused"],
+            f"{ms['shm fused']} ({times['shm fused'] / times['matmuls']:.2f}x)",
+            ms["gloo unfused"],
+            f"{ms['gloo fused']} ({hidden[0]:.0%}, {hidden[1]:.0%})",
+        ]
+    )
 
 
 def main() -> None:
@@ -85,6 +105,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     os.environ["ACCEL_PLATFORM"] = "cpu"
+    print(HEADER, "|---" * 8 + "|", sep="\n", flush=True)
     accel.spawn(measure, options.ranks, options)
 
 

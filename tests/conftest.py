@@ -6,6 +6,7 @@ import pytest
 import accelerators
 import installs
 import ranks
+import sequences
 from machines import Machine
 from projects import Project
 
@@ -68,6 +69,13 @@ def rank(_launch, transport, accel_ctx):
     if hasattr(accel_ctx, "device"):
         ranks.take_up(transport)
     return accel_ctx.rank
+
+
+@pytest.fixture
+def ways(rank, monkeypatch):
+    """Makes sequence-parallel matmuls fuse at any size, and is the set of the transfers used."""
+    sequences.fuse_at_any_size(monkeypatch.setattr)
+    return sequences.note_the_ways(monkeypatch.setattr)
 
 
 @pytest.fixture(scope="module")

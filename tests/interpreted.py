@@ -53,10 +53,11 @@ class Memory:
 
 class Device:
     where, uuid, processors = torch.device("cpu"), "", 0.5
-    aside = contextlib.nullcontext
+    aside = in_turn = contextlib.nullcontext
 
     def __init__(self):
         self.memory = Memory()
+        self._copies = []
 
     def can_reach(self, uuid):
         return defect != "has no peer access"
@@ -70,7 +71,18 @@ class Device:
     def while_current(self, function, *arguments):
         function(*arguments)
 
-    in_turn = while_current
+    def bytes_at(self, address, nbytes):
+        return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
+
+    def copy_aside(self, out, address):
+        """As late as a side stream may: when it, or a later copy, is waited for."""
+        self._copies.append(copy := [out.data_ptr(), address, out.nbytes])
+
+        def wait():
+            while any(queued is copy for queued in self._copies):
+                ctypes.memmove(*self._copies.pop(0))
+
+        return wait
 
 
 class Platform(accel.Platform):
@@ -93,11 +105,12 @@ def install():
             del sys.modules[name]
     import triton.language as tl
 
-    from accel.backends.gpu.quick import channel, device_sync, trial
+    from accel.backends.gpu.quick import channel, device_sync, trial, window
 
     _mend_the_interpreter()
     channel.ONE_SHOT_BYTES, trial.NUMELS = 1024, (100, 1024)
     channel._LONGEST_LAUNCH = 9000
+    window.CELLS_BYTES = 20 << 10
     channel._plan = lambda size, bits, itemsize: channel._Plan(256, 2, 8)
     device_sync.POLLS_PER_LOOK = tl.constexpr(4)
     accel.register_platform("interpreted", Platform)

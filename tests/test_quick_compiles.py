@@ -76,6 +76,36 @@ def test_every_variant_compiles_with_system_scope(name, variant):
     assert following == ["s_barrier"] * 2
 
 
+@pytest.mark.parametrize("name", TARGETS)
+def test_the_windows_kernels_compile(name):
+    from triton.backends.compiler import GPUTarget
+
+    from accel.backends.gpu.quick import device_window as kernels
+    from accel.backends.gpu.quick.channel import launch_settings
+
+    def build(kernel, types, settings):
+        constants = {name: value for name, value in settings.items() if name.isupper()}
+        options = {name: value for name, value in settings.items() if name.islower()}
+        signature = dict(zip(kernel.arg_names, [*types, "constexpr", "constexpr"], strict=True))
+        source = triton.compiler.ASTSource(kernel, signature, constants)
+        found = triton.compile(source, target=GPUTarget(*TARGETS[name]), options=options).asm
+        return found["ptx" if name == "sm_90" else "amdgcn"]
+
+    settings = launch_settings(TARGETS[name][0])
+    meet = build(kernels.meet, [("i64",) * 8, "i64", "i32"], settings)
+    spoil = build(kernels.spoil, ["i64", "i32", "i64", "i64"], settings)
+    add = build(
+        kernels.add, ["*bf16", "*bf16", "i32"], {"SIZE": 3, "TILE": 256, "enable_fp_fusion": False}
+    )
+    if name == "sm_90":
+        needed = [(meet, "st.release.sys"), (meet, "ld.acquire.sys"), (spoil, "ld.volatile")]
+        needed.append((add, r"add(\.rn)?\.f32"))
+    else:
+        needed = [(meet, "buffer_wbl2 sc0 sc1"), (meet, "buffer_inv sc0 sc1")]
+        needed += [(spoil, "_load_dword .*sc0 sc1"), (add, "add_f32")]
+    assert [pattern for text, pattern in needed if not re.search(pattern, text)] == []
+
+
 HEADERS = Path(triton.__file__).parent / "backends/amd/include"
 PRELUDE = """
 #define __HIP_PLATFORM_AMD__
@@ -106,7 +136,7 @@ def test_the_hip_binding_agrees_with_the_headers(tmp_path):
     lines = [f"static_assert({expression} == {value});" for expression, value in checks.items()]
     for name, types in hip.HipMemory.functions.values():
         arguments = [spellings[kind] for kind in types]
-        if name == "hipMemsetAsync":
+        if name.endswith("Async"):
             arguments[-1] = "hipStream_t"
         lines.append(f"hipError_t (*use_{name})({', '.join(arguments)}) = {name};")
     lines.append("static_assert(std::is_pointer_v<hipStream_t>);")

@@ -12,105 +12,51 @@ import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import accel
-from accel import host, work
-from accel.parallel import schedules, transfers
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
 from accel.testing.conformance import reference
 from accelerators import NCCL
 from commands import ROOT
 from ranks import on
-
-
-def here(tensor, dtype=None):
-    return tensor.detach().to(torch.get_default_device(), dtype, copy=True)
-
-
-def part(whole, dim, group=None):
-    return whole.tensor_split(dist.get_world_size(group), dim)[dist.get_rank(group)]
-
-
-def draw(seed, *shapes, kind=torch.randn):
-    generator = torch.Generator().manual_seed(seed)
-    return [kind(shape, generator=generator, device="cpu") for shape in shapes]
-
-
-def zeros_and_ones(shape, **options):
-    return torch.randint(2, shape, **options).float()
-
-
-def compare(which, dimensions, dtype, kind, group=None, fuses=(True, False), **tolerances):
-    """Weights are stored as `nn.Linear` stores them, and are split unevenly if need be."""
-    *batch, outer, inner = dimensions
-    if which == "leading":
-        shapes = (*batch, outer), (inner, outer), (2 * inner, outer)
-        x_dim, w_dim, y_dim = 0, 0, -1
-    else:
-        shapes, x_dim, w_dim, y_dim = ((*batch, inner), (outer, inner)), -1, 1, 0
-    x, *ws = (t.requires_grad_() for t in draw(0, *shapes, kind=kind))
-    ys = [x @ w.t() for w in ws]
-    seeds = draw(1, *(y.shape for y in ys), kind=kind)
-    dims = [y_dim] * len(ys) + [x_dim] + [w_dim] * len(ws)
-    right = [*ys, *torch.autograd.grad(ys, [x, *ws], seeds)]
-
-    for fuse in fuses:
-        mine = [
-            here(part(t, d, group), dtype) for t, d in zip([x, *ws], dims[len(ys) :], strict=True)
-        ]
-        first, *rest = (t.requires_grad_() for t in mine)
-        options = {"fuse": fuse, "process_group": group}
-        if which == "leading":
-            outs = leading(first, [w.t() for w in rest], **options)
-        else:
-            outs = [trailing(first, rest[0].t(), **options)]
-        given = [here(part(seed, y_dim, group), dtype) for seed in seeds]
-        found = [*outs, *torch.autograd.grad(outs, mine, given)]
-        for ours, whole, dim in zip(found, right, dims, strict=True):
-            torch.testing.assert_close(ours.cpu(), part(whole, dim, group).to(dtype), **tolerances)
-
-
-@contextlib.contextmanager
-def counting_background_calls():
-    with mock.patch.object(work, "start", wraps=work.start) as start:
-        yield start
-
-
-@pytest.fixture
-def overlapping(monkeypatch, rank):
-    """Whatever the size and the cores."""
-    monkeypatch.setattr(schedules, "pays_to_overlap", lambda *_: True)
-    monkeypatch.setattr(transfers, "_LEAST_ROWS", 2)
+from sequences import (
+    WAYS,
+    compare,
+    compare_zeros_and_ones,
+    draw,
+    here,
+    mlp,
+    outcome,
+    part,
+    plain_mlp,
+)
 
 
 @pytest.mark.distributed([1, 2])
 @on("shm", "gloo", NCCL)
 @pytest.mark.parametrize("which", ["leading", "trailing"])
-def test_zeros_and_ones(overlapping, world_size, which, transport):
-    group = dist.new_group()
+def test_zeros_and_ones(ways, world_size, which, transport):
+    group, (plain, fused) = dist.new_group(), WAYS[transport]
     is_quick = transport == "nccl" or torch.backends.cpu.get_cpu_capability() == "AVX512"
-    for *batch, outer, inner in ((2, 2, 512, 512, 256), (2, 1023, 511, 257)):
-        with counting_background_calls() as start:
-            dimensions = *batch, outer, inner
-            compare(which, dimensions, torch.float32, zeros_and_ones, group, atol=0, rtol=0)
-        assert start.called == (world_size > 1)
-        for dtype in (torch.bfloat16, torch.float16):
-            # Other CPUs would take a minute and a half over all these.
-            dimensions = *batch, outer, inner if is_quick else inner // 32
-            compare(which, dimensions, dtype, zeros_and_ones, group)
+    for disabled, fuse, way in (("0", False, plain), ("1", True, plain), ("0", True, fused)):
+        os.environ["DISABLE_FUSED_SEQUENCE_PARALLEL"] = disabled
+        ways.clear()
+        compare_zeros_and_ones(which, group, fuse, is_quick)
+        assert ways == ({way} if world_size > 1 else set())
 
 
 @pytest.mark.distributed([3, 4])
-@on("shm", "gloo", "gpu-double", NCCL)
-def test_random_values_and_any_number_of_dimensions(overlapping, world_size):
+@on("shm", "gloo", "npu-double", NCCL)
+def test_random_values_and_any_number_of_dimensions(ways, world_size, transport):
     for batch in ((3 * world_size,), (world_size, 7), (2 * world_size, 1, 2, 3), (0, 2)):
         for which in ("leading", "trailing"):
             for inner in (2, 13):  # at first, some ranks have no hidden values
                 compare(which, (*batch, 5, inner), torch.float32, torch.randn, atol=1e-4, rtol=1e-4)
+    assert ways == {"Transfers", *WAYS[transport]}  # the first for the empty sequence
 
 
 @pytest.mark.distributed(5)
-@on("shm", "gloo", NCCL)
-def test_ranks_are_added_in_the_canonical_order(rank, overlapping):
+@on("shm", "gloo", "npu-double", NCCL)
+def test_ranks_are_added_in_the_canonical_order(rank, ways):
     xs, eye = draw(0, *[(40, 8)] * 5), here(torch.eye(8, device="cpu"))
     right = part(reference.reduce(xs), 0)
     for fuse in (True, False):
@@ -122,7 +68,7 @@ def test_ranks_are_added_in_the_canonical_order(rank, overlapping):
 
 @pytest.mark.distributed(2)
 @on("shm", NCCL)
-def test_weight_gradients_are_rounded_once(rank, overlapping):
+def test_weight_gradients_are_rounded_once(rank, ways):
     x = torch.ones(16, 1, dtype=torch.bfloat16)
     w = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
     seed = torch.full_like(x, 0.25)
@@ -140,41 +86,22 @@ def replicated(tensor, dim):
 
 
 @pytest.mark.distributed(2)
-@on("shm")
-def test_gradcheck(overlapping):
+@on("shm", NCCL)
+def test_gradcheck(ways):
     def mlp(x, first, second, last):
         a, b = leading(replicated(x, 0), [replicated(first, 1), replicated(second, 1)])
         return accel.all_gather(trailing(a.tanh() * b, replicated(last, 0)))
 
-    inputs = [t.double().requires_grad_() for t in draw(0, (4, 2, 2), (2, 3), (2, 3), (3, 2))]
+    inputs = [here(t).double().requires_grad_() for t in draw(0, (4, 2, 2), (2, 3), (2, 3), (3, 2))]
     assert torch.autograd.gradcheck(mlp, inputs)
     assert torch.autograd.gradgradcheck(
-        mlp, inputs, draw(1, (4, 2, 2))[0].double().requires_grad_()
+        mlp, inputs, here(*draw(1, (4, 2, 2))).double().requires_grad_()
     )
-
-
-def mlp(x, first, second, last, group=None):
-    a, b = leading(x, [first, second.t()], process_group=group)
-    return trailing(a * b, last, process_group=group)
-
-
-def plain_mlp(x, first, second, last, group=None):
-    whole = accel.all_gather(x, group)
-    return accel.reduce_scatter((whole @ first) * (whole @ second.t()) @ last, group=group)
-
-
-def outcome(function, rank, rows=4, frozen=()):
-    """On small whole numbers, with hidden sizes that differ between ranks."""
-    shapes = (rows, 2, 3), (3, 2 + rank), (2 + rank, 3), (2 + rank, 3)
-    inputs = draw(rank, *shapes, kind=zeros_and_ones)
-    inputs = [here(t).requires_grad_(at not in frozen) for at, t in enumerate(inputs)]
-    (result := function(*inputs)).sum().backward()
-    return [result, *(t.grad for t in inputs)]
 
 
 @pytest.mark.distributed(2)
 @on("shm", NCCL)
-def test_frozen_operands_and_autocast(rank, overlapping):
+def test_frozen_operands_and_autocast(rank, ways):
     for frozen in ((0,), (1,), (1, 2), (0, 1, 2), (3,)):
         torch.testing.assert_close(*(outcome(f, rank, frozen=frozen) for f in (mlp, plain_mlp)))
     autocast = torch.autocast(torch.get_default_device().type, torch.bfloat16)
@@ -194,7 +121,7 @@ def test_leading_saves_only_the_local_part(rank):
 
 @pytest.mark.distributed(2)
 @on("shm", NCCL)
-def test_compiled(rank, overlapping):
+def test_compiled(rank, ways):
     def checkpointed(*inputs):
         return checkpoint(mlp, *inputs, use_reentrant=False)
 
@@ -212,27 +139,12 @@ def test_compiled(rank, overlapping):
 
 @pytest.mark.distributed(2)
 @on("shm")
-def test_one_ranks_wish_not_to_fuse_holds_for_all(rank, overlapping):
+def test_one_ranks_wish_not_to_fuse_holds_for_all(rank, ways):
     for variable, fuse, is_fused in (("0", True, True), ("1", True, False), ("0", False, False)):
         os.environ["DISABLE_FUSED_SEQUENCE_PARALLEL"] = variable if rank else ""
-        with counting_background_calls() as start:
-            compare("leading", (8, 3, 4), torch.float32, torch.randn, fuses=[fuse or not rank])
-        assert start.called == is_fused
-
-
-@pytest.mark.distributed(2)
-@on("shm")
-def test_the_cpu_overlaps_only_large_parts_and_if_all_have_a_core_to_spare(rank, monkeypatch):
-    for rows, cores, overlaps in (
-        (1024, (4, 4), True),
-        (1023, (4, 4), False),
-        (1024, (4, 3), False),
-    ):
-        monkeypatch.setattr(host, "usable_cores", functools.partial(range, cores[rank]))
-        with counting_background_calls() as start:
-            (result,) = leading(torch.full((rows, 1024), rank + 1.0), [torch.ones(1024, 1)])
-        assert result.flatten().tolist() == [1024] * rows + [2048] * rows
-        assert start.called == overlaps
+        ways.clear()
+        compare("leading", (8, 3, 4), torch.float32, torch.randn, fuses=[fuse or not rank])
+        assert ways == {WAYS["shm"][is_fused]}
 
 
 BAD_CALLS = {
@@ -269,7 +181,7 @@ def test_bad_calls_and_unequal_parts_are_refused_on_every_rank(rank):
 
 
 @pytest.mark.distributed(2, fresh=True)
-def test_an_error_between_transfers_ends_the_group_rather_than_shift_its_calls(rank, overlapping):
+def test_an_error_between_transfers_ends_the_group_rather_than_shift_its_calls(rank, ways):
     x, w = torch.ones(16, 3), torch.ones(3, 5)
     failing = mock.patch("torch.mm", side_effect=MemoryError) if rank else contextlib.nullcontext()
     with failing, pytest.raises(MemoryError if rank else accel.PeerLostError):
@@ -279,7 +191,7 @@ def test_an_error_between_transfers_ends_the_group_rather_than_shift_its_calls(r
 
 
 @pytest.mark.distributed(2)
-def test_selective_checkpointing_and_sparse_gradients(rank, overlapping):
+def test_selective_checkpointing_and_sparse_gradients(rank, ways):
     contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
     checkpointed = functools.partial(checkpoint, mlp, use_reentrant=False, context_fn=contexts)
     for _ in range(10):
@@ -295,15 +207,17 @@ def test_with_no_group_it_is_a_matmul():
     x, w = torch.randn(4, 2, 3), torch.randn(3, 5)
     assert torch.equal(leading(x, [w])[0], x @ w)
     assert torch.equal(trailing(x, w), x @ w)
+    for message, call in list(BAD_CALLS.items())[:6]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call(x[:, 0], w)
 
 
 @pytest.mark.distributed(4, fresh=True)
 @on("shm")
-def test_the_example_trains_to_the_loss_of_one_process(rank, overlapping):
+def test_the_example_trains_to_the_loss_of_one_process(rank, ways):
     path = str(ROOT / "examples/sequence_parallel_mlp.py")
-    with counting_background_calls() as start:
-        losses = runpy.run_path(path)["losses"]
-    assert start.called
+    losses = runpy.run_path(path)["losses"]
+    assert ways == {"ShmTransfers"}
     assert losses[-1] < 0.3 * losses[0]
     if rank == 0:
         os.environ.update(WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")

@@ -5,6 +5,7 @@ import torch
 from ..reducer import Call, Reducer
 from ..routing import announce
 from ..signature import REFUSAL, Place
+from ..transfers import Pass, Transfers
 
 
 class Checked(Reducer):
@@ -31,6 +32,9 @@ class Checked(Reducer):
         self._reducer.run(call, source, out)
 
     reduce_scatter = all_gather = broadcast = all_reduce
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        return self._reducer.transfers(of)
 
     def close(self) -> None:
         self._reducer.close()

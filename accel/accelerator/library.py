@@ -9,6 +9,8 @@ from ..arguments import OP_BY_ID, TORCH_OPS, is_integer_mean
 from ..ops import Collective, ReduceOp
 from ..reducer import METHODS, Call, Reducer
 from ..shortcuts import PLAIN_TYPES
+from ..transfers import Pass, Transfers
+from .library_transfers import library_transfers
 from .terms import Terms
 
 _MOVEMENTS = (Collective.ALL_GATHER, Collective.BROADCAST)
@@ -75,6 +77,10 @@ class LibraryReducer(Reducer):
         if call.numel:
             with torch.inference_mode():
                 torch_internals.broadcast(self._backend, out, call.root)
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        serves = self._obstacle is None and (of.dtype, ReduceOp.SUM) in self._carriers
+        return library_transfers(of, self._backend) if serves else None
 
     def _run_if_plain(
         self, data: Any, spelling: object, deterministic: object, in_place: bool

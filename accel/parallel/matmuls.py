@@ -50,7 +50,8 @@ def sequence_parallel_trailing_matmul(
 
 def _leading(x: Tensor, ws: Sequence[Tensor], fuse: bool, group: Any) -> list[Tensor]:
     route = route_for(group)
-    x, ws = _checked(route, x, ws, fuse)
+    if route.size > 1 or not terms.look_ordinary(x, ws, fuse):
+        x, ws = _checked(route, x, ws, fuse)
     if route.size == 1:
         return [x @ w for w in ws]
     return list(_Leading.apply(route, fuse, x, *ws))  # type: ignore[no-untyped-call]
@@ -58,7 +59,8 @@ def _leading(x: Tensor, ws: Sequence[Tensor], fuse: bool, group: Any) -> list[Te
 
 def _trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
     route = route_for(group)
-    x, (w,) = _checked(route, x, [w], fuse)
+    if route.size > 1 or not terms.look_ordinary(x, [w], fuse):
+        x, (w,) = _checked(route, x, [w], fuse)
     if route.size == 1:
         return x @ w
     result: Tensor = _Trailing.apply(route, fuse, x, w)  # type: ignore[no-untyped-call]

@@ -13,34 +13,27 @@ import torch
 from torch import Tensor
 
 from .. import arguments
-from ..errors import AccelError
+from ..errors import AccelError, PlatformError
 from ..routing import Route
-from . import terms
-from .transfers import Transfers, pays_to_overlap
+from ..transfers import Pass, Transfers, transfers_for
+from . import products, terms
 
 
 def leading(route: Route, fuse: bool, x: Tensor, ws: Sequence[Tensor]) -> list[Tensor]:
     with terms.refusing(route):
-        part, whole = _rows(x), _room_for_all(route, x)
+        part, room = _rows(x), _room_for_all(route, x)
         outs = [x.new_empty(route.size * x.shape[0], *x.shape[1:-1], w.shape[1]) for w in ws]
-    with _agreed(route, terms.LEADING, x, fuse) as transfers:
-        _gather_and_multiply(route, transfers, part, whole, ws, outs)
+    with _agreed(route, terms.LEADING, x, fuse, outs) as transfers:
+        products.multiply_arrivals(*transfers.gather(part, room), ws, list(map(_rows, outs)))
     return outs
 
 
 def trailing(route: Route, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
     with terms.refusing(route):
         out = x.new_empty(*arguments.scattered_shape(x.shape, route.size)[:-1], w.shape[1])
-        parts, room = _parts(route, x), _rows(_room_for_all(route, out))
-    with _agreed(route, terms.TRAILING, out, fuse) as transfers:
-        waits = []
-        # A sum needs every rank's addend, its own too, so a piece travels while the next is made.
-        for rows in transfers.pieces:
-            addends = room[route.size * rows.start : route.size * rows.stop]
-            torch.mm(_rows(parts[:, rows]), w, out=addends)
-            waits.append(transfers.sum_into(addends, _rows(out)[rows]))
-        for wait in waits:
-            wait()
+        multiply, room = products.sum_of_products([_rows(x)], [w]), _room_for_all(route, out)
+    with _agreed(route, terms.TRAILING, out, fuse, [out]) as transfers:
+        transfers.sum(multiply, room, _rows(out))()
     return out
 
 
@@ -52,26 +45,23 @@ def leading_backward(
     gradients: Sequence[Tensor],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """Each transfer hides behind the matmuls for the other gradient, so neither needs pieces."""
+    """Each transfer hides behind the matmuls for the other gradient."""
     with terms.refusing(route):
         part, gradients = _rows(x), [_rows(gradient.to_dense()) for gradient in gradients]
         for_x, *for_ws = results = _room_for_gradients(x, ws, wanted)
-        addends = _rows(_room_for_all(route, x)) if wanted[0] else None
-        whole = _room_for_all(route, x) if any(wanted[1:]) else None
-    step = terms.leading_backward(wanted)
-    with _agreed(route, step, x, fuse) as transfers:
-        if whole is not None:
-            await_whole = transfers.gather(part, whole)
+        addends = _room_for_all(route, x) if wanted[0] else None
+        room = _room_for_all(route, x) if any(wanted[1:]) else None
+    with _agreed(route, terms.leading_backward(wanted), x, fuse, results) as transfers:
+        if room is not None:
+            whole, spans = transfers.gather(part, room)
         if addends is not None and for_x is not None:
-            torch.mm(gradients[0], ws[0].t(), out=addends)
-            for gradient, w in zip(gradients[1:], ws[1:], strict=True):
-                torch.addmm(addends, gradient, w.t(), out=addends)
-            await_sum = transfers.sum_into(addends, for_x)
-        if whole is not None:
-            await_whole()
+            multiply = products.sum_of_products(gradients, [w.t() for w in ws])
+            await_sum = transfers.sum(multiply, addends, _rows(for_x))
+        if room is not None:
+            products.await_all(spans)
             for gradient, for_w in zip(gradients, for_ws, strict=True):
                 if for_w is not None:
-                    torch.mm(_rows(whole).t(), gradient, out=for_w)
+                    torch.mm(whole.t(), gradient, out=for_w)
         if addends is not None:
             await_sum()
     return results
@@ -82,51 +72,40 @@ def trailing_backward(
 ) -> list[Tensor | None]:
     with terms.refusing(route):
         gradient = gradient.to_dense()
-        part, whole = _rows(gradient), _room_for_all(route, gradient)
-        for_x, for_w = _room_for_gradients(x, [w], wanted)
-    with _agreed(route, terms.TRAILING_BACKWARD, gradient, fuse) as transfers:
-        outs = [] if for_x is None else [for_x]
-        _gather_and_multiply(route, transfers, part, whole, [w.t()] * len(outs), outs)
-    if for_w is not None:
-        torch.mm(_rows(x).t(), _rows(whole), out=for_w)
-    return [for_x, for_w]
-
-
-def _gather_and_multiply(
-    route: Route,
-    transfers: Transfers,
-    part: Tensor,
-    whole: Tensor,
-    ws: Sequence[Tensor],
-    outs: Sequence[Tensor],
-) -> None:
-    if transfers.overlaps:
-        for rank in transfers.gather_in_turn(part, whole):
-            for w, out in zip(ws, outs, strict=True):
-                torch.mm(whole[rank], w, out=_parts(route, out)[rank])
-    else:
-        transfers.gather(part, whole)
-        for w, out in zip(ws, outs, strict=True):
-            torch.mm(_rows(whole), w, out=_rows(out))
+        part, room = _rows(gradient), _room_for_all(route, gradient)
+        for_x, for_w = results = _room_for_gradients(x, [w], wanted)
+    with _agreed(route, terms.TRAILING_BACKWARD, gradient, fuse, results) as transfers:
+        whole, spans = transfers.gather(part, room)
+        if for_x is None:
+            products.await_all(spans)
+        else:
+            products.multiply_arrivals(whole, spans, [w.t()], [_rows(for_x)])
+        if for_w is not None:
+            torch.mm(_rows(x).t(), whole, out=for_w)
+    return results
 
 
 @contextlib.contextmanager
-def _agreed(route: Route, step: int, part: Tensor, fuse: bool) -> Iterator[Transfers]:
+def _agreed(
+    route: Route, step: int, part: Tensor, fuse: bool, results: Sequence[Tensor | None]
+) -> Iterator[Transfers]:
     """Around a pass's transfers. `part` is like a rank's part of the sequence that they move."""
-    fuse = fuse and pays_to_overlap(route, part.device, part.numel() * part.itemsize)
     fuse = terms.agree(route, step, part.shape, part, fuse)
+    of = Pass(route, math.prod(part.shape[:-1]), part.shape[-1], part.dtype, part.device, fuse)
     try:
-        yield Transfers(route, fuse, math.prod(part.shape[:-1]))
-    except AccelError:
-        raise
-    except BaseException:
-        # The peers count on the rest of the transfers, and would pair them with later calls.
-        route.abort()
+        transfers = transfers_for(of)
+        with transfers.running([result for result in results if result is not None]):
+            yield transfers
+    except BaseException as error:
+        # The peers count on the rest of the transfers, and would pair them with later calls. Other
+        # errors of accel's have reached them too.
+        if isinstance(error, PlatformError) or not isinstance(error, AccelError):
+            route.abort()
         raise
 
 
 def _room_for_all(route: Route, part: Tensor) -> Tensor:
-    return part.new_empty(route.size, math.prod(part.shape[:-1]), part.shape[-1])
+    return part.new_empty(route.size * math.prod(part.shape[:-1]), part.shape[-1])
 
 
 def _room_for_gradients(
@@ -140,8 +119,3 @@ def _room_for_gradients(
 
 def _rows(tensor: Tensor) -> Tensor:
     return tensor.detach().flatten(0, -2)
-
-
-def _parts(route: Route, whole: Tensor) -> Tensor:
-    rows = _rows(whole)
-    return torch.unflatten(rows, 0, (route.size, rows.shape[0] // route.size))

@@ -16,6 +16,7 @@ from .. import arguments, collectives, settings
 from ..errors import AccelError, CollectiveMismatchError
 from ..members import Members
 from ..routing import Route
+from ..shortcuts import PLAIN_TYPES
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 LEADING, TRAILING, TRAILING_BACKWARD, _LEADING_BACKWARD = range(4)
@@ -56,6 +57,16 @@ class _Call(NamedTuple):
 def leading_backward(wanted: Sequence[bool]) -> int:
     """Its step. `wanted` says which gradients it is for: x's, and then each weight's."""
     return _LEADING_BACKWARD + wanted[0] + 2 * any(wanted[1:])
+
+
+def look_ordinary(x: Any, ws: Any, fuse: object) -> bool:
+    """A quick look, for one rank. What else may be wrong, the matmul itself will say."""
+    if type(x) not in PLAIN_TYPES or type(ws) is not list or type(fuse) is not bool:
+        return False
+    for w in ws:
+        if type(w) not in PLAIN_TYPES or w.ndim != 2:
+            return False
+    return len(ws) > 0 and x.ndim > 1 and x.dtype in _DTYPES
 
 
 def check_kinds(x: object, ws: object, fuse: object) -> None:
@@ -125,7 +136,10 @@ def _mismatch(route: Route, calls: Sequence[_Call]) -> CollectiveMismatchError:
 def _exchange(route: Route, call: _Call, fuse: bool) -> Any:
     if route.group is None:
         raise AccelError("this group was destroyed")
-    return collectives.all_gather(torch.tensor([[*call, fuse]], device="cpu"), route.group).tolist()
+    # As a sum, which takes one exchange over gloo where a gather takes two.
+    rows = [[0] * (len(call) + 1)] * route.size
+    rows[route.rank] = [*call, fuse]
+    return collectives.all_reduce(torch.tensor(rows, device="cpu"), group=route.group).tolist()
 
 
 def _kind(value: object) -> str:

@@ -7,11 +7,15 @@ from typing import TYPE_CHECKING
 import torch
 
 from accel.errors import CollectiveMismatchError
+from accel.ops import ReduceOp
 from accel.reducer import METHODS, Call, Reducer
+from accel.reduction import Reduction
 from accel.signature import mismatch_error
+from accel.transfers import InBackground, Pass, Transfers
 
 from . import gloo_tree, native, relay
 from .gloo_stream import Stream
+from .gloo_transfers import GlooTransfers, Scratch
 from .gloo_tree import Tree
 from .link import Link
 from .placement import Placement
@@ -22,6 +26,10 @@ if TYPE_CHECKING:
     from .host_tree import HostTree
 
 _SPIN_SECONDS = 0.002
+# gloo keeps a second thread of each rank busy.
+_CORES_FOR_GLOO = 2
+#: For a smaller part of a sequence, handing it to the group's thread costs more than it can hide.
+LEAST_BACKGROUND_BYTES = 4 << 20
 
 
 def board_bytes(size: int, chunk_bytes: int | None) -> int:
@@ -37,8 +45,8 @@ class LinkReducer(Reducer):
 
     collectives = METHODS
 
-    def __init__(self, link: Link, opening: Tree | HostTree, relay: Relay, crowded: bool) -> None:
-        link.spin_seconds = 0.0 if crowded else _SPIN_SECONDS
+    def __init__(self, link: Link, opening: Tree | HostTree, relay: Relay, cores: float) -> None:
+        link.spin_seconds = 0.0 if cores < _CORES_FOR_GLOO else _SPIN_SECONDS
         self._link, self._opening, self._relay = link, opening, relay
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
@@ -73,12 +81,12 @@ class GlooReducer(LinkReducer):
     name = "gloo"
 
     def __init__(
-        self, link: Link, chunk_bytes: int | None, crowded: bool, instruction_set: str | None
+        self, link: Link, chunk_bytes: int | None, cores: float, instruction_set: str | None
     ) -> None:
         reduce, ranks = native.reduce_with(instruction_set), range(link.members.size)
         relay = Relay(link, Placement(ranks), None, chunk_bytes, reduce)
-        super().__init__(link, Tree(link, ranks, chunk_bytes, reduce), relay, crowded)
-        self._stream = Stream(link, chunk_bytes, reduce)
+        super().__init__(link, Tree(link, ranks, chunk_bytes, reduce), relay, cores)
+        self._stream, self._scratch = Stream(link, chunk_bytes, reduce), Scratch()
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         if self._opening.carries(call):
@@ -89,6 +97,10 @@ class GlooReducer(LinkReducer):
                 return flow.run()
             error = self._find_mismatch(call)
         raise error
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        reduce = self._stream.reduce
+        return GlooTransfers(of, self._link, self._scratch, reduce) if of.fuse else None
 
     def _find_mismatch(self, call: Call) -> CollectiveMismatchError:
         error = super()._find_mismatch(call)
@@ -107,9 +119,10 @@ class HostsReducer(LinkReducer):
         placement: Placement,
         board: Board | None,
         chunk_bytes: int | None,
-        crowded: bool,
+        cores: float,
         instruction_set: str,
     ) -> None:
+        """`cores` is per rank."""
         from .host_tree import HostTree  # needs the extension
 
         reduce, me = native.reduce_with(instruction_set), link.members.rank
@@ -120,8 +133,17 @@ class HostsReducer(LinkReducer):
                 opening = HostTree(opening, board, placement.host_of(me)[0], me, reduce)
         else:
             opening = Tree(link, range(placement.size), chunk_bytes, reduce)
-        super().__init__(link, opening, Relay(link, placement, board, chunk_bytes, reduce), crowded)
-        self._board = board
+        super().__init__(link, opening, Relay(link, placement, board, chunk_bytes, reduce), cores)
+        self._board, self._cores = board, cores
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        """Not straight between ranks, which would send more between the hosts."""
+        if not of.fuse or of.part_bytes < LEAST_BACKGROUND_BYTES:
+            return None
+        # Relaying is work for a core, which must not be one that the matmul is using.
+        has_a_core = self._cores >= torch.get_num_threads() + 1
+        (have_all,) = Reduction(of.route, ReduceOp.MIN, False).of_numbers([has_a_core])
+        return InBackground(of) if have_all else None
 
     def close(self) -> None:
         if self._board is not None:

@@ -6,7 +6,7 @@ import functools
 import json
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
@@ -141,7 +141,9 @@ class Link:
         except RuntimeError as error:
             raise Failed(Fault.LOST, transfer.peer) from error
 
-    def wait_in_background(self, transfers: Sequence[Transfer]) -> Job:
+    def wait_in_background(self, transfers: Iterable[Transfer]) -> Job:
+        """A generator runs on the helper thread too."""
+
         def block() -> None:
             for transfer in transfers:
                 self._awaited = transfer

@@ -26,8 +26,6 @@ from .segment import Address, Segment
 _warned = False
 
 _LONGEST_REASON = 300
-# gloo keeps a second thread of each rank busy.
-_CORES_FOR_GLOO = 2
 
 
 class Offer(NamedTuple):
@@ -125,7 +123,7 @@ def _agree(link: Link) -> list[Reducer]:
             f" cannot be used: {outcome.reason}"
         )
     _report(outcome, members)
-    gloo = GlooReducer(link, chunk_bytes, cores < _CORES_FOR_GLOO, instruction_set)
+    gloo = GlooReducer(link, chunk_bytes, cores, instruction_set)
     return [_Unavailable("shm", outcome.reason), gloo]
 
 
@@ -201,8 +199,7 @@ def _try_shm(
             if len(ranks) > 1:
                 nbytes = board_bytes(members.size, chunk_bytes)
                 board = Board(segment, link, ranks, others, nbytes, cores < 1, instruction_set)
-            crowded = cores < _CORES_FOR_GLOO
-            reducer = HostsReducer(link, placement, board, chunk_bytes, crowded, instruction_set)
+            reducer = HostsReducer(link, placement, board, chunk_bytes, cores, instruction_set)
     except OSError as failure:
         problem = f"cannot map rank {ranks[0]}'s memory: {failure}"[:_LONGEST_REASON]
     problems = members.summarise(link.gather(problem))

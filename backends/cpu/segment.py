@@ -25,10 +25,12 @@ class Address(NamedTuple):
 class Segment:
     """Unmapped and closed when the last reference to it is dropped."""
 
+    #: Once it is mapped.
+    memory: mmap.mmap
+
     def __init__(self, fd: int, name: str) -> None:
         self.address = Address(os.getpid(), fd, name)
         self._fd = fd
-        self._map: mmap.mmap | None = None
         weakref.finalize(self, os.close, fd).atexit = False
 
     @classmethod
@@ -53,10 +55,10 @@ class Segment:
         """Maps the memory, marks `rank` alive, and returns the address."""
         # Allocating now turns a shortage into an error here, not a SIGBUS at the first touch.
         os.posix_fallocate(self._fd, 0, nbytes)
-        self._map = mmap.mmap(self._fd, nbytes, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.memory = mmap.mmap(self._fd, nbytes, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
         # The kernel drops this lock when the process ends, and a forked child does not inherit it.
         fcntl.lockf(self._fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, rank)
-        return ctypes.addressof(ctypes.c_char.from_buffer(self._map))
+        return ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
 
     def is_held_by(self, rank: int) -> bool:
         """Whether `rank`, which must be another process, still has the memory mapped."""

@@ -12,9 +12,11 @@ from accel.members import Members
 from accel.ops import Collective, ReduceOp
 from accel.reducer import METHODS, Call, Reducer
 from accel.signature import mismatch_error
+from accel.transfers import Pass, Transfers
 
 from . import _native, native
 from .segment import Segment
+from .shm_transfers import Windows
 
 _LONG_STEP_BYTES = 2 << 20
 
@@ -64,6 +66,7 @@ class ShmReducer(Reducer):
         address = watcher.segment.map(_native.segment_bytes(size, chunks), rank)
         table = native.torch_table(instruction_set)
         self._instruction_set = instruction_set
+        self._windows: Windows | None = None
         self.channel = _native.Channel(
             address, rank, size, chunks, crowded, instruction_set, table, watcher,
             Fault.INTERRUPTED,
@@ -85,8 +88,13 @@ class ShmReducer(Reducer):
     def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         self.channel.broadcast(_movement(call, source, out), call.root)
 
+    def transfers(self, of: Pass) -> Transfers | None:
+        self._windows = self._windows or Windows(native.reduce_with(self._instruction_set))
+        return self._windows.transfers(of)
+
     def close(self) -> None:
         self.channel.close()
+        self._windows = None
 
     def _reduction(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
         kernel = native.kernel(self._instruction_set, call.dtype, call.op)

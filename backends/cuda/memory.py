@@ -12,6 +12,7 @@ class CudaMemory(PeerMemory):
     functions: ClassVar[dict[str, tuple[str, list[Any]]]] = {
         "allocate": ("cuMemAlloc_v2", [POINTER(c_void_p), c_size_t]),
         "fill": ("cuMemsetD8Async", [c_void_p, c_ubyte, c_size_t, c_void_p]),
+        "copy": ("cuMemcpyDtoDAsync_v2", [c_void_p, c_void_p, c_size_t, c_void_p]),
         "free": ("cuMemFree_v2", [c_void_p]),
         "export": ("cuIpcGetMemHandle", [POINTER(IpcHandle), c_void_p]),
         "open": ("cuIpcOpenMemHandle_v2", [POINTER(c_void_p), IpcHandle, c_uint]),

@@ -19,6 +19,7 @@ class HipMemory(PeerMemory):
     functions: ClassVar[dict[str, tuple[str, list[Any]]]] = {
         "allocate": ("hipExtMallocWithFlags", [POINTER(c_void_p), c_size_t, c_uint]),
         "fill": ("hipMemsetAsync", [c_void_p, c_int, c_size_t, c_void_p]),
+        "copy": ("hipMemcpyDtoDAsync", [c_void_p, c_void_p, c_size_t, c_void_p]),
         "free": ("hipFree", [c_void_p]),
         "export": ("hipIpcGetMemHandle", [POINTER(IpcHandle), c_void_p]),
         "open": ("hipIpcOpenMemHandle", [POINTER(c_void_p), IpcHandle, c_uint]),

@@ -67,6 +67,17 @@ def _ceiling(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+def launch_settings(target: str) -> dict[str, Any]:
+    """For a kernel that waits for peers."""
+    return {
+        "THREADS": _THREADS,
+        "TARGET": target,
+        "num_warps": _THREADS // (64 if target == "hip" else 32),
+        "num_stages": 1,
+        "enable_fp_fusion": False,
+    }
+
+
 class Launch(NamedTuple):
     kernel: Any
     programs: int
@@ -115,14 +126,7 @@ class Channel:
 
     def _launch(self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str) -> Launch:
         target, count, bits = self._hardware.target, source.numel(), codecs.BITS.get(codec, 0)
-        settings: dict[str, Any] = {
-            "EXTREMUM": op is ReduceOp.MAX or op is ReduceOp.MIN,
-            "THREADS": _THREADS,
-            "TARGET": target,
-            "num_warps": _THREADS // (64 if target == "hip" else 32),
-            "num_stages": 1,
-            "enable_fp_fusion": False,
-        }
+        settings = launch_settings(target) | {"EXTREMUM": op is ReduceOp.MAX or op is ReduceOp.MIN}
         if not bits and source.nbytes <= ONE_SHOT_BYTES:
             kernel, buffers = one_shot.one_shot, self._small_buffers
             programs = _ceiling(source.nbytes, 4 * _THREADS)

@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import abc
 import contextlib
 import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 
 from accel import host
 from accel.accelerator.terms import Terms
+from accel.errors import PlatformError
 
-from . import trial
 from .watch import Watch
 from .watchdog import Process, Watchdog, this_process
 
 if TYPE_CHECKING:
-    from .channel import Channel
+    from .channel import Hardware
     from .device import Device
 
+_SIZES = range(2, 9)
 _LONGEST_REASON = 300
 
 
@@ -36,11 +38,14 @@ class _Offer(NamedTuple):
     processors: int
 
 
-class Connection:
-    channel: Channel
+class Connection(abc.ABC):
+    #: What the buffers are for.
+    purpose: ClassVar[str]
     watchdog: Watchdog
 
     def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
+        if (size := terms.members.size) not in _SIZES:
+            raise Unavailable(f"it serves {_SIZES[0]} to {_SIZES[-1]} ranks, not {size}")
         self._terms, self._pid = terms, os.getpid()
         self._undo = contextlib.ExitStack()
         try:
@@ -50,6 +55,21 @@ class Connection:
         except BaseException:
             self.close()
             raise
+        terms.route.polls.append(self.watchdog.report)
+
+    @abc.abstractmethod
+    def _buffer_bytes(self, size: int, hardware: Hardware) -> int: ...
+
+    @abc.abstractmethod
+    def _open(self, buffers: Sequence[int], watch: Watch, hardware: Hardware) -> Callable[[], bool]:
+        """Takes up the buffers, which are zero. Returns a self-test whose kernels are loaded."""
+
+    def check_device(self, device: torch.device) -> None:
+        if device != self.device.where:
+            raise ValueError(
+                f"this group's peer memory for {self.purpose} is on {self.device.where},"
+                f" not {device}"
+            )
 
     def close(self) -> None:
         """Waits for the work that is queued on the GPU, which may be using the buffers."""
@@ -70,12 +90,12 @@ class Connection:
             raise Unavailable(f"the ranks are on {hosts} hosts")
         handles = self._together("allocate a buffer", lambda: self._allocate(offers))
         self._together("map the buffers", lambda: self._map(offers, handles))
-        self._together("try the kernels", lambda: self._trial.run(self._watch))
+        self._together("try the kernels", self._try)
         self.watchdog.end_trial()
         del self._trial
 
     def _allocate(self, offers: Sequence[_Offer]) -> str:
-        from .channel import Hardware, buffer_bytes  # needs Triton
+        from .channel import Hardware  # needs Triton
 
         device = self.device
         for rank, offer in enumerate(offers):
@@ -83,26 +103,32 @@ class Connection:
                 raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
         # Half, to leave room for other streams.
         self._hardware = Hardware(device.memory.target, min(o.processors for o in offers) / 2)
-        nbytes = buffer_bytes(len(offers), self._hardware)
+        nbytes = self._buffer_bytes(len(offers), self._hardware)
         self._buffer = device.memory.allocate(nbytes)
         self._undo.callback(device.while_current, device.memory.free, self._buffer)
         device.zero(self._buffer, nbytes)
         return device.memory.export(self._buffer).hex()
 
     def _map(self, offers: Sequence[_Offer], handles: Sequence[str]) -> None:
-        from .channel import Channel
-
         device, members = self.device, self._terms.members
         buffers = [self._buffer] * members.size
         for peer in members.peers:
             buffers[peer] = device.memory.open(bytes.fromhex(handles[peer]))
             self._undo.callback(device.while_current, device.memory.close, buffers[peer])
         self._watch = Watch(pinned=device.where.type != "cpu")
-        self.watchdog = Watchdog(self._terms, self._watch, [offer.process for offer in offers])
+        processes = [offer.process for offer in offers]
+        self.watchdog = Watchdog(self._terms, self._watch, processes, self.purpose)
         self._undo.callback(self.watchdog.stop)
         self._undo.callback(device.synchronize)
-        self.channel = Channel(members.rank, buffers, self._watch, self._hardware)
-        self._trial = trial.Trial(self.channel, members, device.where)
+        self._trial = self._open(buffers, self._watch, self._hardware)
+
+    def _try(self) -> None:
+        """Some hosts offer peer access that loses or delays writes."""
+        is_right = self._trial()
+        if self._watch.verdict():
+            raise PlatformError("in the self-test, a peer's writes did not arrive")
+        if not is_right:
+            raise PlatformError("the self-test gave a wrong result")
 
     def _together(self, action: str, step: Callable[[], object]) -> list[Any]:
         """Every rank's result of `step`."""
@@ -112,7 +138,7 @@ class Connection:
                 result = step()
         except Exception as error:
             problem = (str(error).strip() or repr(error))[-_LONGEST_REASON:]
-        replies = self._terms.gather(f"{action} for quick-reduce", (problem, result))
+        replies = self._terms.gather(f"{action} for {self.purpose}", (problem, result))
         if problems := self._terms.members.summarise([problem for problem, _ in replies]):
             raise Unavailable(problems)
         return [result for _, result in replies]

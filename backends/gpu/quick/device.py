@@ -1,7 +1,9 @@
 """The GPU that a rank reduces on."""
 
 import contextlib
+import functools
 import importlib
+import types
 from collections.abc import Callable, Iterator
 
 import torch
@@ -53,7 +55,8 @@ class Device:
         with torch.cuda.device(self.where):
             function(*arguments)
 
-    def in_turn(self, launch: Callable[..., object], *arguments: object) -> None:
+    @contextlib.contextmanager
+    def in_turn(self) -> Iterator[None]:
         """Calls share the buffers, so one on another stream waits for the call before."""
         with torch.cuda.device(self.where):
             if not torch.cuda.is_current_stream_capturing():
@@ -61,7 +64,24 @@ class Device:
                 if self._last_stream is not None and self._last_stream != stream:
                     stream.wait_stream(self._last_stream)
                 self._last_stream = stream
-            launch(*arguments)
+            yield
+
+    def bytes_at(self, address: int, nbytes: int) -> torch.Tensor:
+        layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
+        array = types.SimpleNamespace(__cuda_array_interface__=layout)
+        return torch.as_tensor(array, device=self.where)
+
+    def copy_aside(self, out: torch.Tensor, address: int) -> Callable[[], None]:
+        """Beside what is queued next. Returns what makes the current stream wait for the copy."""
+        side, current = self._side_stream, torch.cuda.current_stream()
+        side.wait_stream(current)
+        self.memory.copy(out.data_ptr(), address, out.nbytes, side.cuda_stream)
+        return functools.partial(current.wait_event, side.record_event())
+
+    @functools.cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        # Where a copy is a kernel, it must not queue behind a matmul's programs.
+        return torch.cuda.Stream(self.where, priority=-1)
 
 
 def _check_triton() -> None:

@@ -113,6 +113,13 @@ def give_up(watch, lost, late, expired, TARGET: tl.constexpr):
 
 
 @triton.jit
+def verdict(watch, lanes, TARGET: tl.constexpr):
+    """The ranks that are lost and those that are late, once a wait has given up."""
+    words = load_fresh(_words(watch) + lanes, lanes <= _LATE, TARGET)
+    return _pick(words, lanes == _LOST), _pick(words, lanes == _LATE)
+
+
+@triton.jit
 def _words(address):
     return address.to(tl.int64).to(tl.pointer_type(tl.int32))
 

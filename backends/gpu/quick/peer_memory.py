@@ -42,6 +42,9 @@ class PeerMemory(abc.ABC):
     def zero(self, address: int, nbytes: int, stream: int) -> None:
         self._call("fill", address, 0, nbytes, stream)
 
+    def copy(self, to: int, source: int, nbytes: int, stream: int) -> None:
+        self._call("copy", to, source, nbytes, stream)
+
     def free(self, address: int) -> None:
         self._call("free", address)
 

@@ -1,6 +1,9 @@
 """Which calls quick-reduce takes, and with which codec."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -9,11 +12,33 @@ from accel.accelerator.terms import Terms
 from accel.faults import Fault, fault_error
 from accel.ops import ReduceOp
 from accel.reducer import Call, Reducer
+from accel.transfers import Pass, Transfers
 
+from . import trial
 from .connection import Connection, Unavailable
 from .device import Device
+from .peer_transfers import Windows
+from .watch import Watch
 
-_SIZES = range(2, 9)
+if TYPE_CHECKING:
+    from .channel import Channel, Hardware
+
+
+class ChannelConnection(Connection):
+    purpose = "quick-reduce"
+    channel: Channel
+
+    def _buffer_bytes(self, size: int, hardware: Hardware) -> int:
+        from .channel import buffer_bytes  # needs Triton
+
+        return buffer_bytes(size, hardware)
+
+    def _open(self, buffers: Sequence[int], watch: Watch, hardware: Hardware) -> Callable[[], bool]:
+        from .channel import Channel
+
+        members = self._terms.members
+        self.channel = Channel(members.rank, buffers, watch, hardware)
+        return trial.Trial(self.channel, members, self.device.where).run
 
 
 class QuickReducer(Reducer):
@@ -23,7 +48,8 @@ class QuickReducer(Reducer):
 
     def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
         self._terms, self._settings, self._open_device = terms, terms.quick_reduce, open_device
-        self._connection: Connection | None = None
+        self._connection: ChannelConnection | None = None
+        self._windows = Windows(terms, open_device)
         self._obstacle: str | None = None
         self.leaves_plain_calls = self._settings.codec is None or self._unavailable() is not None
         if terms.checks_calls:
@@ -60,20 +86,22 @@ class QuickReducer(Reducer):
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         connection = self._connection
         assert connection is not None
-        if source.device != connection.device.where:
-            raise ValueError(
-                f"quick-reduce serves {connection.device.where} on this group, not {source.device}"
-            )
-        run, codec = connection.channel.all_reduce, self.codec_for(call)
+        connection.check_device(source.device)
+        codec = self.codec_for(call)
         try:
-            connection.device.in_turn(run, source, out, call.op, codec)
+            with connection.device.in_turn():
+                connection.channel.all_reduce(source, out, call.op, codec)
         except BaseException:
             # This rank is now a launch behind, and its next call would meet its peers' last.
             members = self._terms.members
             self._terms.route.fail(fault_error(Fault.INTERRUPTED, [members.rank], members, 0))
             raise
 
+    def transfers(self, of: Pass) -> Transfers | None:
+        return self._windows.transfers(of)
+
     def close(self) -> None:
+        self._windows.close()
         if self._connection is not None:
             self._connection.close()
 
@@ -89,13 +117,7 @@ class QuickReducer(Reducer):
         """All ranks try together, once."""
         if self._connection or self._obstacle:
             return
-        size = self._terms.members.size
-        if size not in _SIZES:
-            self._obstacle = f"it serves {_SIZES[0]} to {_SIZES[-1]} ranks, not {size}"
-            return
         try:
-            self._connection = Connection(self._terms, self._open_device)
+            self._connection = ChannelConnection(self._terms, self._open_device)
         except Unavailable as reason:
             self._obstacle = str(reason)
-        else:
-            self._terms.route.polls.append(self._connection.watchdog.report)

@@ -1,4 +1,4 @@
-"""The self-test. Some hosts offer peer access that loses or delays writes."""
+"""The self-test of quick-reduce's kernels."""
 
 from __future__ import annotations
 
@@ -7,11 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 
 from accel import numerics
-from accel.errors import PlatformError
 from accel.members import Members
 from accel.ops import ReduceOp
-
-from .watch import Watch
 
 if TYPE_CHECKING:
     from .channel import Channel, Launch
@@ -35,11 +32,7 @@ class Trial:
         for launch in self._launches:
             launch.load()
 
-    def run(self, watch: Watch) -> None:
+    def run(self) -> bool:
         for launch in self._launches:
             launch.run()
-        right = [torch.equal(result.cpu(), expected) for result, expected in self._cases]
-        if watch.verdict():
-            raise PlatformError("in the self-test, a peer's writes did not arrive")
-        if not all(right):
-            raise PlatformError("the self-test gave a wrong result")
+        return all(torch.equal(result.cpu(), expected) for result, expected in self._cases)

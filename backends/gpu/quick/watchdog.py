@@ -22,8 +22,10 @@ def this_process() -> Process:
 
 
 class Watchdog:
-    def __init__(self, terms: Terms, watch: Watch, processes: Sequence[Process]) -> None:
-        self._terms, self._watch = terms, watch
+    def __init__(
+        self, terms: Terms, watch: Watch, processes: Sequence[Process], purpose: str
+    ) -> None:
+        self._terms, self._watch, self._purpose = terms, watch, purpose
         #: Seconds that a kernel waits, in place of the group's timeout.
         self.patience: float | None = TRIAL_SECONDS
         self._is_on_trial = True
@@ -49,7 +51,9 @@ class Watchdog:
         if verdict and not self._is_on_trial:
             error = fault_error(*verdict, terms.members, terms.timeout())
             if terms.route.fail(error):
-                log.logger.error("quick-reduce has written NaN in place of results: %s", error)
+                log.logger.error(
+                    "NaN stands in place of the results of %s: %s", self._purpose, error
+                )
 
     def stop(self) -> None:
         self._stopping.set()

@@ -1,0 +1,158 @@
+"""Moves a sequence between ranks, for the matmuls that produce or consume it.
+
+A sequence is a matrix here, with an equal run of rows for each rank: its part. A span is any run of
+its rows. Reducers offer the `Transfers` that suit their transport.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from datetime import timedelta
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import movement, work
+from .ops import Collective, ReduceOp
+from .reduction import Reduction
+from .routing import Route
+
+EVERYTHING = slice(None)
+#: No shorter piece is cut from a part: a matmul would spend much of its time on reading the weight.
+LEAST_ROWS = 256
+
+_LONGER_THAN_ANY_TIMEOUT = timedelta(days=4000)
+
+Wait = Callable[[], object]
+#: Writes this rank's addends for a span into the tensor.
+Multiply = Callable[[slice, Tensor], object]
+
+
+class Pass(NamedTuple):
+    """The forward or the backward of one matmul. All ranks have the same, on their own devices."""
+
+    route: Route
+    #: Of a part.
+    rows: int
+    width: int
+    dtype: torch.dtype
+    device: torch.device
+    fuse: bool
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.dtype.itemsize
+
+    @property
+    def part_bytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def span(self, rank: int, piece: slice | None = None) -> slice:
+        """A rank's part, or that piece of it."""
+        first, piece = rank * self.rows, piece or slice(0, self.rows)
+        return slice(first + piece.start, first + piece.stop)
+
+    def pieces(self, most_bytes: int) -> list[slice]:
+        """Cuts a part into as few and as equal runs of rows as keep within that size."""
+        count = -(-self.rows // (most_bytes // self.row_bytes))
+        return [
+            slice(self.rows * at // count, self.rows * (at + 1) // count) for at in range(count)
+        ]
+
+    def turns(self) -> list[tuple[int, int]]:
+        """The rank to give to and the rank to take from. In a turn, no two ranks choose alike."""
+        rank, size = self.route.rank, self.route.size
+        return [((rank + turn) % size, (rank - turn) % size) for turn in range(1, size)]
+
+
+class Transfers:
+    """With plain collectives. A pass may gather once and then sum once, within `running`.
+
+    Each is given room for a sequence, which it may leave unused.
+    """
+
+    def __init__(self, of: Pass) -> None:
+        self.of = of
+
+    @contextlib.contextmanager
+    def running(self, results: Sequence[Tensor]) -> Iterator[None]:
+        """`results` are what the pass writes."""
+        yield
+
+    def gather(self, part: Tensor, room: Tensor) -> tuple[Tensor, Iterator[slice]]:
+        """Begins to gather. Returns the sequence, and its spans as they arrive: take them all."""
+        self._start(functools.partial(movement.all_gather, self.of.route), part, room)
+        return room, iter([EVERYTHING])
+
+    def sum(self, multiply: Multiply, room: Tensor, out: Tensor) -> Wait:
+        """After the wait, `out` has the sum of all ranks' addends for this rank's part."""
+        multiply(EVERYTHING, room)
+        return self._start(self._reduce_scatter, room, out)
+
+    def _multiply_piece(self, multiply: Multiply, piece: slice, addends: Tensor) -> None:
+        """That piece of every part."""
+        if piece == slice(0, self.of.rows):
+            multiply(EVERYTHING, addends)
+            return
+        for rank, into in enumerate(addends.chunk(self.of.route.size)):
+            multiply(self.of.span(rank, piece), into)
+
+    def _reduce_scatter(self, addends: Tensor, out: Tensor) -> None:
+        kind = Collective.REDUCE_SCATTER
+        Reduction(self.of.route, ReduceOp.SUM, True, collective=kind).into(addends, out)
+
+    def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Wait:
+        self.of.route.run(functools.partial(call, source, out))
+        return lambda: None
+
+
+class InBackground(Transfers):
+    """With asynchronous collectives: on a side stream, or on the group's thread."""
+
+    def gather(self, part: Tensor, room: Tensor) -> tuple[Tensor, Iterator[slice]]:
+        of, route = self.of, self.of.route
+        room[of.span(route.rank)] = part
+
+        def send(root: int, tensor: Tensor, _: Tensor) -> None:
+            movement.broadcast(route, tensor, root)
+
+        parts = enumerate(room.chunk(route.size))
+        waits = [self._start(functools.partial(send, root), t, t) for root, t in parts]
+
+        def spans() -> Iterator[slice]:
+            yield of.span(route.rank)
+            for rank, wait in enumerate(waits):
+                wait()
+                if rank != route.rank:
+                    yield of.span(rank)
+
+        return room, spans()
+
+    def sum(self, multiply: Multiply, room: Tensor, out: Tensor) -> Wait:
+        # A sum needs every rank's addend, its own too, so a piece travels while the next is made.
+        # Nothing may hide the last one's transfer, so it is the smaller.
+        rows, size, waits = self.of.rows, self.of.route.size, []
+        last = rows // 4 if rows // 4 >= LEAST_ROWS else 0
+        for piece in [slice(0, rows - last), slice(rows - last, rows)][: 1 + bool(last)]:
+            addends = room[size * piece.start : size * piece.stop]
+            self._multiply_piece(multiply, piece, addends)
+            waits.append(self._start(self._reduce_scatter, addends, out[piece]))
+        return lambda: [wait() for wait in waits]
+
+    def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Wait:
+        job = functools.partial(call, source, out)
+        started = work.start(self.of.route, work.Plan(job, (source, out)))
+        # Without a limit, the waiting thread might run the job, but only sometimes. Selective
+        # checkpointing must see the same operators when it runs the forward again.
+        return functools.partial(started.wait, _LONGER_THAN_ANY_TIMEOUT)
+
+
+def transfers_for(of: Pass) -> Transfers:
+    """Collective."""
+
+    def first_offer() -> Transfers | None:
+        offers = (reducer.transfers(of) for reducer in of.route.reducers(of.device))
+        return next(filter(None, offers), None)
+
+    return (of.route.run(first_offer) if of.part_bytes else None) or Transfers(of)

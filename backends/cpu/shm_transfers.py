@@ -1,0 +1,132 @@
+"""Matmuls that read their operands from shared memory, and write their products to it.
+
+Their own loads and stores are then the transfer, which needs no thread and no core of its own.
+"""
+
+import contextlib
+import json
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from accel import log, movement
+from accel.ops import ReduceOp
+from accel.reduction import Reduction
+from accel.routing import Route
+from accel.transfers import EVERYTHING, Multiply, Pass, Transfers, Wait
+
+from .native import ReduceInto
+from .segment import Address, Segment
+
+#: For a smaller part, the barriers cost more than the copies that they spare.
+LEAST_BYTES = 256 << 10
+#: For each rank, in each of the two windows.
+MOST_BYTES = 32 << 20
+
+_ADDRESS_BYTES = 128
+
+
+class Window:
+    """Memory that all ranks map. It grows with what is asked of it."""
+
+    def __init__(self) -> None:
+        self._memory: Tensor | None = None
+        self._has_failed = False
+
+    def matrix(self, of: Pass, rows: int) -> Tensor | None:
+        """Collective. None on all ranks if one cannot have that much."""
+        nbytes = rows * of.row_bytes
+        if not self._has_failed and (self._memory is None or len(self._memory) < nbytes):
+            self._memory = None
+            wanted = min(1 << (nbytes - 1).bit_length(), of.route.size * MOST_BYTES)
+            with torch.inference_mode(False):
+                self._memory = _share(of.route, wanted)
+            self._has_failed = self._memory is None
+        return None if self._memory is None else self._memory[:nbytes].view(of.dtype).view(rows, -1)
+
+
+class Windows:
+    def __init__(self, reduce: ReduceInto) -> None:
+        self.gathered, self.addends, self.reduce = Window(), Window(), reduce
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        suits = of.part_bytes >= LEAST_BYTES and of.route.size * of.row_bytes <= MOST_BYTES
+        return ShmTransfers(of, self) if of.fuse and suits else None
+
+
+class ShmTransfers(Transfers):
+    def __init__(self, of: Pass, windows: Windows) -> None:
+        super().__init__(of)
+        self._windows = windows
+
+    @contextlib.contextmanager
+    def running(self, results: Sequence[Tensor]) -> Iterator[None]:
+        with self.of.route.turns:
+            self._meet()  # after which no peer is still reading the pass before
+            yield
+
+    def gather(self, part: Tensor, room: Tensor) -> tuple[Tensor, Iterator[slice]]:
+        of = self.of
+        whole = (
+            self._windows.gathered.matrix(of, len(room)) if of.part_bytes <= MOST_BYTES else None
+        )
+        if whole is None:
+            return super().gather(part, room)
+        whole[of.span(of.route.rank)] = part
+
+        def spans() -> Iterator[slice]:
+            self._meet()
+            yield EVERYTHING
+
+        return whole, spans()
+
+    def sum(self, multiply: Multiply, room: Tensor, out: Tensor) -> Wait:
+        of, rank, size = self.of, self.of.route.rank, self.of.route.size
+        *earlier, last = of.pieces(MOST_BYTES // size)
+        window = self._windows.addends.matrix(of, size * size * (last.stop - last.start))
+        if window is None:
+            return super().sum(multiply, room, out)
+
+        def by_rank(piece: slice) -> Sequence[Tensor]:
+            return window[: size * size * (piece.stop - piece.start)].chunk(size)
+
+        def add(piece: slice) -> None:
+            self._meet()
+            addends = [theirs.chunk(size)[rank] for theirs in by_rank(piece)]
+            self._windows.reduce(ReduceOp.SUM, addends, out[piece])
+
+        for piece in earlier:
+            self._multiply_piece(multiply, piece, by_rank(piece)[rank])
+            add(piece)
+            self._meet()
+        self._multiply_piece(multiply, last, by_rank(last)[rank])
+        return lambda: add(last)
+
+    def _meet(self) -> None:
+        movement.barrier(self.of.route)
+
+
+def _share(route: Route, nbytes: int) -> Tensor | None:
+    record = bytearray(_ADDRESS_BYTES)
+    segment = memory = None
+    if route.rank == 0:
+        with _doing_without():
+            segment = Segment.create()
+            record[:] = json.dumps(segment.address).encode().ljust(_ADDRESS_BYTES)
+    movement.broadcast(route, torch.frombuffer(record, dtype=torch.uint8), 0)
+    if record[0]:
+        with _doing_without():
+            segment = segment or Segment.open(Address(*json.loads(record)))
+            segment.map(nbytes, route.rank)
+            memory = torch.frombuffer(segment.memory, dtype=torch.uint8)
+    (have_all,) = Reduction(route, ReduceOp.MIN, False).of_numbers([memory is not None])
+    return memory if have_all else None
+
+
+@contextlib.contextmanager
+def _doing_without() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        log.warn_once(f"accel's sequence-parallel matmuls do without memory of their own: {error}")

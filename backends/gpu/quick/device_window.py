@@ -1,0 +1,78 @@
+"""The kernels that pace transfers through the windows. The copies themselves are the driver's."""
+
+import triton
+import triton.language as tl
+
+from . import device_sync as sync
+
+#: Before a window's cells: a flag per rank, the count of steps, and a verdict from any rank.
+CONTROL_BYTES = tl.constexpr(4096)
+_STEPS, _VERDICT = tl.constexpr(16), tl.constexpr(17)
+_LOST_BITS, _LATE_SHIFT = tl.constexpr(0xFF), tl.constexpr(8)
+
+
+@triton.jit(do_not_specialize=["rank"])
+def meet(buffers, watch, rank, THREADS: tl.constexpr, TARGET: tl.constexpr):
+    """A barrier between the ranks' streams. `buffers` are in the ranks' order.
+
+    A rank that gives up goes on to overwrite its cells, so it first tells the peers why.
+    """
+    SIZE: tl.constexpr = len(buffers)
+    lanes = tl.arange(0, THREADS)
+    is_peer = (lanes < SIZE) & (lanes != rank)
+    theirs = tl.zeros((THREADS,), tl.int64)
+    for other in tl.static_range(SIZE):
+        theirs = tl.where(lanes == other, buffers[other], theirs)
+    own = tl.sum(tl.where(lanes == rank, theirs, 0))
+    steps = own.to(tl.pointer_type(tl.int32)) + _STEPS
+    step = tl.load(steps) + 1
+
+    if _verdict(own, lanes, TARGET) == 0:
+        sync.store_release(theirs + 4 * rank, step, is_peer, TARGET)
+        if not sync.wait(own + 4 * lanes, step, lanes, is_peer, watch, TARGET):
+            lost, late = sync.verdict(watch, lanes, TARGET)
+            verdict = lost | late << _LATE_SHIFT
+            sync.store_release(theirs + 4 * _VERDICT, verdict, lanes < SIZE, TARGET)
+        tl.store(steps, step)
+
+
+@triton.jit(do_not_specialize=["result", "nbytes"])
+def spoil(result, nbytes, own, watch, THREADS: tl.constexpr, TARGET: tl.constexpr):
+    """Fills a result with NaN, in any dtype, if some rank has given up."""
+    lanes = tl.arange(0, THREADS)
+    verdict = _verdict(own.to(tl.int64), lanes, TARGET)
+    if verdict != 0:
+        sync.give_up(watch, verdict & _LOST_BITS, verdict >> _LATE_SHIFT, True, TARGET)
+        halves = result.to(tl.int64).to(tl.pointer_type(tl.int16))
+        count = nbytes.to(tl.int64) // 2
+        for start in range(0, count, THREADS):
+            tl.store(halves + start + lanes, -1, start + lanes < count)
+
+
+@triton.jit
+def add(addends, out, count, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """`addends` has `count` values from each rank."""
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    total = _tree(addends + at, at < count, tl.cast(count, tl.int64), 0, SIZE)
+    tl.store(out + at, total.to(out.dtype.element_ty), at < count)
+
+
+@triton.jit
+def _tree(pointers, mask, stride, FIRST: tl.constexpr, COUNT: tl.constexpr):
+    """Adds COUNT ranks from FIRST on, in the canonical order."""
+    if COUNT == 1:
+        total = tl.load(pointers + FIRST * stride, mask)
+        if total.dtype != tl.float64:
+            total = total.to(tl.float32)
+    else:
+        HALF: tl.constexpr = 4 if COUNT > 4 else 2 if COUNT > 2 else 1
+        left = _tree(pointers, mask, stride, FIRST, HALF)
+        total = left + _tree(pointers, mask, stride, FIRST + HALF, COUNT - HALF)
+    return total
+
+
+@triton.jit
+def _verdict(own, lanes, TARGET: tl.constexpr):
+    """Read by one lane, so that all of the program's threads decide alike."""
+    word = sync.load_fresh(own.to(tl.pointer_type(tl.int32)) + lanes, lanes == _VERDICT, TARGET)
+    return tl.sum(tl.where(lanes == _VERDICT, word, 0))
