@@ -48,6 +48,10 @@ class Pass(NamedTuple):
     def part_bytes(self) -> int:
         return self.rows * self.row_bytes
 
+    def new_sequence(self) -> Tensor:
+        rows = self.route.size * self.rows
+        return torch.empty(rows, self.width, dtype=self.dtype, device=self.device)
+
     def span(self, rank: int, piece: slice | None = None) -> slice:
         """A rank's part, or that piece of it."""
         first, piece = rank * self.rows, piece or slice(0, self.rows)
@@ -67,10 +71,7 @@ class Pass(NamedTuple):
 
 
 class Transfers:
-    """With plain collectives. A pass may gather once and then sum once, within `running`.
-
-    Each is given room for a sequence, which it may leave unused.
-    """
+    """With plain collectives. A pass may gather once and then sum once, within `running`."""
 
     def __init__(self, of: Pass) -> None:
         self.of = of
@@ -80,15 +81,16 @@ class Transfers:
         """`results` are what the pass writes."""
         yield
 
-    def gather(self, part: Tensor, room: Tensor) -> tuple[Tensor, Iterator[slice]]:
+    def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
         """Begins to gather. Returns the sequence, and its spans as they arrive: take them all."""
-        self._start(functools.partial(movement.all_gather, self.of.route), part, room)
-        return room, iter([EVERYTHING])
+        whole = self.of.new_sequence()
+        self._start(functools.partial(movement.all_gather, self.of.route), part, whole)
+        return whole, iter([EVERYTHING])
 
-    def sum(self, multiply: Multiply, room: Tensor, out: Tensor) -> Wait:
+    def sum(self, multiply: Multiply, out: Tensor) -> Wait:
         """After the wait, `out` has the sum of all ranks' addends for this rank's part."""
-        multiply(EVERYTHING, room)
-        return self._start(self._reduce_scatter, room, out)
+        multiply(EVERYTHING, addends := self.of.new_sequence())
+        return self._start(self._reduce_scatter, addends, out)
 
     def _multiply_piece(self, multiply: Multiply, piece: slice, addends: Tensor) -> None:
         """That piece of every part."""
@@ -110,14 +112,14 @@ class Transfers:
 class InBackground(Transfers):
     """With asynchronous collectives: on a side stream, or on the group's thread."""
 
-    def gather(self, part: Tensor, room: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        of, route = self.of, self.of.route
-        room[of.span(route.rank)] = part
+    def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
+        of, route, whole = self.of, self.of.route, self.of.new_sequence()
+        whole[of.span(route.rank)] = part
 
         def send(root: int, tensor: Tensor, _: Tensor) -> None:
             movement.broadcast(route, tensor, root)
 
-        parts = enumerate(room.chunk(route.size))
+        parts = enumerate(whole.chunk(route.size))
         waits = [self._start(functools.partial(send, root), t, t) for root, t in parts]
 
         def spans() -> Iterator[slice]:
@@ -127,12 +129,12 @@ class InBackground(Transfers):
                 if rank != route.rank:
                     yield of.span(rank)
 
-        return room, spans()
+        return whole, spans()
 
-    def sum(self, multiply: Multiply, room: Tensor, out: Tensor) -> Wait:
+    def sum(self, multiply: Multiply, out: Tensor) -> Wait:
         # A sum needs every rank's addend, its own too, so a piece travels while the next is made.
         # Nothing may hide the last one's transfer, so it is the smaller.
-        rows, size, waits = self.of.rows, self.of.route.size, []
+        rows, size, room, waits = self.of.rows, self.of.route.size, self.of.new_sequence(), []
         last = rows // 4 if rows // 4 >= LEAST_ROWS else 0
         for piece in [slice(0, rows - last), slice(rows - last, rows)][: 1 + bool(last)]:
             addends = room[size * piece.start : size * piece.stop]

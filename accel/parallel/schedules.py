@@ -21,19 +21,21 @@ from . import products, terms
 
 def leading(route: Route, fuse: bool, x: Tensor, ws: Sequence[Tensor]) -> list[Tensor]:
     with terms.refusing(route):
-        part, room = _rows(x), _room_for_all(route, x)
+        part = _rows(x)
         outs = [x.new_empty(route.size * x.shape[0], *x.shape[1:-1], w.shape[1]) for w in ws]
+        _try_the_memory(route, x)
     with _agreed(route, terms.LEADING, x, fuse, outs) as transfers:
-        products.multiply_arrivals(*transfers.gather(part, room), ws, list(map(_rows, outs)))
+        products.multiply_arrivals(*transfers.gather(part), ws, list(map(_rows, outs)))
     return outs
 
 
 def trailing(route: Route, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
     with terms.refusing(route):
         out = x.new_empty(*arguments.scattered_shape(x.shape, route.size)[:-1], w.shape[1])
-        multiply, room = products.sum_of_products([_rows(x)], [w]), _room_for_all(route, out)
+        multiply = products.sum_of_products([_rows(x)], [w])
+        _try_the_memory(route, out)
     with _agreed(route, terms.TRAILING, out, fuse, [out]) as transfers:
-        transfers.sum(multiply, room, _rows(out))()
+        transfers.sum(multiply, _rows(out))()
     return out
 
 
@@ -49,20 +51,20 @@ def leading_backward(
     with terms.refusing(route):
         part, gradients = _rows(x), [_rows(gradient.to_dense()) for gradient in gradients]
         for_x, *for_ws = results = _room_for_gradients(x, ws, wanted)
-        addends = _room_for_all(route, x) if wanted[0] else None
-        room = _room_for_all(route, x) if any(wanted[1:]) else None
+        gathers = any(wanted[1:])
+        _try_the_memory(route, x, wanted[0] + gathers)
     with _agreed(route, terms.leading_backward(wanted), x, fuse, results) as transfers:
-        if room is not None:
-            whole, spans = transfers.gather(part, room)
-        if addends is not None and for_x is not None:
+        if gathers:
+            whole, spans = transfers.gather(part)
+        if for_x is not None:
             multiply = products.sum_of_products(gradients, [w.t() for w in ws])
-            await_sum = transfers.sum(multiply, addends, _rows(for_x))
-        if room is not None:
+            await_sum = transfers.sum(multiply, _rows(for_x))
+        if gathers:
             products.await_all(spans)
             for gradient, for_w in zip(gradients, for_ws, strict=True):
                 if for_w is not None:
                     torch.mm(whole.t(), gradient, out=for_w)
-        if addends is not None:
+        if for_x is not None:
             await_sum()
     return results
 
@@ -72,10 +74,11 @@ def trailing_backward(
 ) -> list[Tensor | None]:
     with terms.refusing(route):
         gradient = gradient.to_dense()
-        part, room = _rows(gradient), _room_for_all(route, gradient)
+        part = _rows(gradient)
         for_x, for_w = results = _room_for_gradients(x, [w], wanted)
+        _try_the_memory(route, gradient)
     with _agreed(route, terms.TRAILING_BACKWARD, gradient, fuse, results) as transfers:
-        whole, spans = transfers.gather(part, room)
+        whole, spans = transfers.gather(part)
         if for_x is None:
             products.await_all(spans)
         else:
@@ -104,8 +107,10 @@ def _agreed(
         raise
 
 
-def _room_for_all(route: Route, part: Tensor) -> Tensor:
-    return part.new_empty(route.size * math.prod(part.shape[:-1]), part.shape[-1])
+def _try_the_memory(route: Route, part: Tensor, sequences: int = 1) -> None:
+    """A device's allocator then keeps it at hand. The CPU's transfers mostly have their own."""
+    if not part.is_cpu:
+        _ = [part.new_empty(route.size, *part.shape) for _ in range(sequences)]
 
 
 def _room_for_gradients(

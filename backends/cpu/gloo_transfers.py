@@ -27,13 +27,14 @@ class Scratch:
     def __init__(self) -> None:
         self._kept: dict[str, Tensor] = {}
 
-    def instead_of(self, room: Tensor, purpose: str) -> Tensor:
-        if room.nbytes > MOST_KEPT_BYTES:
-            return room
-        if len(self._kept.get(purpose, ())) < room.nbytes:
+    def sequence(self, of: Pass, purpose: str) -> Tensor:
+        nbytes = of.route.size * of.part_bytes
+        if nbytes > MOST_KEPT_BYTES:
+            return of.new_sequence()
+        if len(self._kept.get(purpose, ())) < nbytes:
             with torch.inference_mode(False):
-                self._kept[purpose] = room.new_empty(room.nbytes, dtype=torch.uint8)
-        return self._kept[purpose][: room.nbytes].view(room.dtype).view(room.shape)
+                self._kept[purpose] = of.new_sequence().view(-1).view(torch.uint8)
+        return self._kept[purpose][:nbytes].view(of.dtype).view(-1, of.width)
 
 
 class GlooTransfers(Transfers):
@@ -46,8 +47,8 @@ class GlooTransfers(Transfers):
         with self.of.route.turns, self._link:
             yield
 
-    def gather(self, part: Tensor, room: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        of, rank, whole = self.of, self.of.route.rank, self._scratch.instead_of(room, "gathered")
+    def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
+        of, rank, whole = self.of, self.of.route.rank, self._scratch.sequence(self.of, "gathered")
         parts = whole.chunk(of.route.size)
         parts[rank].copy_(part)
         swaps = {
@@ -63,10 +64,10 @@ class GlooTransfers(Transfers):
 
         return whole, spans()
 
-    def sum(self, multiply: Multiply, room: Tensor, out: Tensor) -> Wait:
+    def sum(self, multiply: Multiply, out: Tensor) -> Wait:
         of, rank, swaps = self.of, self.of.route.rank, []
-        outgoing = self._scratch.instead_of(room, "outgoing").chunk(of.route.size)
-        addends = self._scratch.instead_of(torch.empty_like(room), "incoming").chunk(of.route.size)
+        outgoing = self._scratch.sequence(of, "outgoing").chunk(of.route.size)
+        addends = self._scratch.sequence(of, "incoming").chunk(of.route.size)
         for taker, giver in of.turns():
             multiply(of.span(taker), outgoing[taker])
             swaps.append(self._swap(Tag.SCATTER, outgoing[taker], taker, addends[giver], giver))

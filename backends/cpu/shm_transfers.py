@@ -66,13 +66,11 @@ class ShmTransfers(Transfers):
             self._meet()  # after which no peer is still reading the pass before
             yield
 
-    def gather(self, part: Tensor, room: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        of = self.of
-        whole = (
-            self._windows.gathered.matrix(of, len(room)) if of.part_bytes <= MOST_BYTES else None
-        )
+    def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
+        of, fits = self.of, self.of.part_bytes <= MOST_BYTES
+        whole = self._windows.gathered.matrix(of, of.route.size * of.rows) if fits else None
         if whole is None:
-            return super().gather(part, room)
+            return super().gather(part)
         whole[of.span(of.route.rank)] = part
 
         def spans() -> Iterator[slice]:
@@ -81,12 +79,12 @@ class ShmTransfers(Transfers):
 
         return whole, spans()
 
-    def sum(self, multiply: Multiply, room: Tensor, out: Tensor) -> Wait:
+    def sum(self, multiply: Multiply, out: Tensor) -> Wait:
         of, rank, size = self.of, self.of.route.rank, self.of.route.size
         *earlier, last = of.pieces(MOST_BYTES // size)
         window = self._windows.addends.matrix(of, size * size * (last.stop - last.start))
         if window is None:
-            return super().sum(multiply, room, out)
+            return super().sum(multiply, out)
 
         def by_rank(piece: slice) -> Sequence[Tensor]:
             return window[: size * size * (piece.stop - piece.start)].chunk(size)

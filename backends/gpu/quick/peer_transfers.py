@@ -97,10 +97,10 @@ class PeerTransfers(Transfers):
             for result in results:
                 self._window.spoil_if_failed(result)
 
-    def gather(self, part: Tensor, room: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        own = self.of.span(self.of.route.rank)
-        room[own] = part
-        self._unsent.extend((piece, room) for piece in self._pieces)
+    def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
+        whole = self.of.new_sequence()
+        whole[self.of.span(self.of.route.rank)] = part
+        self._unsent.extend((piece, whole) for piece in self._pieces)
         self._begin_round()
 
         def spans() -> Iterator[slice]:
@@ -111,23 +111,24 @@ class PeerTransfers(Transfers):
                 wait()
                 yield span
 
-        return room, spans()
+        return whole, spans()
 
-    def sum(self, multiply: Multiply, room: Tensor, out: Tensor) -> Wait:
+    def sum(self, multiply: Multiply, out: Tensor) -> Wait:
         of, rank, window = self.of, self.of.route.rank, self._window
+        addends = of.new_sequence()
         for piece in self._pieces:
             if piece.start or not self._has_begun:  # else it joins the gather's round
                 self._begin_round()
-            own = room[of.span(rank, piece)]
+            own = addends[of.span(rank, piece)]
             for taker, giver in of.turns():
                 multiply(of.span(taker, piece), window.cell(taker, own))
                 window.meet()
-                self._fetch(giver, rank, room[of.span(giver, piece)])
+                self._fetch(giver, rank, addends[of.span(giver, piece)])
             multiply(of.span(rank, piece), own)
 
         def wait() -> None:
             self._last_copy()
-            window.add(room, out)
+            window.add(addends, out)
 
         return wait
 
