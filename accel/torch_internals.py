@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup, distributed_c10d
+from torch.utils import _python_dispatch
 
 from . import network
 from .errors import PlatformError
@@ -45,6 +46,20 @@ def never_traced(function: Function) -> Function:
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
         return untraced(function)(*arguments, **options)
+
+    return cast(Function, call)
+
+
+def hidden_from_checkpointing(function: Function) -> Function:
+    """Selective checkpointing may replay any operator's result, which breaks writes to `out=`."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        modes = _python_dispatch._get_current_dispatch_mode_stack()
+        if not any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes):
+            return function(*arguments)
+        with _python_dispatch._disable_current_modes():
+            return function(*arguments)
 
     return cast(Function, call)
 

@@ -7,7 +7,6 @@ its rows. Reducers offer the `Transfers` that suit their transport.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
 from typing import NamedTuple
 
 import torch
@@ -19,10 +18,8 @@ from .reduction import Reduction
 from .routing import Route
 
 EVERYTHING = slice(None)
-#: No shorter piece is cut from a part: a matmul would spend much of its time on reading the weight.
+#: A sum in the background has no shorter piece, whose matmul would mostly read the weight.
 LEAST_ROWS = 256
-
-_LONGER_THAN_ANY_TIMEOUT = timedelta(days=4000)
 
 Wait = Callable[[], object]
 #: Writes this rank's addends for a span into the tensor.
@@ -73,8 +70,12 @@ class Pass(NamedTuple):
 class Transfers:
     """With plain collectives. A pass may gather once and then sum once, within `running`."""
 
+    #: Whether the pass keeps the group's turn, so that no other comes between its transfers.
+    keeps_the_turn = True
+
     def __init__(self, of: Pass) -> None:
         self.of = of
+        self._sums = Reduction(of.route, ReduceOp.SUM, True, collective=Collective.REDUCE_SCATTER)
 
     @contextlib.contextmanager
     def running(self, results: Sequence[Tensor]) -> Iterator[None]:
@@ -101,8 +102,7 @@ class Transfers:
             multiply(self.of.span(rank, piece), into)
 
     def _reduce_scatter(self, addends: Tensor, out: Tensor) -> None:
-        kind = Collective.REDUCE_SCATTER
-        Reduction(self.of.route, ReduceOp.SUM, True, collective=kind).into(addends, out)
+        self._sums.into(addends, out)
 
     def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Wait:
         self.of.route.run(functools.partial(call, source, out))
@@ -111,6 +111,8 @@ class Transfers:
 
 class InBackground(Transfers):
     """With asynchronous collectives: on a side stream, or on the group's thread."""
+
+    keeps_the_turn = False
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
         of, route, whole = self.of, self.of.route, self.of.new_sequence()
@@ -144,17 +146,10 @@ class InBackground(Transfers):
 
     def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Wait:
         job = functools.partial(call, source, out)
-        started = work.start(self.of.route, work.Plan(job, (source, out)))
-        # Without a limit, the waiting thread might run the job, but only sometimes. Selective
-        # checkpointing must see the same operators when it runs the forward again.
-        return functools.partial(started.wait, _LONGER_THAN_ANY_TIMEOUT)
+        return work.start(self.of.route, work.Plan(job, (source, out))).wait
 
 
 def transfers_for(of: Pass) -> Transfers:
-    """Collective."""
-
-    def first_offer() -> Transfers | None:
-        offers = (reducer.transfers(of) for reducer in of.route.reducers(of.device))
-        return next(filter(None, offers), None)
-
-    return (of.route.run(first_offer) if of.part_bytes else None) or Transfers(of)
+    """Collective. The caller has the turn."""
+    offers = (reducer.transfers(of) for reducer in of.route.reducers(of.device) if of.part_bytes)
+    return next(filter(None, offers), None) or Transfers(of)

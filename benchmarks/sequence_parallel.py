@@ -99,10 +99,10 @@ def main() -> None:
         "--shapes",
         type=lambda text: tuple(map(int, text.split("x"))),
         nargs="+",
-        default=[(4096, 1024, 1024), (1024, 512, 512), (256, 256, 256)],
+        default=[(4096, 1024, 640), (1024, 512, 512), (256, 256, 256)],
         help="each as SEQUENCExWIDTHxHIDDEN, where HIDDEN is one rank's",
     )
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     options = parser.parse_args()
     os.environ["ACCEL_PLATFORM"] = "cpu"
     print(HEADER, "|---" * 8 + "|", sep="\n", flush=True)

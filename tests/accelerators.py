@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_map_only
 
 import accel
 from accel import accelerator
+from accel.accelerator.ordered import OrderedReducer
 from accel.backends.gpu import GpuPlatform
-from accel.backends.gpu.ordered import OrderedReducer
 from accel.backends.npu import NpuPlatform
 
 DOUBLES = Path(__file__).parent / "doubles"

@@ -75,12 +75,16 @@ class Device:
         return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
 
     def copy_aside(self, out, address):
-        """As late as a side stream may: when it, or a later copy, is waited for."""
-        self._copies.append(copy := [out.data_ptr(), address, out.nbytes])
+        """A side stream may copy at any time until it is waited for. A change meanwhile is NaN."""
+        self._copies.append(copy := (out, address, ctypes.string_at(address, out.nbytes)))
 
         def wait():
             while any(queued is copy for queued in self._copies):
-                ctypes.memmove(*self._copies.pop(0))
+                to, source, early = self._copies.pop(0)
+                is_steady = ctypes.string_at(source, to.nbytes) == early
+                ctypes.memmove(
+                    to.data_ptr(), early if is_steady else b"\xff" * to.nbytes, to.nbytes
+                )
 
         return wait
 

@@ -92,7 +92,7 @@ def test_the_windows_kernels_compile(name):
         return found["ptx" if name == "sm_90" else "amdgcn"]
 
     settings = launch_settings(TARGETS[name][0])
-    meet = build(kernels.meet, [("i64",) * 8, "i64", "i32"], settings)
+    meet = build(kernels.meet, [("i64",) * 8, "i64", "i32", "i32"], settings)
     spoil = build(kernels.spoil, ["i64", "i32", "i64", "i64"], settings)
     add = build(
         kernels.add, ["*bf16", "*bf16", "i32"], {"SIZE": 3, "TILE": 256, "enable_fp_fusion": False}

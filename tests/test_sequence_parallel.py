@@ -192,7 +192,9 @@ def test_an_error_between_transfers_ends_the_group_rather_than_shift_its_calls(r
 
 @pytest.mark.distributed(2)
 def test_selective_checkpointing_and_sparse_gradients(rank, ways):
-    contexts = functools.partial(create_selective_checkpoint_contexts, [torch.ops.aten.mm.default])
+    aten = torch.ops.aten
+    saved = [aten.mm.default, aten.view.default, aten.slice.Tensor, aten.new_empty.default]
+    contexts = functools.partial(create_selective_checkpoint_contexts, saved)
     checkpointed = functools.partial(checkpoint, mlp, use_reentrant=False, context_fn=contexts)
     for _ in range(10):
         torch.testing.assert_close(outcome(checkpointed, rank), outcome(plain_mlp, rank))

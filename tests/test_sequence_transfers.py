@@ -2,8 +2,11 @@
 
 import functools
 import importlib.util
+import itertools
 import os
+import resource
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -15,7 +18,7 @@ import accel
 import interpreted
 from accel import host, routing
 from accel.backends.cpu import gloo_transfers, segment, shm_transfers
-from accel.parallel import products
+from accel.parallel import products, schedules
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
 from accel.testing.conformance import reference
@@ -136,6 +139,41 @@ def test_gloo_moves_sequences_that_are_too_long_to_keep_memory_for(rank, ways, m
     assert [tensor.nbytes for tensor in kept.values()] == [20 * 5 * 4] * 3
 
 
+@pytest.mark.distributed(2)
+@on("shm", "gloo")
+def test_no_pass_of_another_thread_comes_between_agreement_and_transfers(rank, ways):
+    offer, has_agreed, sums = schedules.transfers_for, threading.Event(), []
+
+    def slow_offer(of):
+        if not has_agreed.is_set():
+            has_agreed.set()
+            time.sleep(0.2 * rank)
+        return offer(of)
+
+    def intrude():
+        has_agreed.wait()
+        sums.append(trailing(torch.full((2, 1), rank + 10.0), torch.ones(1, 1)).item())
+
+    trailing(torch.zeros(2, 1), torch.ones(1, 1))
+    (thread := threading.Thread(target=intrude)).start()
+    with mock.patch.object(schedules, "transfers_for", slow_offer):
+        result = trailing(torch.full((2, 1), rank + 1.0), torch.ones(1, 1))
+    thread.join()
+    assert (result.item(), sums) == (3, [21])
+
+
+@pytest.mark.distributed(2, fresh=True)
+@on("gloo")
+def test_a_rank_without_room_for_the_sequence_refuses_and_the_group_lives_on(rank):
+    x, w = torch.ones(1, 1).expand(1 << 18, 1 << 10), torch.ones(1 << 10, 1)
+    if rank:
+        in_use = int(host.read("proc/self/statm").split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + (1 << 30), resource.RLIM_INFINITY))
+    with pytest.raises(RuntimeError, match="allocate" if rank else "rank 1: .* no memory"):
+        leading(x, [w])
+    assert accel.all_reduce(1) == 2
+
+
 def multiply_until_it_fails(rank, kind):
     fuse_at_any_size()
     x, w, mm = torch.ones(300, 300), torch.ones(300, 300), torch.mm
@@ -208,28 +246,53 @@ def test_without_peer_memory_all_ranks_use_the_library(rank):
         assert (ways, interpreted.mappings) == ({"OnSideStream"}, {})
 
 
-def be_too_late(rank):
-    interpret()
-    x, w, mm = torch.ones(4, 3), torch.ones(3, 5), torch.mm
-    trailing(x, w)
-    accel.init(timeout=0.5)
+@needs_triton
+@pytest.mark.distributed(1, init=False)
+@on(None)
+def test_the_kernel_adds_any_number_of_ranks_in_the_canonical_order(rank):
+    interpreted.install()
+    from accel.backends.gpu.quick import device_window
 
-    def late_mm(*operands, **options):
-        time.sleep(1.5 * rank)
-        return mm(*operands, **options)
+    for size in range(2, 9):
+        addends, out = *draw(size, (size, 100)), torch.empty(100)
+        device_window.add[(2,)](addends, out, 100, size, 64)
+        reference.assert_same_bits(out, reference.reduce(list(addends)))
 
-    with mock.patch("torch.mm", late_mm):
-        assert trailing(x, w).isnan().all()
+
+def fail_in_a_backward(rank, how, connect=interpret):
+    connect()
+    from accel.backends.gpu.quick.window import Window
+
+    operands = [torch.ones(3, 3, requires_grad=True) for _ in range(3)]
+    results, meet, turns = leading(operands[0], operands[1:]), Window.meet, itertools.count()
+    accel.init(timeout=0.5 if how == "late" else 600)
+
+    def troubled(window):
+        if rank == 1 and next(turns) == 2:
+            if how == "raises":
+                raise MemoryError
+            time.sleep(1.5)
+        meet(window)
+
+    with mock.patch.object(Window, "meet", troubled):
+        gradients = torch.autograd.grad(results, operands, results)
+    assert [gradient.isnan().all() for gradient in gradients] == [True] * 3
     accel.all_reduce(1)
 
 
 @needs_triton
-def test_a_rank_that_was_given_up_on_gets_nan_too_and_all_name_it():
-    with Ranks(2, init=False) as ranks:
-        ranks.start(be_too_late)
-        for found in ranks.outcomes():
-            assert type(found.error) is accel.CollectiveTimeoutError, found.trace
-            assert found.error.ranks == (1,)
+@pytest.mark.parametrize("transport", [None, NCCL])
+@pytest.mark.parametrize("how", ["late", "raises"])
+def test_a_rank_that_fails_between_two_meetings_spoils_all_results_and_is_named(transport, how):
+    with Ranks(3, transport, init=bool(transport)) as ranks:
+        ranks.start(fail_in_a_backward, how, fuse_at_any_size if transport else interpret)
+        outcomes = ranks.outcomes()
+    if how == "raises":
+        assert type(outcomes.pop(1).error) is MemoryError
+    for found in outcomes:
+        kind = accel.CollectiveTimeoutError if how == "late" else accel.PeerLostError
+        assert type(found.error) is kind, found.trace
+        assert found.error.ranks == (1,)
 
 
 # On a GPU.

@@ -11,6 +11,7 @@ from ..reducer import METHODS, Call, Reducer
 from ..shortcuts import PLAIN_TYPES
 from ..transfers import Pass, Transfers
 from .library_transfers import library_transfers
+from .ordered import OrderedReducer
 from .terms import Terms
 
 _MOVEMENTS = (Collective.ALL_GATHER, Collective.BROADCAST)
@@ -23,7 +24,7 @@ class LibraryReducer(Reducer):
         platform, size = terms.platform, terms.route.size
         self.name = platform.dist_backend
         self._backend, self._obstacle, self._size = terms.backend, terms.obstacle, size
-        self._device_type = platform.device_type
+        self._device_type, self._ordered = platform.device_type, OrderedReducer(terms)
         self._options = {op: torch_internals.all_reduce_options(TORCH_OPS[op]) for op in ReduceOp}
         # AVG multiplies by a reciprocal, and only a power of two has an exact one.
         self._divides = not platform.library_averages or size.bit_count() > 1
@@ -80,7 +81,7 @@ class LibraryReducer(Reducer):
 
     def transfers(self, of: Pass) -> Transfers | None:
         serves = self._obstacle is None and (of.dtype, ReduceOp.SUM) in self._carriers
-        return library_transfers(of, self._backend) if serves else None
+        return library_transfers(of, self._ordered) if serves else None
 
     def _run_if_plain(
         self, data: Any, spelling: object, deterministic: object, in_place: bool

@@ -1,32 +1,27 @@
 """Sequences that the vendor's library moves. Its own sums have no fixed order, so it adds none."""
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
-from .. import numerics, torch_internals
 from ..transfers import InBackground, Pass, Transfers
+from .ordered import OrderedReducer
 
 #: For a smaller part, handing it to another stream costs more than it can hide.
 LEAST_BYTES = 1 << 20
 
 
 class LibraryTransfers(Transfers):
-    def __init__(self, of: Pass, backend: Any) -> None:
+    def __init__(self, of: Pass, ordered: OrderedReducer) -> None:
         super().__init__(of)
-        self._backend = backend
+        self._ordered = ordered
 
     def _reduce_scatter(self, addends: Tensor, out: Tensor) -> None:
-        incoming = torch.empty_like(addends)
-        torch_internals.all_to_all(self._backend, incoming.view(-1), addends.view(-1))
-        out.copy_(numerics.pairwise_sum(incoming.chunk(self.of.route.size)))
+        self._ordered.reduce_scatter(self._sums.call_for(addends), addends.view(-1), out.view(-1))
 
 
 class OnSideStream(LibraryTransfers, InBackground):
     pass
 
 
-def library_transfers(of: Pass, backend: Any) -> Transfers:
+def library_transfers(of: Pass, ordered: OrderedReducer) -> Transfers:
     overlaps = of.fuse and of.part_bytes >= LEAST_BYTES
-    return (OnSideStream if overlaps else LibraryTransfers)(of, backend)
+    return (OnSideStream if overlaps else LibraryTransfers)(of, ordered)

@@ -15,10 +15,15 @@ from torch import Tensor
 from .. import arguments
 from ..errors import AccelError, PlatformError
 from ..routing import Route
+from ..torch_internals import hidden_from_checkpointing
 from ..transfers import Pass, Transfers, transfers_for
 from . import products, terms
 
+# Trying a smaller block would make malloc give back pages that the results could have reused.
+_LARGEST_ON_THE_HEAP = 32 << 20
 
+
+@hidden_from_checkpointing
 def leading(route: Route, fuse: bool, x: Tensor, ws: Sequence[Tensor]) -> list[Tensor]:
     with terms.refusing(route):
         part = _rows(x)
@@ -29,6 +34,7 @@ def leading(route: Route, fuse: bool, x: Tensor, ws: Sequence[Tensor]) -> list[T
     return outs
 
 
+@hidden_from_checkpointing
 def trailing(route: Route, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
     with terms.refusing(route):
         out = x.new_empty(*arguments.scattered_shape(x.shape, route.size)[:-1], w.shape[1])
@@ -39,6 +45,7 @@ def trailing(route: Route, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
     return out
 
 
+@hidden_from_checkpointing
 def leading_backward(
     route: Route,
     fuse: bool,
@@ -69,6 +76,7 @@ def leading_backward(
     return results
 
 
+@hidden_from_checkpointing
 def trailing_backward(
     route: Route, fuse: bool, x: Tensor, w: Tensor, gradient: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
@@ -93,24 +101,30 @@ def _agreed(
     route: Route, step: int, part: Tensor, fuse: bool, results: Sequence[Tensor | None]
 ) -> Iterator[Transfers]:
     """Around a pass's transfers. `part` is like a rank's part of the sequence that they move."""
-    fuse = terms.agree(route, step, part.shape, part, fuse)
-    of = Pass(route, math.prod(part.shape[:-1]), part.shape[-1], part.dtype, part.device, fuse)
-    try:
-        transfers = transfers_for(of)
-        with transfers.running([result for result in results if result is not None]):
-            yield transfers
-    except BaseException as error:
-        # The peers count on the rest of the transfers, and would pair them with later calls. Other
-        # errors of accel's have reached them too.
-        if isinstance(error, PlatformError) or not isinstance(error, AccelError):
-            route.abort()
-        raise
+    with contextlib.ExitStack() as turn:
+        turn.enter_context(route.turns)
+        fuse = terms.agree(route, step, part.shape, part, fuse)
+        of = Pass(route, math.prod(part.shape[:-1]), part.shape[-1], part.dtype, part.device, fuse)
+        try:
+            transfers = transfers_for(of)
+            if not transfers.keeps_the_turn:
+                turn.close()
+            with transfers.running([result for result in results if result is not None]):
+                yield transfers
+        except BaseException as error:
+            # The peers count on the rest of the transfers, and would pair them with later calls.
+            # Other errors of accel's have reached them too.
+            if isinstance(error, PlatformError) or not isinstance(error, AccelError):
+                route.abort()
+            raise
 
 
 def _try_the_memory(route: Route, part: Tensor, sequences: int = 1) -> None:
-    """A device's allocator then keeps it at hand. The CPU's transfers mostly have their own."""
-    if not part.is_cpu:
-        _ = [part.new_empty(route.size, *part.shape) for _ in range(sequences)]
+    """For the transfers. A device's allocator then keeps it at hand."""
+    if part.is_cpu:
+        # Addresses are all that this takes, and a sum over gloo needs two sequences.
+        sequences *= 2 * (route.size * part.numel() * part.itemsize > _LARGEST_ON_THE_HEAP)
+    _ = [part.new_empty(route.size, *part.shape) for _ in range(sequences)]
 
 
 def _room_for_gradients(

@@ -44,7 +44,7 @@ class GlooTransfers(Transfers):
 
     @contextlib.contextmanager
     def running(self, results: Sequence[Tensor]) -> Iterator[None]:
-        with self.of.route.turns, self._link:
+        with self._link:
             yield
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:

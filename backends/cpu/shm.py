@@ -16,7 +16,7 @@ from accel.transfers import Pass, Transfers
 
 from . import _native, native
 from .segment import Segment
-from .shm_transfers import Windows
+from .shm_transfers import SharedSequences
 
 _LONG_STEP_BYTES = 2 << 20
 
@@ -66,7 +66,7 @@ class ShmReducer(Reducer):
         address = watcher.segment.map(_native.segment_bytes(size, chunks), rank)
         table = native.torch_table(instruction_set)
         self._instruction_set = instruction_set
-        self._windows: Windows | None = None
+        self._sequences: SharedSequences | None = None
         self.channel = _native.Channel(
             address, rank, size, chunks, crowded, instruction_set, table, watcher,
             Fault.INTERRUPTED,
@@ -89,12 +89,14 @@ class ShmReducer(Reducer):
         self.channel.broadcast(_movement(call, source, out), call.root)
 
     def transfers(self, of: Pass) -> Transfers | None:
-        self._windows = self._windows or Windows(native.reduce_with(self._instruction_set))
-        return self._windows.transfers(of)
+        self._sequences = self._sequences or SharedSequences(
+            native.reduce_with(self._instruction_set)
+        )
+        return self._sequences.transfers(of)
 
     def close(self) -> None:
         self.channel.close()
-        self._windows = None
+        self._sequences = None
 
     def _reduction(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
         kernel = native.kernel(self._instruction_set, call.dtype, call.op)

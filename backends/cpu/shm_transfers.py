@@ -21,34 +21,36 @@ from .segment import Address, Segment
 
 #: For a smaller part, the barriers cost more than the copies that they spare.
 LEAST_BYTES = 256 << 10
-#: For each rank, in each of the two windows.
+#: For each rank, in each of the two matrices.
 MOST_BYTES = 32 << 20
 
 _ADDRESS_BYTES = 128
 
 
-class Window:
+class SharedMatrix:
     """Memory that all ranks map. It grows with what is asked of it."""
 
     def __init__(self) -> None:
-        self._memory: Tensor | None = None
-        self._has_failed = False
+        self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
+        self._can_grow = True
 
-    def matrix(self, of: Pass, rows: int) -> Tensor | None:
+    def with_rows(self, of: Pass, rows: int) -> Tensor | None:
         """Collective. None on all ranks if one cannot have that much."""
         nbytes = rows * of.row_bytes
-        if not self._has_failed and (self._memory is None or len(self._memory) < nbytes):
-            self._memory = None
+        if self._can_grow and len(self._memory) < nbytes:
             wanted = min(1 << (nbytes - 1).bit_length(), of.route.size * MOST_BYTES)
             with torch.inference_mode(False):
-                self._memory = _share(of.route, wanted)
-            self._has_failed = self._memory is None
-        return None if self._memory is None else self._memory[:nbytes].view(of.dtype).view(rows, -1)
+                larger = _share(of.route, wanted)
+            self._can_grow = larger is not None
+            self._memory = self._memory if larger is None else larger
+        if len(self._memory) < nbytes:
+            return None
+        return self._memory[:nbytes].view(of.dtype).view(rows, -1)
 
 
-class Windows:
+class SharedSequences:
     def __init__(self, reduce: ReduceInto) -> None:
-        self.gathered, self.addends, self.reduce = Window(), Window(), reduce
+        self.gathered, self.addends, self.reduce = SharedMatrix(), SharedMatrix(), reduce
 
     def transfers(self, of: Pass) -> Transfers | None:
         suits = of.part_bytes >= LEAST_BYTES and of.route.size * of.row_bytes <= MOST_BYTES
@@ -56,19 +58,15 @@ class Windows:
 
 
 class ShmTransfers(Transfers):
-    def __init__(self, of: Pass, windows: Windows) -> None:
-        super().__init__(of)
-        self._windows = windows
+    """No peer is still reading the pass before: each has since agreed on this one."""
 
-    @contextlib.contextmanager
-    def running(self, results: Sequence[Tensor]) -> Iterator[None]:
-        with self.of.route.turns:
-            self._meet()  # after which no peer is still reading the pass before
-            yield
+    def __init__(self, of: Pass, shared: SharedSequences) -> None:
+        super().__init__(of)
+        self._shared = shared
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
         of, fits = self.of, self.of.part_bytes <= MOST_BYTES
-        whole = self._windows.gathered.matrix(of, of.route.size * of.rows) if fits else None
+        whole = self._shared.gathered.with_rows(of, of.route.size * of.rows) if fits else None
         if whole is None:
             return super().gather(part)
         whole[of.span(of.route.rank)] = part
@@ -82,17 +80,17 @@ class ShmTransfers(Transfers):
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
         of, rank, size = self.of, self.of.route.rank, self.of.route.size
         *earlier, last = of.pieces(MOST_BYTES // size)
-        window = self._windows.addends.matrix(of, size * size * (last.stop - last.start))
-        if window is None:
+        matrix = self._shared.addends.with_rows(of, size * size * (last.stop - last.start))
+        if matrix is None:
             return super().sum(multiply, out)
 
         def by_rank(piece: slice) -> Sequence[Tensor]:
-            return window[: size * size * (piece.stop - piece.start)].chunk(size)
+            return matrix[: size * size * (piece.stop - piece.start)].chunk(size)
 
         def add(piece: slice) -> None:
             self._meet()
             addends = [theirs.chunk(size)[rank] for theirs in by_rank(piece)]
-            self._windows.reduce(ReduceOp.SUM, addends, out[piece])
+            self._shared.reduce(ReduceOp.SUM, addends, out[piece])
 
         for piece in earlier:
             self._multiply_piece(multiply, piece, by_rank(piece)[rank])

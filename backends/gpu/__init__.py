@@ -48,8 +48,8 @@ class GpuPlatform(Platform):
         import torch
 
         from accel import accelerator
+        from accel.accelerator.ordered import OrderedReducer
 
-        from .ordered import OrderedReducer
         from .quick.reducer import QuickReducer
 
         device = functools.partial(self._quick_reduce_device, torch.cuda.current_device())

@@ -9,13 +9,15 @@ from . import device_sync as sync
 CONTROL_BYTES = tl.constexpr(4096)
 _STEPS, _VERDICT = tl.constexpr(16), tl.constexpr(17)
 _LOST_BITS, _LATE_SHIFT = tl.constexpr(0xFF), tl.constexpr(8)
+_FAR_AHEAD = tl.constexpr(1 << 30)
 
 
-@triton.jit(do_not_specialize=["rank"])
-def meet(buffers, watch, rank, THREADS: tl.constexpr, TARGET: tl.constexpr):
+@triton.jit(do_not_specialize=["rank", "leaves"])
+def meet(buffers, watch, rank, leaves, THREADS: tl.constexpr, TARGET: tl.constexpr):
     """A barrier between the ranks' streams. `buffers` are in the ranks' order.
 
-    A rank that gives up goes on to overwrite its cells, so it first tells the peers why.
+    A rank that gives up, or `leaves` a pass, goes on to overwrite its cells. So it first tells the
+    peers why, and then lets them past all further meetings.
     """
     SIZE: tl.constexpr = len(buffers)
     lanes = tl.arange(0, THREADS)
@@ -27,13 +29,16 @@ def meet(buffers, watch, rank, THREADS: tl.constexpr, TARGET: tl.constexpr):
     steps = own.to(tl.pointer_type(tl.int32)) + _STEPS
     step = tl.load(steps) + 1
 
-    if _verdict(own, lanes, TARGET) == 0:
+    verdict = _verdict(own, lanes, TARGET) | leaves << rank
+    if verdict == 0:
         sync.store_release(theirs + 4 * rank, step, is_peer, TARGET)
         if not sync.wait(own + 4 * lanes, step, lanes, is_peer, watch, TARGET):
             lost, late = sync.verdict(watch, lanes, TARGET)
             verdict = lost | late << _LATE_SHIFT
-            sync.store_release(theirs + 4 * _VERDICT, verdict, lanes < SIZE, TARGET)
         tl.store(steps, step)
+    if verdict != 0:
+        sync.store_release(theirs + 4 * _VERDICT, verdict, lanes < SIZE, TARGET)
+        sync.store_release(theirs + 4 * rank, step + _FAR_AHEAD, is_peer, TARGET)
 
 
 @triton.jit(do_not_specialize=["result", "nbytes"])

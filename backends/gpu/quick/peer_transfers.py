@@ -88,10 +88,13 @@ class PeerTransfers(Transfers):
 
     @contextlib.contextmanager
     def running(self, results: Sequence[Tensor]) -> Iterator[None]:
-        self._connection.check_device(self.of.device)
-        with self.of.route.turns, self._connection.device.in_turn():
+        with self._connection.device.in_turn():
             try:
+                self._connection.check_device(self.of.device)
                 yield
+            except BaseException:
+                self._window.leave()
+                raise
             finally:
                 self._last_copy()
             for result in results:

@@ -34,6 +34,10 @@ class Watch:
         self._words[Word.PATIENCE] = min(int(patience_seconds * 1000), 2**26)
         self._words[Word.GONE] = sum(1 << rank for rank in gone)
 
+    def give_up_on(self, rank: int) -> None:
+        """Ends every wait of this rank's kernels."""
+        self._words[Word.LOST] |= 1 << rank
+
     def verdict(self) -> tuple[Fault, list[int]] | None:
         """Why a kernel gave up, if one has."""
         lost, late = self._words[Word.LOST :].tolist()

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from accel import numerics
+
 from . import device_window as kernels
 from .channel import Launch, launch_settings
 from .device import Device
@@ -35,13 +37,10 @@ class Window:
         self._settings = launch_settings(device.memory.target)
         self.cell_bytes = cell_bytes(len(buffers))
         self._own = device.bytes_at(buffers[rank], buffer_bytes(len(buffers)))
-        self._meeting = Launch(
-            kernels.meet, 1, (self._buffers, watch.address, rank), self._settings
-        )
 
     def load(self) -> None:
         """The kernels that a rank cannot do without once it has begun to wait."""
-        self._meeting.load()
+        self._meeting().load()
         self._spoiling(self._own).load()
 
     def cell(self, index: int, like: Tensor) -> Tensor:
@@ -51,7 +50,12 @@ class Window:
 
     def meet(self) -> None:
         """What follows sees all that the peers had queued before they came here."""
-        self._meeting.run()
+        self._meeting().run()
+
+    def leave(self) -> None:
+        """For good, within a pass. No rank's kernels wait for another's any longer."""
+        self._watch.give_up_on(self._rank)
+        self._meeting(leaves=True).run()
 
     def fetch(self, peer: int, index: int, out: Tensor) -> Callable[[], None]:
         """Copies from its cell, on a side stream. Returns what makes this stream wait for that."""
@@ -65,6 +69,10 @@ class Window:
     def spoil_if_failed(self, result: Tensor) -> None:
         """`result` has no gaps. It becomes NaN if a meeting has failed, here or on a peer."""
         self._spoiling(result).run()
+
+    def _meeting(self, leaves: bool = False) -> Launch:
+        arguments = self._buffers, self._watch.address, self._rank, int(leaves)
+        return Launch(kernels.meet, 1, arguments, self._settings)
 
     def _spoiling(self, result: Tensor) -> Launch:
         own = self._buffers[self._rank]
@@ -81,11 +89,13 @@ class Trial:
 
     def __init__(self, window: Window, rank: int, size: int, device: torch.device) -> None:
         generator = torch.Generator("cpu").manual_seed(0)
-        shape = 3, size, min(window.cell_bytes, 1 << 16)
+        shape = 3, size, min(window.cell_bytes, 1 << 16) // 2
         self._window, self._rank = window, rank
-        self._right = torch.randint(256, shape, generator=generator, device="cpu").byte()
+        self._right = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device="cpu")
         self._found = torch.zeros_like(self._right, device=device)
         self._found[:, rank] = self._right[:, rank]
+        self._total = torch.empty_like(self._found[0, 0])
+        window.add(self._right[0].to(device), self._total)
         window.load()
 
     def run(self) -> bool:
@@ -97,4 +107,5 @@ class Trial:
                 if peer != rank:
                     window.fetch(peer, peer, row)()
             window.meet()
-        return torch.equal(self._found.cpu(), self._right)
+        adds_rightly = torch.equal(self._total.cpu(), numerics.pairwise_sum(self._right[0]))
+        return torch.equal(self._found.cpu(), self._right) and adds_rightly

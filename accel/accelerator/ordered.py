@@ -1,11 +1,11 @@
-"""The CPU's bits, worked out on the GPU. The vendor's library only moves bytes."""
+"""The CPU's bits, worked out on the device. The vendor's library only moves bytes."""
 
 import torch
 
-from accel import dtypes, numerics, torch_internals
-from accel.accelerator.terms import Terms
-from accel.ops import ReduceOp
-from accel.reducer import Call, Reducer
+from .. import dtypes, numerics, torch_internals
+from ..ops import ReduceOp
+from ..reducer import Call, Reducer
+from .terms import Terms
 
 #: A tensor is reduced in pieces of this size, which bounds the scratch memory.
 PIECE_BYTES = 64 << 20
