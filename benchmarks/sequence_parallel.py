@@ -94,15 +94,15 @@ def row(times: dict[str, float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=4)
-    parser.add_argument("--threads", type=int, nargs="+", default=[2, 3, 4], help="for each rank")
+    parser.add_argument("--threads", type=int, nargs="+", default=[3, 4, 2], help="for each rank")
     parser.add_argument(
         "--shapes",
         type=lambda text: tuple(map(int, text.split("x"))),
         nargs="+",
-        default=[(4096, 1024, 640), (1024, 512, 512), (256, 256, 256)],
+        default=[(4096, 1024, 640), (1024, 512, 512), (1024, 256, 2048)],
         help="each as SEQUENCExWIDTHxHIDDEN, where HIDDEN is one rank's",
     )
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()
     os.environ["ACCEL_PLATFORM"] = "cpu"
     print(HEADER, "|---" * 8 + "|", sep="\n", flush=True)

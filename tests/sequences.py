@@ -6,7 +6,7 @@ import torch.distributed as dist
 import accel
 from accel import transfers
 from accel.accelerator import library_transfers
-from accel.backends.cpu import gloo, shm_transfers
+from accel.backends.cpu import gloo, gloo_transfers, shm_transfers
 from accel.parallel import products, schedules
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
@@ -24,7 +24,7 @@ def fuse_at_any_size(patch=setattr):
     patch(transfers, "LEAST_ROWS", 1)
     patch(products, "HIDDEN_PER_ROW", 1 << 30)
     patch(gloo, "LEAST_BACKGROUND_BYTES", 0)
-    for module in (library_transfers, shm_transfers):
+    for module in (gloo_transfers, library_transfers, shm_transfers):
         patch(module, "LEAST_BYTES", 0)
 
 

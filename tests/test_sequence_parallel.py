@@ -25,6 +25,7 @@ from sequences import (
     draw,
     here,
     mlp,
+    note_the_ways,
     outcome,
     part,
     plain_mlp,
@@ -145,6 +146,16 @@ def test_one_ranks_wish_not_to_fuse_holds_for_all(rank, ways):
         ways.clear()
         compare("leading", (8, 3, 4), torch.float32, torch.randn, fuses=[fuse or not rank])
         assert ways == {WAYS["shm"][is_fused]}
+
+
+@pytest.mark.distributed(2)
+@on("shm", "gloo", "npu-double", NCCL)
+def test_small_parts_take_plain_collectives(rank, transport, monkeypatch):
+    ways, least = note_the_ways(monkeypatch.setattr), 64 if transport in ("shm", "gloo") else 256
+    for rows, way in zip((least - 1, least), WAYS[transport], strict=True):
+        ways.clear()
+        (result,) = leading(torch.full((rows, 1024), rank + 1.0), [torch.ones(1024, 1)])
+        assert (result.flatten().tolist(), ways) == ([1024] * rows + [2048] * rows, {way})
 
 
 BAD_CALLS = {

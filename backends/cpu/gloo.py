@@ -13,7 +13,7 @@ from accel.reduction import Reduction
 from accel.signature import mismatch_error
 from accel.transfers import InBackground, Pass, Transfers
 
-from . import gloo_tree, native, relay
+from . import gloo_transfers, gloo_tree, native, relay
 from .gloo_stream import Stream
 from .gloo_transfers import GlooTransfers, Scratch
 from .gloo_tree import Tree
@@ -99,8 +99,9 @@ class GlooReducer(LinkReducer):
         raise error
 
     def transfers(self, of: Pass) -> Transfers | None:
-        reduce = self._stream.reduce
-        return GlooTransfers(of, self._link, self._scratch, reduce) if of.fuse else None
+        if not of.fuse or of.part_bytes < gloo_transfers.LEAST_BYTES:
+            return None
+        return GlooTransfers(of, self._link, self._scratch, self._stream.reduce)
 
     def _find_mismatch(self, call: Call) -> CollectiveMismatchError:
         error = super()._find_mismatch(call)

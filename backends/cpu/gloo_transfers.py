@@ -17,6 +17,8 @@ from .helper_thread import Job
 from .link import Link, Tag, Transfer
 from .native import ReduceInto
 
+#: For a smaller part, the turns of the helper cost as much as they hide.
+LEAST_BYTES = 256 << 10
 #: The longest sequence for which memory is kept between passes.
 MOST_KEPT_BYTES = 32 << 20
 
