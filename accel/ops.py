@@ -20,9 +20,10 @@ class Collective(enum.IntEnum):
     REDUCE_SCATTER = 1
     ALL_GATHER = 2
     BROADCAST = 3
-    # Ranks compare these two like the others. Reducers serve them as an all_reduce.
+    # Ranks compare these like the others. Reducers serve them as an all_reduce.
     REDUCE = 4
     BARRIER = 5
+    ALL_REDUCE_RMS_NORM = 6
 
     @property
     def label(self) -> str:

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup, Store
 
+    from .norm import Norm
     from .reducer import Reducer
 
 
@@ -96,6 +97,10 @@ class Platform(abc.ABC):
         from . import accelerator
 
         return accelerator.reducers(self, group)
+
+    def add_rms_norm(self, total: torch.Tensor, norm: Norm) -> tuple[torch.Tensor, torch.Tensor]:
+        """`norm.apply(total)`, without gradients. It may overwrite `total`. Private."""
+        return norm.apply(total)
 
     def select_backend(self) -> str:
         """What `accel.select_backend` returns: `dist_backend`, unless there is a better one."""

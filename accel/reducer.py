@@ -11,6 +11,7 @@ from .ops import Collective
 if TYPE_CHECKING:
     import torch
 
+    from .norm import Norm
     from .ops import ReduceOp
     from .signature import Signature
     from .transfers import Pass, Transfers
@@ -98,6 +99,16 @@ class Reducer(abc.ABC):
 
     def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         """From `call.root`, in place: `out` is `source`."""
+        raise NotImplementedError
+
+    def fuses(self, call: Call, width: int) -> bool:
+        """Whether it takes that SUM and a norm of its rows. All ranks ask together. Private."""
+        return False
+
+    def all_reduce_rms_norm(
+        self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        """Of contiguous tensors. `out` and `total` get what `norm.apply` returns."""
         raise NotImplementedError
 
     def transfers(self, of: Pass) -> Transfers | None:

@@ -18,6 +18,8 @@ from .routing import NOTHING, Route
 from .signature import NUMBERS, Signature
 
 _CPU = torch.device("cpu")
+# Reducers have no reduce to one rank: the others drop their result. A norm may follow apart.
+_AS_ALL_REDUCE = (Collective.REDUCE, Collective.ALL_REDUCE_RMS_NORM)
 
 
 class Reduction(NamedTuple):
@@ -56,8 +58,7 @@ class Reduction(NamedTuple):
             op, dtype = ReduceOp.MIN if op is ReduceOp.MIN else ReduceOp.MAX, torch.uint8
         elif dtype.is_complex:
             dtype, numel = dtype.to_real(), 2 * numel
-        # Reducers have no reduce to one rank: the others drop their result.
-        served = Collective.ALL_REDUCE if self.collective is Collective.REDUCE else self.collective
+        served = Collective.ALL_REDUCE if self.collective in _AS_ALL_REDUCE else self.collective
         return Call(
             op, dtype, numel, self.deterministic, signature, self.codec, served, self.is_packed
         )

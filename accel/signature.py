@@ -32,6 +32,7 @@ class Signature(NamedTuple):
     kind: str
     numel: int
     #: For part of a list, tuple or dict, a 32-bit digest of the whole and of its place in it.
+    #: For a norm, the width of its rows.
     layout: int = 0
     #: The rank that a broadcast is from, or a reduce is to. These have no layout.
     root: int = 0
@@ -65,6 +66,8 @@ class Signature(NamedTuple):
             name += f" {_ROOTS[self.collective]} rank {self.root}"
         elements = f"{self.numel} element{'' if self.numel == 1 else 's'}"
         within = f", as part {self.layout:08x} of a list, tuple or dict" if self.layout else ""
+        if self.collective is Collective.ALL_REDUCE_RMS_NORM:
+            within = f", in rows of {self.layout}"
         where = ("", ", on the device", ", on the device, deterministic")[self.place]
         codec = f", with codec {self.codec}" if self.codec else ""
         return f"{name} of {self.kind}, {elements}{within}{codec}{where}"

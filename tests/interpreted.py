@@ -95,6 +95,12 @@ class Platform(accel.Platform):
     def unusable_reason(self):
         return None
 
+    def visible_devices(self):
+        return [0]
+
+    def describe_device(self, index):
+        return accel.DeviceInfo(name="interpreter", fp8_dtype="float8_e4m3fn")
+
     def reducers(self, group):
         quick = functools.partial(QuickReducer, open_device=Device)
         return accelerator.reducers(self, group, before=[quick])
@@ -127,7 +133,7 @@ def _mend_the_interpreter():
     from triton.runtime import interpreter
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
-    splat = builder.create_splat
+    splat, fp_to_fp = builder.create_splat, builder.create_fp_to_fp
     cast, reduce = builder.cast_impl, interpreter.ReduceOps.apply_impl
 
     def cast_to_nearest(self, source, kind):
@@ -139,6 +145,12 @@ def _mend_the_interpreter():
                 (source.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32), tl.float32
             )
         return cast(self, source, kind)
+
+    def narrow_to_nearest(self, source, kind, rounding):
+        if kind.scalar == tl.float8e4nv:
+            narrow = torch.from_numpy(source.data.copy()).to(torch.float8_e4m3fn)
+            return handle(narrow.view(torch.uint8).numpy(), tl.float8e4nv)
+        return fp_to_fp(self, source, kind, rounding)
 
     def splat_as_it_is(self, kind, value):
         """It takes the result of comparing two scalars for one of their own type."""
@@ -159,7 +171,7 @@ def _mend_the_interpreter():
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
     builder.cast_impl, builder.create_fma = cast_to_nearest, fused
-    builder.create_splat = splat_as_it_is
+    builder.create_splat, builder.create_fp_to_fp = splat_as_it_is, narrow_to_nearest
     interpreter.ReduceOps.apply_impl = reduce_at_once
     interpreter._patch_lang_tensor = with_index_of_one_value
     np.seterr(all="ignore")

@@ -51,6 +51,11 @@ def names():
         assert method.startswith("_") or hasattr(torch.npu.Stream, method)
     for field in vars(public["get_device_properties"](0)):
         assert hasattr(torch_npu._C._NPUDeviceProperties, field)
+    schema = torch._C.parse_schema(double["_ADD_RMS_NORM"])
+    assert torch.ops.npu.npu_add_rms_norm.default._schema == schema
+    x = torch.empty(3, 8, dtype=torch.bfloat16, device="meta")
+    normed, _, total = torch.ops.npu.npu_add_rms_norm(x, x, x[0], 1e-5)
+    assert [(t.shape, t.dtype) for t in (normed, total)] == [(x.shape, x.dtype)] * 2
 
 
 def backend():

@@ -13,6 +13,7 @@ from accel import codecs
 from accel.backends.gpu.quick import peer_memory
 from accel.backends.gpu.quick.watch import Watch
 from accel.backends.rocm import memory as hip
+from accel.norm import Norm
 from commands import require, run
 
 triton = pytest.importorskip("triton")
@@ -104,6 +105,45 @@ def test_the_windows_kernels_compile(name):
         needed = [(meet, "buffer_wbl2 sc0 sc1"), (meet, "buffer_inv sc0 sc1")]
         needed += [(spoil, "_load_dword .*sc0 sc1"), (add, "add_f32")]
     assert [pattern for text, pattern in needed if not re.search(pattern, text)] == []
+
+
+FLOAT8 = {
+    "gfx942": (torch.float8_e4m3fnuz, "*fp8e4b8", "v_cvt_pk_fp8_f32"),
+    "gfx950": (torch.float8_e4m3fn, "*fp8e4nv", "pk_fp8_f32"),
+    "sm_90": (torch.float8_e4m3fn, "*fp8e4nv", "satfinite.e4m3x2.f32"),
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("is_full", [False, True])
+def test_the_norms_kernel_compiles(name, is_full):
+    """In full, it has a residual, both roundings and the GPU's own float8."""
+    from triton.backends.compiler import GPUTarget
+
+    from accel.backends.gpu.quick.channel import Channel, Hardware
+
+    size, (float8, narrow, conversion) = 2 + is_full, FLOAT8[name]
+    channel = Channel(0, [1 << 40] * size, Watch(pinned=False), Hardware(TARGETS[name][0], 66))
+    x, kind = (
+        (torch.empty(1, 4096).bfloat16(), "*bf16") if is_full else (torch.empty(1, 9), "*fp32")
+    )
+    extras = (x, torch.ones(()), float8, True) if is_full else (None, None, x.dtype)
+    norm = Norm(x[0], 1e-5, *extras)
+    launch = channel.norm_launch(x, norm, x.to(norm.out_dtype), x)
+    constants = {name: value for name, value in launch.settings.items() if name.isupper()}
+    options = {name: value for name, value in launch.settings.items() if name.islower()}
+    types = [kind, kind, kind, "*fp32", narrow if is_full else kind, kind, "i32", "i32", "fp32"]
+    types += [("i64",) * size, "i64", "i32", *["constexpr"] * len(constants)]
+    signature = dict(zip(launch.kernel.arg_names, types, strict=True))
+    for absent in () if is_full else ("residual", "scale"):
+        signature[absent], constants[absent] = "constexpr", None
+    source = triton.compiler.ASTSource(launch.kernel, signature, constants)
+    found = triton.compile(source, target=GPUTarget(*TARGETS[name]), options=options).asm
+    text = found["ptx" if name == "sm_90" else "amdgcn"]
+    assert re.search(
+        "ld.volatile.global.b64" if name == "sm_90" else "_load_dwordx2.*sc0 sc1", text
+    )
+    assert (conversion in text) == is_full
 
 
 HEADERS = Path(triton.__file__).parent / "backends/amd/include"

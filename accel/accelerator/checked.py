@@ -2,6 +2,7 @@
 
 import torch
 
+from ..norm import Norm
 from ..reducer import Call, Reducer
 from ..routing import announce
 from ..signature import REFUSAL, Place
@@ -27,14 +28,26 @@ class Checked(Reducer):
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         if call.signature == REFUSAL:
             return announce(REFUSAL, [self._host])
-        place = Place.DEVICE_DETERMINISTIC if call.deterministic else Place.DEVICE
-        announce(call.signature._replace(place=place), [self._host])
+        self._compare(call)
         self._reducer.run(call, source, out)
 
     reduce_scatter = all_gather = broadcast = all_reduce
+
+    def fuses(self, call: Call, width: int) -> bool:
+        return self._reducer.fuses(call, width)
+
+    def all_reduce_rms_norm(
+        self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        self._compare(call)
+        self._reducer.all_reduce_rms_norm(call, source, norm, out, total)
 
     def transfers(self, of: Pass) -> Transfers | None:
         return self._reducer.transfers(of)
 
     def close(self) -> None:
         self._reducer.close()
+
+    def _compare(self, call: Call) -> None:
+        place = Place.DEVICE_DETERMINISTIC if call.deterministic else Place.DEVICE
+        announce(call.signature._replace(place=place), [self._host])

@@ -16,8 +16,10 @@ from accel.problem import Problem
 if TYPE_CHECKING:
     from datetime import timedelta
 
+    from torch import Tensor
     from torch.distributed import ProcessGroup, Store
 
+    from accel.norm import Norm
     from accel.reducer import Reducer
 
 
@@ -48,6 +50,16 @@ class CpuPlatform(Platform):
         from .negotiation import negotiate
 
         return negotiate(group)
+
+    def add_rms_norm(self, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        from . import extension
+
+        instruction_set = extension.pick_instruction_set("auto")  # all give the same bits
+        if instruction_set is None:
+            return norm.apply(total)
+        from . import native_norm
+
+        return native_norm.add_rms_norm(instruction_set, total, norm)
 
     def select_backend(self) -> str:
         from . import process_group

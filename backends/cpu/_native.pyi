@@ -6,11 +6,15 @@ import torch
 from .native import TorchTable
 
 class Kernel: ...
+class NormKernel: ...
 
 #: What a shortcut needs for one op and dtype: the signature's first word, a kernel, the item size.
 Plan: TypeAlias = tuple[int, Kernel, int]
 #: The signature, a kernel if it reduces, two addresses (source, out), and the smaller one's size.
 Job: TypeAlias = tuple[Sequence[int], Kernel | None, int, int, int]
+#: A kernel; the addresses of the sum, the residual or 0, the weight and the output; the rows and
+#: their width; epsilon; the scale; and whether to round before the weight.
+NormJob: TypeAlias = tuple[NormKernel, Sequence[int], tuple[int, int], float, float, bool]
 
 def instruction_sets() -> list[str]:
     """What this processor can run, fastest first."""
@@ -18,6 +22,10 @@ def instruction_sets() -> list[str]:
 def kernel(instruction_set: str, dtype: str, op: str, /) -> Kernel: ...
 def reduce(kernel: Kernel, sources: list[int], out: int, nbytes: int, /) -> None:
     """Reduces the arrays at these addresses in the canonical order, without the GIL."""
+
+def norm_kernel(instruction_set: str, dtype: str, out_dtype: str, /) -> NormKernel: ...
+def add_rms_norm(job: NormJob, /) -> None:
+    """Adds the residual to the sum in place, and norms that, without the GIL."""
 
 def wait_for_change(address: int, old: int, seconds: float, /) -> bool:
     """Spins, without the GIL, until the 64-bit word at `address` is not `old` or time is up."""
@@ -64,6 +72,8 @@ class Channel:
     def reduce_scatter(self, job: Job, /) -> None: ...
     def all_gather(self, job: Job, /) -> None: ...
     def broadcast(self, job: Job, root: int, /) -> None: ...
+    def sum_and_norm(self, job: Job, then: NormJob, /) -> None:
+        """`job.out` is the norm's sum. A row must fit a slot."""
     def barrier(self) -> None:
         """Ends a step of the caller's own, and compares nothing."""
     def slot(self, rank: int, step: int, /) -> tuple[int, int]:

@@ -9,16 +9,18 @@ import torch
 from accel import turns
 from accel.faults import Fault, fault_error
 from accel.members import Members
+from accel.norm import Norm
 from accel.ops import Collective, ReduceOp
 from accel.reducer import METHODS, Call, Reducer
 from accel.signature import mismatch_error
 from accel.transfers import Pass, Transfers
 
-from . import _native, native
+from . import _native, native, native_norm
 from .segment import Segment
 from .shm_transfers import SharedSequences
 
 _LONG_STEP_BYTES = 2 << 20
+_FUSED_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -71,6 +73,7 @@ class ShmReducer(Reducer):
             address, rank, size, chunks, crowded, instruction_set, table, watcher,
             Fault.INTERRUPTED,
         )  # fmt: skip
+        self._size, self._slot_bytes = size, self.channel.slot(rank, 0)[1]
         self.shortcut = self.channel.shortcut
         self.shortcut_into = functools.partial(_shortcut_into, self.channel, instruction_set)
 
@@ -87,6 +90,17 @@ class ShmReducer(Reducer):
 
     def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         self.channel.broadcast(_movement(call, source, out), call.root)
+
+    def fuses(self, call: Call, width: int) -> bool:
+        # Each rank reads all of every other's values. In an all-reduce, it reads under two tensors.
+        is_cheap = self._size == 2 or self._size * call.numel * call.dtype.itemsize <= _FUSED_BYTES
+        return is_cheap and width * call.dtype.itemsize <= self._slot_bytes
+
+    def all_reduce_rms_norm(
+        self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        then = native_norm.job(self._instruction_set, norm, out, total)
+        self.channel.sum_and_norm(self._reduction(call, source, total), then)
 
     def transfers(self, of: Pass) -> Transfers | None:
         self._sequences = self._sequences or SharedSequences(

@@ -1,8 +1,10 @@
 """Huawei's Ascend NPUs, through torch_npu. Importing this imports neither that nor torch."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from accel import host
 from accel.devices import DeviceInfo
@@ -11,6 +13,11 @@ from accel.platform import Platform
 from accel.problem import Problem, with_cure
 
 from . import adapter, mask
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from accel.norm import Norm
 
 _PCI_VENDOR, _PCI_ACCELERATOR_CLASS = 0x19E5, 0x12
 
@@ -68,6 +75,15 @@ class NpuPlatform(Platform):
             memory=properties.total_memory,
             dtypes=(*bfloat16, "float16", "float32"),
         )
+
+    def add_rms_norm(self, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        if norm.residual is None or not total.numel():
+            return norm.apply(total)
+        import torch
+
+        kernel = torch.ops.npu.npu_add_rms_norm
+        normed, _, total = kernel(total, norm.residual, norm.weight, norm.eps)
+        return norm.quantize(normed), total
 
     def details(self) -> Mapping[str, str]:
         details = {"torch_npu": adapter.version(), "CANN": os.environ.get("ASCEND_HOME_PATH")}

@@ -6,10 +6,12 @@
 // Ranks are threads, because ThreadSanitizer cannot see across processes.
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <numeric>
 #include <random>
 #include <string>
 #include <thread>
@@ -47,7 +49,7 @@ float expected_sum(long call, size_t index, std::vector<float>& level) {
   return level[0];
 }
 
-enum Kind : uint64_t { kAllReduce, kReduceScatter, kAllGather, kBroadcast };
+enum Kind : uint64_t { kAllReduce, kReduceScatter, kAllGather, kBroadcast, kSumAndNorm };
 
 constexpr Team::Chunks kChunks{3000, 11000};
 constexpr Fault kGaveUp = 3;
@@ -58,24 +60,29 @@ void run_rank(void* segment, int rank, int size, long calls) {
   Team team(segment, rank, size, kChunks, rank % 2);
   AllReduce all_reduce(team, set.trade);
   const ReduceFn sum = set.find_reduce("float32", Op::kSum);
+  const NormFn norm = set.find_norm("float32", "float32");
   Patient monitor;
   std::mt19937 shared(1), own(rank + 2);
   std::vector<float> level(size);
 
   for (long call = 0; call < calls; ++call) {
     const size_t limit = size_t{1} << shared() % 14;
-    const Kind kind = static_cast<Kind>(shared() % 2 ? shared() % 4 : 0);
+    const Kind kind = static_cast<Kind>(shared() % 2 ? shared() % 5 : 0);
     const int root = shared() % size;
     const bool has_parts = kind == kReduceScatter || kind == kAllGather;
     size_t count = shared() % limit / (has_parts ? size : 1);
     const int odd_one = size > 1 && shared() % 64 == 0 ? static_cast<int>(shared() % size) : -1;
-    if (rank == odd_one) count += 1 + own() % 3000;
+    const size_t width = kind == kSumAndNorm ? 1 + shared() % 300 : 1;
+    if (kind == kSumAndNorm) count = (count / width + 1) * width;
+    if (rank == odd_one) count += (1 + own() % 3000 / width) * width;
 
     // Exactly sized, so that AddressSanitizer sees one byte too many.
     std::vector<float> in(count * (kind == kReduceScatter ? size : 1));
     std::vector<float> separate(count * (kind == kAllGather ? size : 1));
     for (size_t i = 0; i < in.size(); ++i) in[i] = value_of(call, rank, i);
-    std::vector<float>& out = kind == kBroadcast || (!has_parts && own() % 2) ? in : separate;
+    std::vector<float>& out =
+        kind == kBroadcast || (kind == kAllReduce && own() % 2) ? in : separate;
+    std::vector<float> normed(kind == kSumAndNorm ? count : 0), weight(width, 1);
     const std::vector<float> before = out;
 
     if (own() % 16 == 0) std::this_thread::yield();
@@ -87,7 +94,11 @@ void run_rank(void* segment, int rank, int size, long calls) {
                   reinterpret_cast<char*>(out.data()),
                   count * sizeof(float),
                   own() % (2 * size) == 0};
-    const Outcome outcome = kind == kAllReduce       ? all_reduce.run(job, monitor)
+    const NormJob then{norm,
+                       {job.out, nullptr, reinterpret_cast<char*>(weight.data()),
+                        reinterpret_cast<char*>(normed.data()), count / width, width, 0, 1, false}};
+    const Outcome outcome = kind == kSumAndNorm      ? sum_and_norm(team, job, then, monitor)
+                            : kind == kAllReduce     ? all_reduce.run(job, monitor)
                             : kind == kReduceScatter ? reduce_scatter(team, job, monitor)
                             : kind == kAllGather     ? all_gather(team, job, monitor)
                                                      : broadcast(team, job, root, monitor);
@@ -98,11 +109,15 @@ void run_rank(void* segment, int rank, int size, long calls) {
     }
     require(outcome == Outcome::kDone, "not done", rank, call);
     for (size_t i = 0; i < out.size(); ++i) {
-      const float right = kind == kAllReduce       ? expected_sum(call, i, level)
+      const float right = kind == kAllReduce || kind == kSumAndNorm ? expected_sum(call, i, level)
                           : kind == kReduceScatter ? expected_sum(call, rank * count + i, level)
                           : kind == kAllGather     ? value_of(call, i / count, i % count)
                                                    : value_of(call, root, i);
       require(out[i] == right, "wrong value", rank, call);
+    }
+    for (auto row = normed.begin(); row != normed.end(); row += width) {
+      const double mean_square = std::inner_product(row, row + width, row, 0.0) / width;
+      require(std::abs(mean_square - 1) < 1e-5, "not normed", rank, call);
     }
   }
 
@@ -128,9 +143,44 @@ void run_calls(int size, long calls) {
   std::printf("%ld calls on %d ranks were right\n", calls, size);
 }
 
-uint64_t digest_of(const InstructionSet& set) {
+// Bytes near 0x40 make moderate values of every dtype. One row in four has any bytes.
+uint64_t digest_of_norms(const InstructionSet& set) {
   std::mt19937 random(1);
   uint64_t digest = 0;
+  for (const char* dtype : {"float32", "bfloat16", "float16"}) {
+    const size_t item = dtype == std::string("float32") ? 4 : 2;
+    for (const char* out_dtype :
+         {dtype, "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz"}) {
+      for (int turn = 0; turn < 40; ++turn) {
+        const size_t width = 1 + random() % 300;
+        std::vector<char> total(width * item), residual(total), weight(total);
+        std::vector<char> out(width * (out_dtype == dtype ? item : 1));
+        for (auto* array : {&total, &residual, &weight}) {
+          for (char& byte : *array)
+            byte = turn % 4 ? 0x38 + random() % 16 + random() % 2 * 128 : random();
+        }
+        const Norm norm{total.data(),
+                        turn % 3 ? residual.data() : nullptr,
+                        weight.data(),
+                        out.data(),
+                        1,
+                        width,
+                        1e-5f,
+                        0.3f,
+                        turn % 5 < 2};
+        set.find_norm(dtype, out_dtype)(norm, 0, 1);
+        for (auto* array : {&total, &out}) {
+          for (unsigned char byte : *array) digest = (digest ^ byte) * 0x100000001B3u;
+        }
+      }
+    }
+  }
+  return digest;
+}
+
+uint64_t digest_of(const InstructionSet& set) {
+  std::mt19937 random(1);
+  uint64_t digest = digest_of_norms(set);
   for (const char* dtype :
        {"float32", "float64", "bfloat16", "float16", "float8_e5m2", "float8_e4m3fn",
         "float8_e4m3fn (saturating)", "float8_e5m2fnuz", "float8_e4m3fnuz", "int8", "int16",

@@ -236,6 +236,20 @@ PyObject* broadcast(PyObject* self, PyObject* args) {
              [&](Channel& channel) { return accel::broadcast(channel.team, job, root, channel); });
 }
 
+PyObject* sum_and_norm(PyObject* self, PyObject* args) {
+  Job job;
+  NormJob then;
+  if (!PyArg_ParseTuple(args, "O&O&", to_job, &job, to_norm_job, &then)) return nullptr;
+  const Team& team = channel_of(self).team;
+  if (!job.bytes || !then.norm.rows ||
+      job.bytes / then.norm.rows > team.size() * team.cell_bytes()) {
+    return PyErr_Format(PyExc_ValueError, "there must be rows, and each must fit a slot");
+  }
+  return run(self, [&](Channel& channel) {
+    return accel::sum_and_norm(channel.team, job, then, channel);
+  });
+}
+
 PyObject* barrier(PyObject* self, PyObject*) {
   return run(self, [](Channel& channel) {
     const bool passed = !channel.team.fault() && channel.team.barrier(channel);
@@ -309,6 +323,7 @@ PyMethodDef methods[] = {
     {"reduce_scatter", reduce_scatter, METH_O, nullptr},
     {"all_gather", all_gather, METH_O, nullptr},
     {"broadcast", broadcast, METH_VARARGS, nullptr},
+    {"sum_and_norm", sum_and_norm, METH_VARARGS, nullptr},
     {"barrier", barrier, METH_NOARGS, nullptr},
     {"slot", slot, METH_VARARGS, nullptr},
     {"signature", signature, METH_VARARGS, nullptr},

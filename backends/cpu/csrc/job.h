@@ -15,6 +15,11 @@ struct Job {
   bool wants_long_steps = false;  // see Team::take_long_steps; one rank's wish is enough
 };
 
+struct NormJob {
+  NormFn kernel;
+  Norm norm;
+};
+
 enum class Outcome {
   kDone,
   kMismatch,  // nothing was written; each rank's signature is in its header for the current step

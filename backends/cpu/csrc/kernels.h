@@ -19,11 +19,27 @@ using ReduceFn = void (*)(const char* const* sources, int source_count, char* co
 // Either of `in` and `out` may be null.
 using TradeFn = void (*)(char* cell, const char* in, char* out, size_t bytes);
 
+// Contiguous rows of `width` elements. `total` has a sum, to which `residual` is added unless it is
+// null. `out` gets the RMSNorm of that, divided by `scale` and saturated if it is a float8.
+struct Norm {
+  char* total;
+  const char* residual;
+  const char* weight;
+  char* out;
+  size_t rows, width;
+  float eps, scale;
+  bool rounds_first;  // before the weight, as well as after it
+};
+
+// For rows [first_row, end_row). The caller holds a DefaultFloatMode.
+using NormFn = void (*)(const Norm& norm, size_t first_row, size_t end_row);
+
 struct InstructionSet {
   const char* name;
   // `dtype` is torch's name for it. Null if there is no such kernel.
   ReduceFn (*find_reduce)(std::string_view dtype, Op op);
   TradeFn trade;
+  NormFn (*find_norm)(std::string_view dtype, std::string_view out_dtype);
 };
 
 extern const InstructionSet kPortable;

@@ -10,11 +10,12 @@
 #include <cstring>
 
 #include "float_mode.h"
-#include "team.h"
+#include "job.h"
 
 namespace accel {
 
 constexpr char kKernelCapsule[] = "accel.kernel";
+constexpr char kNormCapsule[] = "accel.norm";
 
 int to_address(PyObject* number, void* address) {
   *static_cast<void**>(address) = PyLong_AsVoidPtr(number);
@@ -36,6 +37,23 @@ int to_kernel(PyObject* capsule, void* reduce_fn) {
   void* pointer = PyCapsule_GetPointer(capsule, kKernelCapsule);
   *static_cast<ReduceFn*>(reduce_fn) = reinterpret_cast<ReduceFn>(pointer);
   return pointer != nullptr;
+}
+
+int to_norm_job(PyObject* tuple, void* norm_job) {
+  auto& [kernel, norm] = *static_cast<NormJob*>(norm_job);
+  PyObject* capsule;
+  Py_ssize_t rows, width;
+  int rounds_first;
+  if (!PyArg_ParseTuple(tuple, "O(O&O&O&O&)(nn)ffp", &capsule, to_address, &norm.total, to_address,
+                        &norm.residual, to_address, &norm.weight, to_address, &norm.out, &rows,
+                        &width, &norm.eps, &norm.scale, &rounds_first)) {
+    return 0;
+  }
+  norm.rows = rows;
+  norm.width = width;
+  norm.rounds_first = rounds_first;
+  kernel = reinterpret_cast<NormFn>(PyCapsule_GetPointer(capsule, kNormCapsule));
+  return kernel != nullptr;
 }
 
 int to_instruction_set(PyObject* name, void* instruction_set) {
@@ -99,6 +117,27 @@ PyObject* reduce(PyObject*, PyObject* args) {
   Py_RETURN_NONE;
 }
 
+PyObject* norm_kernel(PyObject*, PyObject* args) {
+  const InstructionSet* set;
+  const char *dtype, *out;
+  if (!PyArg_ParseTuple(args, "O&ss", to_instruction_set, &set, &dtype, &out)) return nullptr;
+  const NormFn found = set->find_norm(dtype, out);
+  if (!found) return PyErr_Format(PyExc_ValueError, "no norm from %s to %s", dtype, out);
+  return PyCapsule_New(reinterpret_cast<void*>(found), kNormCapsule, nullptr);
+}
+
+PyObject* add_rms_norm(PyObject*, PyObject* tuple) {
+  NormJob job;
+  if (!to_norm_job(tuple, &job)) return nullptr;
+  PyThreadState* thread = PyEval_SaveThread();
+  {
+    const DefaultFloatMode mode;
+    job.kernel(job.norm, 0, job.norm.rows);
+  }
+  take_gil(thread);
+  Py_RETURN_NONE;
+}
+
 PyObject* wait_for_change(PyObject*, PyObject* args) {
   void* address;
   unsigned long long old;
@@ -134,6 +173,8 @@ PyMethodDef functions[] = {
     {"instruction_sets", instruction_sets, METH_NOARGS, nullptr},
     {"kernel", kernel, METH_VARARGS, nullptr},
     {"reduce", reduce, METH_VARARGS, nullptr},
+    {"norm_kernel", norm_kernel, METH_VARARGS, nullptr},
+    {"add_rms_norm", add_rms_norm, METH_O, nullptr},
     {"wait_for_change", wait_for_change, METH_VARARGS, nullptr},
     {"memfd_create", memfd_create, METH_VARARGS, nullptr},
     {"segment_bytes", segment_bytes, METH_VARARGS, nullptr},

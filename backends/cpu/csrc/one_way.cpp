@@ -89,4 +89,25 @@ Outcome broadcast(Team& team, const Job& job, int root, Monitor& monitor) {
   return stream(team, job, team.size() * team.cell_bytes(), monitor, stage, take);
 }
 
+Outcome sum_and_norm(Team& team, const Job& job, const NormJob& then, Monitor& monitor) {
+  const int me = team.rank(), size = team.size();
+  const size_t row_bytes = job.bytes / then.norm.rows;
+  const auto stage = [&](size_t at, size_t bytes) {
+    std::memcpy(place_for(bytes, team, me, team.step() + 1), job.in + at, bytes);
+  };
+  std::vector<const char*> sources(size);
+  const auto take = [&](size_t at, size_t bytes) {
+    for (int rank = 0; rank < size; ++rank) {
+      sources[rank] = rank == me ? job.in + at : place_for(bytes, team, rank, team.step());
+    }
+    char* target = job.out + at;
+    for (size_t start = 0, row = at / row_bytes; start < bytes; start += row_bytes, ++row) {
+      job.reduce(sources.data(), size, &target, 1, start, start + row_bytes);
+      then.kernel(then.norm, row, row + 1);
+    }
+  };
+  const DefaultFloatMode mode;
+  return stream(team, job, size * team.cell_bytes() / row_bytes * row_bytes, monitor, stage, take);
+}
+
 }  // namespace accel

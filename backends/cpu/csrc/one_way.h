@@ -14,4 +14,8 @@ Outcome all_gather(Team& team, const Job& job, Monitor& monitor);
 // From `root`'s `in` to every other rank's `out`.
 Outcome broadcast(Team& team, const Job& job, int root, Monitor& monitor);
 
+// Every rank reads all of every other's `in`, and norms each row of the sum, `out`, as soon as it
+// has it. A row must fit a rank's slot.
+Outcome sum_and_norm(Team& team, const Job& job, const NormJob& then, Monitor& monitor);
+
 }  // namespace accel

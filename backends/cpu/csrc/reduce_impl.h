@@ -7,6 +7,7 @@
 
 #include "formats_impl.h"
 #include "kernels.h"
+#include "norm_impl.h"
 
 namespace accel {
 namespace {

@@ -7,15 +7,22 @@ from typing import Any, NamedTuple
 import torch
 
 from accel import codecs
+from accel.norm import Norm
 from accel.ops import ReduceOp
 
-from . import one_shot, two_shot
+from . import device_norm, one_shot, two_shot
 from .watch import Watch
 
 #: A lossless call of up to this many bytes takes one exchange.
 ONE_SHOT_BYTES = 64 << 10
 
+#: The longest row that a norm's kernel takes.
+NORM_ROW_BYTES = 16 << 10
+
 _THREADS = 128
+_MOST_THREADS = 1024
+_NORM_WORDS_PER_THREAD = 4
+_MOST_NORM_PROGRAMS = 64
 _REGISTERS_PER_PROCESSOR = 64 << 10
 _MOST_PROCESSORS = 160
 _MOST_RESIDENT = 8
@@ -50,8 +57,17 @@ def _plan(size: int, bits: int, itemsize: int) -> _Plan:
 
 
 def buffer_bytes(size: int, hardware: Hardware) -> int:
+    region: int = one_shot.CONTROL_BYTES.value + 2 * size * 2 * NORM_ROW_BYTES
+    return _norm_offset(size, hardware) + region * _norm_programs(hardware)
+
+
+def _norm_offset(size: int, hardware: Hardware) -> int:
     region: int = two_shot.CONTROL_BYTES.value + (size + 1) * _CELL_BYTES
     return _one_shot_region_bytes(size) + region * _programs(hardware, _MOST_RESIDENT)
+
+
+def _norm_programs(hardware: Hardware) -> int:
+    return min(_programs(hardware, 1), _MOST_NORM_PROGRAMS)
 
 
 def _one_shot_region_bytes(size: int) -> int:
@@ -67,12 +83,12 @@ def _ceiling(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def launch_settings(target: str) -> dict[str, Any]:
+def launch_settings(target: str, threads: int = _THREADS) -> dict[str, Any]:
     """For a kernel that waits for peers."""
     return {
-        "THREADS": _THREADS,
+        "THREADS": threads,
         "TARGET": target,
-        "num_warps": _THREADS // (64 if target == "hip" else 32),
+        "num_warps": threads // (64 if target == "hip" else 32),
         "num_stages": 1,
         "enable_fp_fusion": False,
     }
@@ -104,10 +120,35 @@ class Channel:
         self._small_buffers = (*buffers[rank:], *buffers[:rank])
         offset = _one_shot_region_bytes(self._size)
         self._large_buffers = tuple(address + offset for address in self._small_buffers)
+        offset = _norm_offset(self._size, hardware)
+        self._norm_buffers = tuple(address + offset for address in self._small_buffers)
 
     def all_reduce(self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str) -> None:
         for launch in self.launches(source, out, op, codec):
             launch.run()
+
+    def norms(self, row_bytes: int) -> bool:
+        return row_bytes <= NORM_ROW_BYTES
+
+    def norm_launch(
+        self, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> Launch:
+        width, rows = norm.width, source.numel() // norm.width
+        words = max(_THREADS, 1 << (_ceiling(width * source.itemsize, 4) - 1).bit_length())
+        threads = min(max(words // _NORM_WORDS_PER_THREAD, _THREADS), _MOST_THREADS)
+        settings = launch_settings(self._hardware.target, threads)
+        del settings["THREADS"]
+        settings |= {
+            "ROUNDS_FIRST": norm.rounds_first,
+            "MOST": 0.0 if norm.scale is None else torch.finfo(out.dtype).max,
+            "WORDS": words,
+            "CELL": 2 * NORM_ROW_BYTES,
+        }
+        tensors = source, norm.residual, norm.weight, norm.scale, out, total
+        place = self._norm_buffers, self._watch.address, self._rank
+        arguments = *tensors, rows, width, float(norm.eps), *place
+        programs = min(rows, _norm_programs(self._hardware))
+        return Launch(device_norm.add_rms_norm, programs, arguments, settings)
 
     def launches(
         self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str

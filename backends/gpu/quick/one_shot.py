@@ -39,14 +39,46 @@ def one_shot(
     dtype: tl.constexpr = source.dtype.element_ty
     PER_WORD: tl.constexpr = 32 // dtype.primitive_bitwidth
     region = tl.program_id(0) * (CONTROL_BYTES + 2 * SIZE * CELL)
-    control = (buffers[0] + region).to(tl.pointer_type(tl.int32))
-    lanes = tl.arange(0, THREADS)
-    at = (tl.program_id(0) * THREADS + lanes) * PER_WORD
+    at = (tl.program_id(0) * THREADS + tl.arange(0, THREADS)) * PER_WORD
 
-    call, failed = tl.load(control + _CALLS) + 1, tl.load(control + _FAILED) != 0
-    word = _load_word(source, at, count)
+    call, failed = state(buffers, region)
+    word = load_word(source, at, count)
+    first, second, failed = exchange(
+        word, buffers, region, call + 1, failed, watch, rank, mode, CELL, dtype, EXTREMUM, TARGET
+    )
+    for column in tl.static_range(PER_WORD):
+        result = math.finished(second if column else first, mode, SIZE, EXTREMUM, dtype)
+        tl.store(out + at + column, result, at + column < count)
+
+
+@triton.jit
+def state(buffers, region):
+    """How many exchanges this program has made, and whether it has given up."""
+    control = (buffers[0] + region).to(tl.pointer_type(tl.int32))
+    return tl.load(control + _CALLS), tl.load(control + _FAILED) != 0
+
+
+@triton.jit
+def exchange(
+    word,
+    buffers,
+    region,
+    call,
+    failed,
+    watch,
+    rank,
+    mode,
+    CELL: tl.constexpr,
+    dtype: tl.constexpr,
+    EXTREMUM: tl.constexpr,
+    TARGET: tl.constexpr,
+):
+    """The reductions of each word's first and second value, or NaN, and whether it has given up."""
+    SIZE: tl.constexpr = len(buffers)
+    control = (buffers[0] + region).to(tl.pointer_type(tl.int32))
+    lanes = tl.arange(0, word.shape[0])
     cells = region + CONTROL_BYTES + (call & 1) * (SIZE * CELL) + 8 * tl.max_contiguous(lanes, 1)
-    first, second = tl.zeros((THREADS,), tl.float32), tl.zeros((THREADS,), tl.float32)
+    first, second = tl.zeros(word.shape, tl.float32), tl.zeros(word.shape, tl.float32)
     if not failed:
         message = call.to(tl.int64) << 32 | word.to(tl.uint32, bitcast=True).to(tl.int64)
         for turn in tl.static_range(1, SIZE):
@@ -68,11 +100,7 @@ def one_shot(
         tl.store(control + _CALLS, call)
         if failed:
             tl.store(control + _FAILED, 1)
-
-    for column in tl.static_range(PER_WORD):
-        total = tl.where(failed, float("nan"), second if column else first)
-        result = math.finished(total, mode, SIZE, EXTREMUM, dtype)
-        tl.store(out + at + column, result, at + column < count)
+    return tl.where(failed, float("nan"), first), tl.where(failed, float("nan"), second), failed
 
 
 @triton.jit
@@ -94,7 +122,7 @@ def _tree(
         cell = (inbox + FIRST * CELL).to(tl.pointer_type(tl.int64))
         message = sync.load_fresh(cell, None, TARGET)
         absent = tl.where(((message >> 32).to(tl.int32) != call) & (rank != FIRST), 1 << FIRST, 0)
-        first, second = _unpack(tl.where(rank == FIRST, own, message.to(tl.int32)), dtype)
+        first, second = unpack(tl.where(rank == FIRST, own, message.to(tl.int32)), dtype)
     else:
         HALF: tl.constexpr = 4 if COUNT > 4 else 2 if COUNT > 2 else 1
         left = _tree(own, inbox, call, rank, mode, FIRST, HALF, CELL, dtype, EXTREMUM, TARGET)
@@ -108,7 +136,7 @@ def _tree(
 
 
 @triton.jit
-def _load_word(source, at, count):
+def load_word(source, at, count):
     first = tl.load(source + at, at < count, 0)
     if first.dtype == tl.float32:
         word = first.to(tl.int32, bitcast=True)
@@ -120,7 +148,7 @@ def _load_word(source, at, count):
 
 
 @triton.jit
-def _unpack(word, dtype: tl.constexpr):
+def unpack(word, dtype: tl.constexpr):
     if dtype == tl.float32:
         first = word.to(tl.float32, bitcast=True)
         second = first

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ import torch
 from accel import codecs, dtypes, log
 from accel.accelerator.terms import Terms
 from accel.faults import Fault, fault_error
+from accel.norm import Norm
 from accel.ops import ReduceOp
 from accel.reducer import Call, Reducer
 from accel.transfers import Pass, Transfers
@@ -22,6 +24,9 @@ from .watch import Watch
 
 if TYPE_CHECKING:
     from .channel import Channel, Hardware
+
+# What a rank reads of its peers in a fused norm: all of each one's values.
+_MOST_FUSED_BYTES = 1 << 20
 
 
 class ChannelConnection(Connection):
@@ -84,18 +89,27 @@ class QuickReducer(Reducer):
         return (is_large and may_lose and self._settings.codec) or codecs.LOSSLESS
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        connection = self._connection
-        assert connection is not None
-        connection.check_device(source.device)
         codec = self.codec_for(call)
-        try:
-            with connection.device.in_turn():
-                connection.channel.all_reduce(source, out, call.op, codec)
-        except BaseException:
-            # This rank is now a launch behind, and its next call would meet its peers' last.
-            members = self._terms.members
-            self._terms.route.fail(fault_error(Fault.INTERRUPTED, [members.rank], members, 0))
-            raise
+        self._launch(source, lambda channel: channel.all_reduce(source, out, call.op, codec))
+
+    def fuses(self, call: Call, width: int) -> bool:
+        itemsize, peers = call.dtype.itemsize, self._terms.members.size - 1
+        if peers * call.numel * itemsize > _MOST_FUSED_BYTES:
+            return False
+        self._connect()
+        return self._connection is not None and self._connection.channel.norms(width * itemsize)
+
+    def all_reduce_rms_norm(
+        self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        def launch(channel: Channel) -> None:
+            if norm.scale is None or out.dtype is self._float8:
+                return channel.norm_launch(source, norm, out, total).run()
+            normed = torch.empty_like(source)
+            channel.norm_launch(source, norm._replace(scale=None), normed, total).run()
+            out.copy_(norm.quantize(normed))
+
+        self._launch(source, launch)
 
     def transfers(self, of: Pass) -> Transfers | None:
         return self._windows.transfers(of)
@@ -104,6 +118,25 @@ class QuickReducer(Reducer):
         self._windows.close()
         if self._connection is not None:
             self._connection.close()
+
+    @functools.cached_property
+    def _float8(self) -> torch.dtype | None:
+        """The one that the GPU converts to."""
+        assert self._connection is not None
+        return self._terms.platform.fp8_dtype(self._connection.device.where)
+
+    def _launch(self, source: torch.Tensor, launch: Callable[[Channel], None]) -> None:
+        connection = self._connection
+        assert connection is not None
+        connection.check_device(source.device)
+        try:
+            with connection.device.in_turn():
+                launch(connection.channel)
+        except BaseException:
+            # This rank is now a launch behind, and its next call would meet its peers' last.
+            members = self._terms.members
+            self._terms.route.fail(fault_error(Fault.INTERRUPTED, [members.rank], members, 0))
+            raise
 
     def _unavailable(self) -> str | None:
         """For when it is wanted: why it cannot be had, which the user should hear once."""

@@ -17,6 +17,8 @@ storage_only = {
 }
 #: Addresses of tensors in a private memory format, for which a change of shape is a copy.
 private_format = set()
+#: The dtype of each call of npu_add_rms_norm.
+normed = []
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _DLPACK_EXTENSION_DEVICE = 12
@@ -130,3 +132,15 @@ _everything_else.fallback(_fall_back, "PrivateUse1")
 _flags = [torch.library.Library("aten", "IMPL", key) for key in ("Conjugate", "Negative")]
 for _library in _flags:
     _library.impl("_copy_from", torch.library.fallthrough_kernel)
+
+
+def _add_rms_norm(x1, x2, gamma, epsilon=1e-6):
+    normed.append(x1.dtype)
+    total = (x1 + x2).float()
+    factor = (total.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    return (total * factor * gamma).to(x1.dtype), factor, total.to(x1.dtype)
+
+
+_own = torch.library.Library("npu", "DEF")
+_own.define(npu._ADD_RMS_NORM)
+_own.impl("npu_add_rms_norm", _add_rms_norm, "PrivateUse1")

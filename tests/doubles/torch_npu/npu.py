@@ -7,6 +7,10 @@ import types as _types
 _INSTALLED = int(_os.environ.get("DOUBLE_NPUS", "8"))
 _current = 0
 _started = False
+_ADD_RMS_NORM = (
+    "npu::npu_add_rms_norm(Tensor x1, Tensor x2, Tensor gamma, float epsilon=1e-06)"
+    " -> (Tensor, Tensor, Tensor)"
+)
 
 
 def device_count():

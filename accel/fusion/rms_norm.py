@@ -1,0 +1,82 @@
+"""The public call, and its way to a reducer's kernel."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+from torch.distributed import ProcessGroup
+
+from .. import plans, registry
+from ..norm import DTYPES, Norm
+from ..ops import Collective, ReduceOp
+from ..reduction import Reduction
+from ..refusal import Preparing
+from ..routing import Route, route_for
+from ..torch_internals import untraced
+from . import checks
+
+
+def all_reduce_rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    residual: Tensor | None = None,
+    scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+    group: ProcessGroup | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns `rms_norm(total)` over the last dimension, and `total = all_reduce(x) + residual`.
+
+    With `scale`, the first is divided by it and saturated to `out_dtype`, by default the platform's
+    float8. No argument is written to. If a gradient is needed, nothing is fused.
+    """
+    if is_dynamo_compiling():
+        from . import traced
+
+        if traced.takes(x, weight, eps, residual, scale, out_dtype, group):
+            return traced.all_reduce_rms_norm(x, weight, eps, residual, scale, out_dtype, group)
+    return untraced(perform)(x, weight, eps, residual, scale, out_dtype, False, group)
+
+
+def perform(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    scale: Tensor | float | None,
+    out_dtype: torch.dtype | None,
+    rounds_first: bool,
+    group: Any,
+) -> tuple[Tensor, Tensor]:
+    route = route_for(group)
+    with Preparing(route, x):
+        norm = checks.norm_for(x, weight, eps, residual, scale, out_dtype, rounds_first)
+        is_plain = needs_gradient(x, weight, residual, scale) or x.dtype not in DTYPES
+        if not is_plain:
+            x = checks.dense(x)
+            results = torch.empty_like(x, dtype=norm.out_dtype), torch.empty_like(x)
+    if is_plain:
+        return norm.apply(plans.perform(plans.all_reduce, route, x, False, "sum", None, None))
+    done: tuple[Tensor, Tensor] = route.run(functools.partial(_run, route, x, norm, *results))
+    return done
+
+
+def needs_gradient(*operands: object) -> bool:
+    return torch.is_grad_enabled() and any(
+        isinstance(operand, Tensor) and operand.requires_grad for operand in operands
+    )
+
+
+def _run(route: Route, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+    exact, kind = torch.are_deterministic_algorithms_enabled(), Collective.ALL_REDUCE_RMS_NORM
+    sums = Reduction(route, ReduceOp.SUM, exact, collective=kind, layout=norm.width)
+    call = sums.call_for(x)
+    for reducer in route.reducers(x.device):
+        if call.numel and reducer.fuses(call, norm.width):
+            reducer.all_reduce_rms_norm(call, x, norm, out, total)
+            return out, total
+    sums.into(x, total)
+    return registry.platform_for(x.device.type).add_rms_norm(total, norm)

@@ -1,0 +1,76 @@
+"""all_reduce_rms_norm as an operator, for torch.compile. Only traced code imports this module."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import traced
+from ..norm import Norm
+from . import checks, rms_norm
+
+# What the compiler traces.
+
+
+def takes(
+    x: Any, weight: Any, eps: Any, residual: Any, scale: Any, out_dtype: Any, group: Any
+) -> bool:
+    """Otherwise the call is a graph break, and raises as it would without the compiler."""
+    if group is not None and not getattr(group, "group_name", ""):
+        return False
+    if not isinstance(x, Tensor) or not isinstance(weight, Tensor) or not checks.is_number(eps):
+        return False
+    if residual is not None and not isinstance(residual, Tensor):
+        return False
+    if scale is None:
+        return out_dtype is None or out_dtype == x.dtype
+    is_scale = isinstance(scale, Tensor) or (checks.is_number(scale) and scale > 0)
+    return is_scale and _float8(x.device, out_dtype) is not None
+
+
+def all_reduce_rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Any, scale: Any, out_dtype: Any, group: Any
+) -> tuple[Tensor, Tensor]:
+    out_dtype = x.dtype if scale is None else _float8(x.device, out_dtype)
+    if checks.is_number(scale):
+        scale = x.new_full((), scale, dtype=torch.float32)
+    if rms_norm.needs_gradient(x, weight, residual, scale):
+        total = traced.all_reduce(x, "sum", group, None, None)
+        return Norm(weight, eps, residual, scale, out_dtype).apply(total)
+    options = out_dtype, False, traced.place(group)[0]
+    out, total = traced.operators().all_reduce_rms_norm(x, weight, eps, residual, scale, *options)
+    return out, total
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _float8(device: torch.device, out_dtype: object) -> torch.dtype | None:
+    with contextlib.suppress(TypeError, ValueError):
+        return checks.float8_for(device, out_dtype)
+    return None
+
+
+# The operator.
+
+
+def _all_reduce_rms_norm(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    scale: Tensor | None,
+    out_dtype: torch.dtype,
+    rounds_first: bool,
+    group: str,
+) -> tuple[Tensor, Tensor]:
+    members = traced.group_for(group)
+    return rms_norm.perform(x, weight, eps, residual, scale, out_dtype, rounds_first, members)
+
+
+def _results(
+    x: Tensor, weight: Tensor, eps: float, residual: Any, scale: Any, out_dtype: Any, *_: object
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=out_dtype), x.new_empty(x.shape)
+
+
+traced.register(_all_reduce_rms_norm, _results)

@@ -1,0 +1,42 @@
+"""The residual add, RMSNorm and quantisation that follow an all-reduce, in plain torch."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+#: Those that have kernels.
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+
+
+class Norm(NamedTuple):
+    """Its tensors are contiguous, and on the sum's device."""
+
+    weight: Tensor
+    eps: float
+    residual: Tensor | None
+    #: One float32, if and only if `out_dtype` is a float8.
+    scale: Tensor | None
+    out_dtype: torch.dtype
+    #: Whether values are rounded before the weight too, as in Hugging Face's models.
+    rounds_first: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.weight.shape[0]
+
+    def apply(self, total: Tensor) -> tuple[Tensor, Tensor]:
+        """The normed output and the new residual."""
+        total = total if self.residual is None else total + self.residual
+        if self.rounds_first:
+            normed = functional.rms_norm(total, [self.width], None, self.eps) * self.weight
+        else:
+            normed = functional.rms_norm(total, [self.width], self.weight, self.eps)
+        return self.quantize(normed), total
+
+    def quantize(self, normed: Tensor) -> Tensor:
+        if self.scale is None:
+            return normed
+        most = torch.finfo(self.out_dtype).max
+        return (normed.float() / self.scale.view(())).clamp(-most, most).to(self.out_dtype)
