@@ -1,11 +1,12 @@
 """Every use of a private torch API."""
 
+import collections
 import contextlib
 import functools
 import itertools
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -100,6 +101,69 @@ def is_tracing_checkpoint() -> bool:
 
     enclosing = InstructionTranslator.current_tx().output.current_tracer.source_fn_stack
     return any("checkpoint" in str(name) for name, _ in enclosing)
+
+
+def graph_pass_type() -> Any:
+    """Inductor caches the graphs of a pass that is one of these."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    return CustomGraphPass
+
+
+def inductor_counters() -> "collections.Counter[str]":
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]
+
+
+def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """From torch.compile's arguments, checked as its own backend checks them."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def inductor_setting(name: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, name)
+
+
+def compile_with_inductor(module: Any, inputs: Any, settings: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return cast(Callable[..., Any], compile_fx(module, inputs, config_patches=settings))
+
+
+def is_compiling_for_inference() -> bool:
+    """For a pass: whether its graph is neither a backward nor a forward that has one."""
+    from torch._functorch._aot_autograd.logging_utils import get_aot_graph_name
+
+    return "inference" in get_aot_graph_name()
+
+
+def mode_of(stand_in: Any) -> contextlib.AbstractContextManager[object]:
+    """In which to make tensors like that of a compiler's graph."""
+    return cast(contextlib.AbstractContextManager[object], stand_in.fake_mode)
+
+
+def with_effects() -> Any:
+    """In a graph, `with_effects(token, operator, *arguments)` gives a token and the results."""
+    return torch.ops.higher_order.with_effects
+
+
+def make_token() -> Any:
+    return torch.ops.prims._make_token.default
+
+
+def functional_all_reduce() -> tuple[Any, Any]:
+    """torch's operator, and the one that waits for it."""
+    operators = torch.ops._c10d_functional
+    return operators.all_reduce.default, operators.wait_tensor.default
+
+
+def is_collective(node: Any) -> bool:
+    """Whether a graph's node begins one of torch's."""
+    is_theirs = "c10d" in getattr(node.target, "namespace", "")
+    return is_theirs and node.target is not functional_all_reduce()[1]
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from ..reduction import Reduction
 from ..refusal import Preparing
 from ..routing import Route, route_for
 from ..torch_internals import untraced
-from . import checks
+from . import checks, rewrites
 
 
 def all_reduce_rms_norm(
@@ -50,18 +50,24 @@ def perform(
     out_dtype: torch.dtype | None,
     rounds_first: bool,
     group: Any,
+    site: str = "",
 ) -> tuple[Tensor, Tensor]:
+    """`site` names a rewrite of the pass, for its report."""
     route = route_for(group)
     with Preparing(route, x):
         norm = checks.norm_for(x, weight, eps, residual, scale, out_dtype, rounds_first)
         is_plain = needs_gradient(x, weight, residual, scale) or x.dtype not in DTYPES
         if not is_plain:
             x = checks.dense(x)
-            results = torch.empty_like(x, dtype=norm.out_dtype), torch.empty_like(x)
+            out, total = torch.empty_like(x, dtype=norm.out_dtype), torch.empty_like(x)
     if is_plain:
         return norm.apply(plans.perform(plans.all_reduce, route, x, False, "sum", None, None))
-    done: tuple[Tensor, Tensor] = route.run(functools.partial(_run, route, x, norm, *results))
-    return done
+    is_fused = route.run(functools.partial(_sum, route, x, norm, out, total))
+    if site:
+        rewrites.runs[site][x.numel() // norm.width] = is_fused
+    if is_fused:
+        return out, total
+    return registry.platform_for(x.device.type).add_rms_norm(total, norm)
 
 
 def needs_gradient(*operands: object) -> bool:
@@ -70,13 +76,14 @@ def needs_gradient(*operands: object) -> bool:
     )
 
 
-def _run(route: Route, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> tuple[Tensor, Tensor]:
+def _sum(route: Route, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool:
+    """Whether a reducer has done the norm too."""
     exact, kind = torch.are_deterministic_algorithms_enabled(), Collective.ALL_REDUCE_RMS_NORM
     sums = Reduction(route, ReduceOp.SUM, exact, collective=kind, layout=norm.width)
     call = sums.call_for(x)
     for reducer in route.reducers(x.device):
         if call.numel and reducer.fuses(call, norm.width):
             reducer.all_reduce_rms_norm(call, x, norm, out, total)
-            return out, total
+            return True
     sums.into(x, total)
-    return registry.platform_for(x.device.type).add_rms_norm(total, norm)
+    return False

@@ -38,8 +38,8 @@ def all_reduce_rms_norm(
     if rms_norm.needs_gradient(x, weight, residual, scale):
         total = traced.all_reduce(x, "sum", group, None, None)
         return Norm(weight, eps, residual, scale, out_dtype).apply(total)
-    options = out_dtype, False, traced.place(group)[0]
-    out, total = traced.operators().all_reduce_rms_norm(x, weight, eps, residual, scale, *options)
+    operands, options = (x, weight, eps, None, residual, scale), (False, traced.place(group)[0], "")
+    out, total = traced.operators().all_reduce_rms_norm(*operands, out_dtype, *options)
     return out, total
 
 
@@ -57,19 +57,22 @@ def _all_reduce_rms_norm(
     x: Tensor,
     weight: Tensor,
     eps: float,
+    variable_eps: Tensor | None,
     residual: Tensor | None,
     scale: Tensor | None,
     out_dtype: torch.dtype,
     rounds_first: bool,
     group: str,
+    site: str,
 ) -> tuple[Tensor, Tensor]:
+    """With dynamic shapes, torch makes a tensor of a module's float: `variable_eps`."""
+    eps = eps if variable_eps is None else variable_eps.item()
     members = traced.group_for(group)
-    return rms_norm.perform(x, weight, eps, residual, scale, out_dtype, rounds_first, members)
+    return rms_norm.perform(x, weight, eps, residual, scale, out_dtype, rounds_first, members, site)
 
 
-def _results(
-    x: Tensor, weight: Tensor, eps: float, residual: Any, scale: Any, out_dtype: Any, *_: object
-) -> tuple[Tensor, Tensor]:
+def _results(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, out_dtype, _, _, _ = arguments
     return x.new_empty(x.shape, dtype=out_dtype), x.new_empty(x.shape)
 
 

@@ -1,0 +1,138 @@
+"""Replaces each all-reduce that an RMSNorm follows with all_reduce_rms_norm."""
+
+import hashlib
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+from .. import torch_internals
+from . import rewrites, rms_norm_pattern, traced  # noqa: F401 - which registers the operator
+from .nodes import is_call, next_is, sole_user, value
+from .rms_norm_pattern import Match
+
+#: No kernel takes a larger tensor, and Inductor's own code is faster than the way back.
+MOST_BYTES = 1 << 20
+
+
+class _Sum(NamedTuple):
+    call: Node
+    source: Node
+    group: str
+    result: Node
+    #: For accel's own operator, the token that orders it, and the one that it gives the next.
+    token: Node | None = None
+    next_token: Node | None = None
+
+
+def rewrite(graph: Graph, quantizes: bool) -> None:
+    shapes = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    name = hashlib.blake2b(f"{graph} {shapes}".encode(), digest_size=6).hexdigest()
+    for number, call in enumerate([node for node in graph.nodes if _communicates(node)]):
+        if (found := _as_sum(call)) is None:
+            continue
+        for match in rms_norm_pattern.matches(found.result, quantizes):
+            place = _place(found, match)
+            if place is not None and _is_worth_it(match):
+                rewrites.note("all_reduce_rms_norm", _describe(match), site := f"{name}/{number}")
+                _replace(found, match, place, site)
+                break
+    graph.lint()
+
+
+def _communicates(node: Node) -> bool:
+    return node.target is torch_internals.with_effects() or torch_internals.is_collective(node)
+
+
+def _as_sum(call: Node) -> _Sum | None:
+    all_reduce, wait = torch_internals.functional_all_reduce()
+    arguments: Any = call.args
+    if is_call(call, [all_reduce]) and next_is(call, [wait]):
+        source, op, group = arguments
+        is_plain = op == "sum" and isinstance(group, str)
+        return _Sum(call, source, group, sole_user(call, [wait])) if is_plain else None
+    if arguments[1:2] != (torch.ops.accel.all_reduce.default,):
+        return None
+    token, _, source, op, group, codec, deterministic = arguments
+    items = {user.args[1]: user for user in call.users}
+    if (op, codec, deterministic) != ("sum", None, None) or 1 not in items:
+        return None
+    return _Sum(call, source, group, items[1], token, items.get(0))
+
+
+def _place(found: _Sum, match: Match) -> Node | None:
+    """The node to put the operator after: its last input, if it passes no other collective."""
+    inputs = match.reduced, match.residual, match.weight, match.scale, match.eps
+    place = max(node for node in inputs if isinstance(node, Node))
+    if any(map(_communicates, _between(found.call, place))):
+        return None
+    users = [user for user in match.total.users if user not in match.replaced]
+    return place if all(user > place for user in users) else None
+
+
+def _between(first: Node, last: Node) -> Iterator[Node]:
+    while first is not last:
+        yield (first := first.next)
+
+
+def _is_worth_it(match: Match) -> bool:
+    """With a dynamic shape, this makes torch compile again for sizes on the other side."""
+    total, out = value(match.total), value(match.out)
+    is_small = guard_or_false(total.numel() * total.itemsize <= MOST_BYTES)
+    return is_small and total.is_contiguous() and out.is_contiguous()
+
+
+def _describe(match: Match) -> str:
+    total, out = value(match.total), value(match.out)
+    dtype, out_dtype = (str(tensor.dtype).removeprefix("torch.") for tensor in (total, out))
+    residual = ", with a residual" if match.residual else ""
+    return f"{dtype} {list(total.shape)}{residual}" + f", to {out_dtype}" * (dtype != out_dtype)
+
+
+def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
+    graph, like = place.graph, value(match.total)
+
+    def add(target: Any, *arguments: Any, result: Any = None, **options: Any) -> Node:
+        nonlocal place
+        with graph.inserting_after(place):
+            place = graph.call_function(target, arguments, options)
+        place.meta["val"] = result
+        return place
+
+    scale: Any = match.scale
+    with torch_internals.mode_of(like):
+        token, one = like.new_empty(0, device="cpu"), like.new_empty((), dtype=torch.float32)
+        results = token, torch.empty_like(value(match.out)), torch.empty_like(like)
+    if isinstance(scale, float):
+        options = {"dtype": one.dtype, "device": one.device}
+        scale = add(torch.ops.aten.full.default, [], scale, result=one, **options)
+    eps = (0.0, match.eps) if isinstance(match.eps, Node) else (match.eps, None)
+    fused = add(
+        torch_internals.with_effects(),
+        found.token or add(torch_internals.make_token(), result=token),
+        torch.ops.accel.all_reduce_rms_norm.default,
+        *(match.reduced, match.weight, *eps, match.residual, scale),
+        *(value(match.out).dtype, match.rounds_first, found.group, site),
+        result=results,
+    )
+    next_token, out, total = (add(operator.getitem, fused, i, result=results[i]) for i in range(3))
+
+    match.out.replace_all_uses_with(out)
+    match.total.replace_all_uses_with(total, lambda user: user is not fused)
+    found.result.replace_all_uses_with(found.source)  # which keeps the reshapes between them
+    if found.next_token is not None:
+        _pass_on(found.next_token, next_token)
+    old = itertools.chain(reversed(match.replaced), (found.result, found.next_token, found.call))
+    for node in filter(None, old):
+        graph.erase_node(node)
+
+
+def _pass_on(old: Node, new: Node) -> None:
+    """Only the graph's sink of tokens can come before `new`."""
+    for user in [user for user in old.users if user < new]:
+        new.graph.output_node().prepend(user)
+    old.replace_all_uses_with(new)

@@ -1,0 +1,132 @@
+"""Recognises a residual add, an RMSNorm and a quantisation, from an all-reduce's result onwards."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .. import dtypes
+from ..norm import DTYPES
+from . import nodes
+from .checks import is_number
+from .nodes import ADD, CAST, DIV, MUL, NoMatch, aten, is_call, require, sole_user, value
+
+
+class Match(NamedTuple):
+    #: The all-reduce's result, as reshaped for the add or the norm.
+    reduced: Node
+    residual: Node | None
+    total: Node
+    weight: Node
+    #: A node if the compiler has made an input of it.
+    eps: float | Node
+    rounds_first: bool
+    out: Node
+    #: All from the add to `out`, in order.
+    replaced: list[Node]
+    scale: Node | float | None = None
+
+
+def matches(result: Node, quantizes: bool) -> Iterator[Match]:
+    """The longest first."""
+    reduced = result
+    while nodes.next_is(reduced, nodes.RESHAPE):
+        reduced = sole_user(reduced, nodes.RESHAPE)
+    total, residual = reduced, None
+    if nodes.next_is(reduced, ADD):
+        total = sole_user(reduced, ADD)
+        residual = total.args[total.args[0] is reduced]
+        if residual is reduced or not nodes.is_like(residual, value(reduced), value(reduced).shape):
+            return
+    for wide in (total, *(user for user in total.users if is_call(user, CAST))):
+        for square in [user for user in wide.users if _is_square_of(user, wide)]:
+            try:
+                found = _norm(reduced, residual, total, wide, square)
+            except NoMatch:
+                continue
+            with contextlib.suppress(NoMatch):
+                require(quantizes)
+                yield _with_quantization(found)
+            yield found
+
+
+def _is_square_of(node: Node, of: Node) -> bool:
+    is_power = is_call(node, [aten.pow.Tensor_Scalar]) and node.args == (of, 2)
+    return is_power or (is_call(node, MUL) and node.args == (of, of))
+
+
+def _norm(reduced: Node, residual: Any, total: Node, wide: Node, square: Node) -> Match:
+    like = value(total)
+    require(like.dtype in DTYPES and like.ndim and value(wide).dtype is torch.float32)
+    mean = sole_user(square, [aten.mean.dim])
+    require(mean.args[1:] in (([-1], True), ([like.ndim - 1], True)))
+    shifted = sole_user(mean, ADD)
+    eps = _epsilon(nodes.other_operand(shifted, mean))
+    factor = sole_user(shifted, [aten.rsqrt.default])
+    normed = sole_user(factor, MUL)
+    require(nodes.other_operand(normed, factor) is wide)
+    require(wide is total or set(wide.users) == {square, normed})
+
+    steps = [normed]
+    if rounds_first := nodes.next_is(normed, CAST):
+        steps.append(sole_user(normed, CAST))
+        require(value(steps[-1]).dtype is like.dtype)
+    steps.append(sole_user(steps[-1], MUL))
+    weight = nodes.other_operand(steps[-1], steps[-2])
+    if is_call(weight, CAST) and not rounds_first and value(weight).dtype is torch.float32:
+        weight = weight.args[0] if like.dtype is not torch.float32 else weight
+    require(nodes.is_like(weight, like, like.shape[-1:]))
+    if value(steps[-1]).dtype is not like.dtype:
+        steps.append(sole_user(steps[-1], CAST))
+    require(nodes.is_like(steps[-1], like, like.shape))
+
+    first = [node for node in dict.fromkeys((total, wide)) if node is not reduced]
+    replaced = [*first, square, mean, shifted, factor, *steps]
+    return Match(reduced, residual, total, weight, eps, rounds_first, steps[-1], replaced)
+
+
+def _epsilon(given: Any) -> float | Node:
+    if is_number(given):
+        require(0 <= given < math.inf)
+        return float(given)
+    while is_call(given, CAST) and value(given).dtype is torch.float32:
+        given = given.args[0]
+    found = value(given)
+    require(found.is_cpu and found.ndim == 0 and found.is_floating_point())
+    return given  # type: ignore[no-any-return]
+
+
+def _with_quantization(norm: Match) -> Match:
+    """`(out.float() / scale).clamp(-most, most).to(float8)`."""
+    steps = [norm.out]
+    if nodes.next_is(norm.out, CAST):
+        steps.append(sole_user(norm.out, CAST))
+    require(value(steps[-1]).dtype is torch.float32)
+    steps.append(sole_user(steps[-1], DIV + MUL))
+    scale = _divisor(steps[-1], steps[-2])
+    steps.append(lower := sole_user(steps[-1], [aten.clamp_min.default]))
+    steps.append(upper := sole_user(lower, [aten.clamp_max.default]))
+    steps.append(out := sole_user(upper, CAST))
+    require(value(out).dtype in dtypes.FLOAT8 and value(out).ndim == value(norm.out).ndim)
+    most = torch.finfo(value(out).dtype).max
+    require((lower.args[1], upper.args[1]) == (-most, most))
+    return norm._replace(out=out, scale=scale, replaced=[*norm.replaced, *steps[1:]])
+
+
+def _divisor(scaled: Node, values: Node) -> Node | float:
+    scale = nodes.other_operand(scaled, values)
+    if is_call(scaled, DIV):
+        require(scaled.args[0] is values)
+    else:
+        if is_call(scale, MUL) and scale.args[1] == 1:  # from `1 / scale`
+            scale = scale.args[0]
+        require(is_call(scale, [aten.reciprocal.default]))
+        scale = scale.args[0]
+    if is_number(scale):
+        require(0 < scale < math.inf)
+        return float(scale)
+    require(nodes.is_like(scale, value(values), [1] * value(scale).ndim))
+    return scale  # type: ignore[no-any-return]
