@@ -49,9 +49,6 @@ def _no_shortcut(data: object, op: object, deterministic: object, in_place: bool
     return None
 
 
-_NO_SHORTCUTS = _no_shortcut, None
-
-
 def _either(first: Shortcut, second: Shortcut) -> Shortcut:
     def either(data: object, op: object, deterministic: object, in_place: bool) -> Any:
         result = first(data, op, deterministic, in_place)
@@ -83,6 +80,9 @@ def announce(signature: Signature, reducers: Sequence[Reducer]) -> None:
 class Route:
     """What accel keeps for one group. It lives no longer than the group."""
 
+    # Not a global: a group may be dropped after Python has cleared those.
+    _NO_SHORTCUTS = _no_shortcut, None
+
     def __init__(self, group: ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         #: Taken for all but the shortcut.
@@ -102,7 +102,7 @@ class Route:
         self._closed: str | None = None
         self._failure: AccelError | None = None
         self._side: SideStream | None = None
-        self._shortcuts: tuple[Shortcut, ShortcutInto | None] = _NO_SHORTCUTS
+        self._shortcuts: tuple[Shortcut, ShortcutInto | None] = self._NO_SHORTCUTS
         self._shortcut_lock = threading.RLock()
 
     @property
@@ -172,7 +172,7 @@ class Route:
         with self._shortcut_lock:
             is_clear = self.turns.is_idle() and not (self._side and self._side.last)
             is_open = is_clear and not self._failure
-            self.shortcut, self.shortcut_into = self._shortcuts if is_open else _NO_SHORTCUTS
+            self.shortcut, self.shortcut_into = self._shortcuts if is_open else self._NO_SHORTCUTS
 
     def _note_interrupt(self) -> None:
         members = Members(self.rank, self.size, None)
@@ -227,7 +227,7 @@ class Route:
         self.turns = Turns(self._update_shortcut, self._note_interrupt)
 
     def _free(self) -> None:
-        self._shortcuts = _NO_SHORTCUTS
+        self._shortcuts = self._NO_SHORTCUTS
         self._update_shortcut()
         self._by_device_type.clear()
         self.polls.clear()

@@ -85,6 +85,9 @@ def mismatch_error(members: Members, packed: Sequence[Sequence[int]]) -> Collect
         camps.setdefault(Signature.unpack(*words), []).append(rank)
     largest = max((ranks for call, ranks in camps.items() if call != REFUSAL), key=len)
     lines = [f"  {members.name(ranks)}: {call}" for call, ranks in camps.items()]
+    kinds = {call.collective for call in camps if call != REFUSAL}
+    if kinds == {Collective.ALL_REDUCE, Collective.ALL_REDUCE_RMS_NORM}:
+        lines.append("With accel.fusion's pass, all ranks must compile the same code.")
     return CollectiveMismatchError(
         "\n".join(["ranks made different calls, and no tensor was changed:", *lines]),
         (rank for rank in range(members.size) if rank not in largest),

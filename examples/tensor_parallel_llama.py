@@ -73,7 +73,8 @@ def generate(model: Any, decode: Any, prompt: Tensor, count: int) -> list[int]:
     cache = StaticCache(model.config, max_cache_len=256)
     tokens, step, found = prompt, model, []
     for _ in range(count):
-        logits = step(input_ids=tokens, past_key_values=cache, use_cache=True).logits
+        # By position, because the cache's keyword differs between versions of transformers.
+        logits = step(tokens, None, None, cache, use_cache=True).logits
         tokens, step = logits[:, -1:].argmax(-1).clone(), decode
         found.append(int(tokens))
     return found

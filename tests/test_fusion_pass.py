@@ -63,7 +63,7 @@ def assert_same(found, right):
         assert is_wide or (ours.float() != theirs.float()).float().mean() < 0.03
 
 
-def rewritten(function, inputs, **switches):
+def rewritten(function, *calls, **switches):
     """The pass and its graph's code, having compared the graph's results with the function's."""
     ours, codes = accel.fusion.Pass(**switches), []
 
@@ -76,9 +76,9 @@ def rewritten(function, inputs, **switches):
 
     torch.compiler.reset()
     backend = aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
-    assert_same(
-        torch.compile(function, backend=backend, fullgraph=True)(*inputs), function(*inputs)
-    )
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    for inputs in calls:
+        assert_same(compiled(*inputs), function(*inputs))
     return ours, "".join(codes)
 
 
@@ -97,7 +97,7 @@ def every_form(x, residual, weight, scale):
         if turn % 3 == 2:
             narrow = (normed.float() * (1 / scale)).clamp(-448, 448).to(FP8)
         else:
-            narrow = quantize(normed, 0.02 if turn % 3 else scale)
+            narrow = quantize(normed.view(-1, 64), 0.02) if turn % 3 else quantize(normed, scale)
         results += [narrow, total]
     return results
 
@@ -194,6 +194,17 @@ def test_near_misses_large_tensors_and_training_stay_as_they_are(rank):
 
     x, _, weight, _ = operands(rank)
     assert rewritten(recomputed, [x, weight.requires_grad_()])[0].report() == []
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_large_sizes_get_a_graph_of_their_own_unless_a_range_is_declared(rank):
+    ours, code = rewritten(layer, *(operands(rank, rows=rows) for rows in (3, 4, 5, 5000)))
+    assert ([found.fused for found in ours.report()][1:], count_sums(code)) == ([[8, 10]], 1)
+    x, residual, *rest = operands(rank)
+    for tensor in (x, residual):
+        torch._dynamo.mark_dynamic(tensor, 1, min=2, max=100_000)
+    assert rewritten(layer, [x, residual, *rest])[0].matches == {"all_reduce_rms_norm": 1}
 
 
 class Layers(nn.Module):

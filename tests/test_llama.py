@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-import runpy
+import sys
 
 import pytest
 import torch
@@ -25,7 +25,8 @@ QUESTIONS = (
 
 
 def example():
-    return runpy.run_path(str(ROOT / "examples/tensor_parallel_llama.py"))
+    sys.path.insert(0, str(ROOT / "examples"))
+    return importlib.import_module("tensor_parallel_llama")
 
 
 @pytest.mark.distributed(2, fresh=True)
@@ -42,7 +43,7 @@ def test_thirty_two_layers_get_sixty_five_rewrites(rank, partitions):
     for name, weight in model.named_parameters():
         weight.uniform_(0.5, 1.5) if "norm" in name else weight.normal_(0, 0.1)
     whole = model(tokens).logits
-    example()["shard"](model, rank, 2)
+    example().shard(model, rank, 2)
     unfused = model(tokens).logits
     device = torch.get_default_device()
     torch.set_default_device(None)
@@ -65,16 +66,19 @@ def test_smollm2_on_three_ranks_says_what_it_says_on_one(rank):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     ours = example()
-    tokenizer = AutoTokenizer.from_pretrained(ours["MODEL"])
-    model = AutoModelForCausalLM.from_pretrained(ours["MODEL"], dtype=torch.float32).eval()
-    prompts = [ours["tokenize"](tokenizer, question) for question in QUESTIONS]
-    greedy = {"do_sample": False, "max_new_tokens": 32, "eos_token_id": -1}
-    right = [model.generate(prompt, **greedy)[0, -32:].tolist() for prompt in prompts[rank::3]]
+    tokenizer = AutoTokenizer.from_pretrained(ours.MODEL)
+    model = AutoModelForCausalLM.from_pretrained(ours.MODEL, dtype=torch.float32).eval()
+    prompts = [ours.tokenize(tokenizer, question) for question in QUESTIONS]
+    greedy = {"do_sample": False, "max_new_tokens": 32, "eos_token_id": None}
+    right = [
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), **greedy)[0, -32:].tolist()
+        for prompt in prompts[rank::3]
+    ]
 
-    ours["shard"](model, rank, 3)
+    ours.shard(model, rank, 3)
     backend = accel.fusion.Backend()
     decode = torch.compile(model, backend=backend, fullgraph=True)
-    found = [ours["generate"](model, decode, prompt, 32) for prompt in prompts]
+    found = [ours.generate(model, decode, prompt, 32) for prompt in prompts]
     assert found[rank::3] == right
     assert_ranks_agree(found)
     assert [rewrite.fused for rewrite in backend.report()] == [[1]] * 61

@@ -151,9 +151,9 @@ def test_ascend_uses_its_own_kernel(rank):
     from torch_npu import kernels
 
     kernels.normed.clear()
-    for dtype, has_residual in itertools.product(DTYPES, (True, False)):
-        check((3, 200), dtype, has_residual)
-    assert kernels.normed == list(DTYPES)
+    for has_residual, rounds_first, dtype in itertools.product((0, 1), (False, True), DTYPES):
+        check((3, 200), dtype, has_residual, rounds_first)
+    assert kernels.normed == list(DTYPES) * 2
 
 
 def block(x, weight, residual, scale=None):
@@ -182,6 +182,9 @@ def test_gradients_and_compiled_calls(rank):
             operands = list(map(here, draw(rank, (rows, 8), (8,), (rows, 8))))
             torch.testing.assert_close(compiled(*operands, scale), block(*operands, scale))
     assert counts.total() == 8
+    operands[1] = operands[1].half().requires_grad_()
+    with pytest.raises(TypeError, match="weight is torch"):
+        torch.compile(block, backend="aot_eager")(*operands)
 
 
 BAD_CALLS = {
@@ -195,7 +198,7 @@ BAD_CALLS = {
     "eps must be finite": {"eps": -1},
     "needs a scale": {"out_dtype": torch.float8_e5m2},
     "must be a float8 dtype": {"scale": 1.0, "out_dtype": torch.int8},
-    "scale must be finite and positive": {"scale": 0},
+    "scale must be positive": {"scale": 1e-50},
     "scale must be one float32": {"scale": torch.ones(3)},
 }
 
@@ -210,7 +213,9 @@ def test_bad_and_different_calls_are_refused_on_every_rank(rank):
             all_reduce_rms_norm(**(good | change if rank else good))
     with pytest.raises(accel.CollectiveMismatchError, match=r"rank 1: .* 6 elements, in rows of 2"):
         all_reduce_rms_norm(torch.ones(2 + rank, 3 - rank), torch.ones(3 - rank), 0)
-    with pytest.raises(accel.CollectiveMismatchError, match="rank 0: all_reduce_rms_norm SUM"):
+    with pytest.raises(
+        accel.CollectiveMismatchError, match=r"(?s)0: all_reduce_rms_norm.*same code"
+    ):
         accel.all_reduce(good["x"]) if rank else all_reduce_rms_norm(**good)
     assert [t.unique().tolist() for t in all_reduce_rms_norm(**good)] == [[1], [2]]
 

@@ -63,19 +63,20 @@ class Pass(_Fusions, torch_internals.graph_pass_type()):  # type: ignore[misc]
 
 
 class _After(Pass):
-    """Keeps the pass that the user has configured."""
+    """Keeps the passes that the user has configured."""
 
     def __init__(self, theirs: Any, switches: Mapping[str, bool]) -> None:
         super().__init__(**switches)
-        self._theirs = theirs
+        self._theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs]
 
     def __call__(self, graph: fx.Graph) -> None:
-        self._theirs(graph)
+        for run in self._theirs:
+            run(graph)
         super().__call__(graph)
 
     def uuid(self) -> str | None:
-        theirs = getattr(self._theirs, "uuid", lambda: None)()
-        return theirs and f"{super().uuid()} {theirs!r}"
+        theirs = [getattr(run, "uuid", lambda: None)() for run in self._theirs]
+        return f"{super().uuid()} {theirs}" if all(theirs) else None
 
 
 class Backend(_Fusions):

@@ -9,6 +9,8 @@ from torch import Tensor
 from .. import arguments, dtypes, registry
 from ..norm import DTYPES, Norm
 
+_LEAST_SCALE, _MOST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+
 
 def norm_for(
     x: Any, weight: Any, eps: Any, residual: Any, scale: Any, out_dtype: Any, rounds_first: bool
@@ -47,6 +49,10 @@ def is_number(value: object) -> bool:
     return isinstance(value, (int, float)) and not isinstance(value, bool)
 
 
+def is_scale(number: float) -> bool:
+    return _LEAST_SCALE <= number <= _MOST_SCALE
+
+
 def _check_tensor(name: str, value: object) -> None:
     if not isinstance(value, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
@@ -72,8 +78,8 @@ def dense(tensor: Tensor) -> Tensor:
 
 def _scale(x: Tensor, scale: Any) -> Tensor:
     if is_number(scale):
-        if not 0 < scale < math.inf:
-            raise ValueError(f"scale must be finite and positive, not {scale}")
+        if not is_scale(scale):
+            raise ValueError(f"scale must be positive and within float32's range, not {scale}")
         return x.new_full((), scale, dtype=torch.float32)
     if not isinstance(scale, Tensor):
         raise TypeError(f"scale must be a number or a tensor, not {type(scale).__name__}")

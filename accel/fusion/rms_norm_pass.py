@@ -3,12 +3,13 @@
 import hashlib
 import itertools
 import operator
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from .. import torch_internals
 from . import rewrites, rms_norm_pattern, traced  # noqa: F401 - which registers the operator
@@ -80,9 +81,13 @@ def _between(first: Node, last: Node) -> Iterator[Node]:
 
 
 def _is_worth_it(match: Match) -> bool:
-    """With a dynamic shape, this makes torch compile again for sizes on the other side."""
     total, out = value(match.total), value(match.out)
-    is_small = guard_or_false(total.numel() * total.itemsize <= MOST_BYTES)
+    nbytes = total.numel() * total.itemsize
+    if statically_known_true(nbytes < sys.maxsize):
+        # A range that the user has declared must not be narrowed.
+        is_small = not statically_known_true(nbytes > MOST_BYTES)
+    else:
+        is_small = guard_or_false(nbytes <= MOST_BYTES)  # torch compiles again for other sizes
     return is_small and total.is_contiguous() and out.is_contiguous()
 
 
@@ -94,7 +99,7 @@ def _describe(match: Match) -> str:
 
 
 def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
-    graph, like = place.graph, value(match.total)
+    graph, like, out_dtype = place.graph, value(match.total), value(match.out).dtype
 
     def add(target: Any, *arguments: Any, result: Any = None, **options: Any) -> Node:
         nonlocal place
@@ -106,7 +111,8 @@ def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
     scale: Any = match.scale
     with torch_internals.mode_of(like):
         token, one = like.new_empty(0, device="cpu"), like.new_empty((), dtype=torch.float32)
-        results = token, torch.empty_like(value(match.out)), torch.empty_like(like)
+        results = token, torch.empty_like(like, dtype=out_dtype), torch.empty_like(like)
+        shaped = torch.empty_like(value(match.out))
     if isinstance(scale, float):
         options = {"dtype": one.dtype, "device": one.device}
         scale = add(torch.ops.aten.full.default, [], scale, result=one, **options)
@@ -116,11 +122,14 @@ def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
         found.token or add(torch_internals.make_token(), result=token),
         torch.ops.accel.all_reduce_rms_norm.default,
         *(match.reduced, match.weight, *eps, match.residual, scale),
-        *(value(match.out).dtype, match.rounds_first, found.group, site),
+        *(out_dtype, match.rounds_first, found.group, site),
         result=results,
     )
     next_token, out, total = (add(operator.getitem, fused, i, result=results[i]) for i in range(3))
 
+    if match.shape is not None:
+        place = match.out
+        out = add(torch.ops.aten.reshape.default, out, match.shape, result=shaped)
     match.out.replace_all_uses_with(out)
     match.total.replace_all_uses_with(total, lambda user: user is not fused)
     found.result.replace_all_uses_with(found.source)  # which keeps the reshapes between them

@@ -11,7 +11,7 @@ from torch.fx import Node
 from .. import dtypes
 from ..norm import DTYPES
 from . import nodes
-from .checks import is_number
+from .checks import is_number, is_scale
 from .nodes import ADD, CAST, DIV, MUL, NoMatch, aten, is_call, require, sole_user, value
 
 
@@ -28,6 +28,8 @@ class Match(NamedTuple):
     #: All from the add to `out`, in order.
     replaced: list[Node]
     scale: Node | float | None = None
+    #: If the norm's result is reshaped on its way to `out`.
+    shape: Any = None
 
 
 def matches(result: Node, quantizes: bool) -> Iterator[Match]:
@@ -101,19 +103,23 @@ def _epsilon(given: Any) -> float | Node:
 
 def _with_quantization(norm: Match) -> Match:
     """`(out.float() / scale).clamp(-most, most).to(float8)`."""
-    steps = [norm.out]
-    if nodes.next_is(norm.out, CAST):
-        steps.append(sole_user(norm.out, CAST))
+    steps, shape = [norm.out], None
+    if nodes.next_is(norm.out, nodes.RESHAPE):
+        steps.append(sole_user(norm.out, nodes.RESHAPE))
+        shape = steps[-1].args[1]
+    ndim = value(steps[-1]).ndim
+    if nodes.next_is(steps[-1], CAST):
+        steps.append(sole_user(steps[-1], CAST))
     require(value(steps[-1]).dtype is torch.float32)
     steps.append(sole_user(steps[-1], DIV + MUL))
     scale = _divisor(steps[-1], steps[-2])
     steps.append(lower := sole_user(steps[-1], [aten.clamp_min.default]))
     steps.append(upper := sole_user(lower, [aten.clamp_max.default]))
     steps.append(out := sole_user(upper, CAST))
-    require(value(out).dtype in dtypes.FLOAT8 and value(out).ndim == value(norm.out).ndim)
+    require(value(out).dtype in dtypes.FLOAT8 and value(out).ndim == ndim)
     most = torch.finfo(value(out).dtype).max
     require((lower.args[1], upper.args[1]) == (-most, most))
-    return norm._replace(out=out, scale=scale, replaced=[*norm.replaced, *steps[1:]])
+    return norm._replace(out=out, scale=scale, shape=shape, replaced=[*norm.replaced, *steps[1:]])
 
 
 def _divisor(scaled: Node, values: Node) -> Node | float:
@@ -126,7 +132,7 @@ def _divisor(scaled: Node, values: Node) -> Node | float:
         require(is_call(scale, [aten.reciprocal.default]))
         scale = scale.args[0]
     if is_number(scale):
-        require(0 < scale < math.inf)
+        require(is_scale(scale))
         return float(scale)
     require(nodes.is_like(scale, value(values), [1] * value(scale).ndim))
     return scale  # type: ignore[no-any-return]

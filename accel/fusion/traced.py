@@ -19,13 +19,18 @@ def takes(
     """Otherwise the call is a graph break, and raises as it would without the compiler."""
     if group is not None and not getattr(group, "group_name", ""):
         return False
-    if not isinstance(x, Tensor) or not isinstance(weight, Tensor) or not checks.is_number(eps):
+    if not isinstance(x, Tensor) or not x.ndim or not checks.is_number(eps) or eps < 0:
         return False
-    if residual is not None and not isinstance(residual, Tensor):
+    if not _is_like(weight, x, x.shape[-1:]):
+        return False
+    if residual is not None and not _is_like(residual, x, x.shape):
         return False
     if scale is None:
         return out_dtype is None or out_dtype == x.dtype
-    is_scale = isinstance(scale, Tensor) or (checks.is_number(scale) and scale > 0)
+    if isinstance(scale, Tensor):
+        is_scale = scale.numel() == 1 and scale.dtype == torch.float32
+    else:
+        is_scale = checks.is_number(scale) and checks.is_scale(scale)
     return is_scale and _float8(x.device, out_dtype) is not None
 
 
@@ -41,6 +46,10 @@ def all_reduce_rms_norm(
     operands, options = (x, weight, eps, None, residual, scale), (False, traced.place(group)[0], "")
     out, total = traced.operators().all_reduce_rms_norm(*operands, out_dtype, *options)
     return out, total
+
+
+def _is_like(value: object, x: Tensor, shape: torch.Size) -> bool:
+    return isinstance(value, Tensor) and value.shape == shape and value.dtype == x.dtype
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -81,9 +81,9 @@ class NpuPlatform(Platform):
             return norm.apply(total)
         import torch
 
-        kernel = torch.ops.npu.npu_add_rms_norm
-        normed, _, total = kernel(total, norm.residual, norm.weight, norm.eps)
-        return norm.quantize(normed), total
+        weight = torch.ones_like(norm.weight) if norm.rounds_first else norm.weight
+        normed, _, total = torch.ops.npu.npu_add_rms_norm(total, norm.residual, weight, norm.eps)
+        return norm.quantize(normed * norm.weight if norm.rounds_first else normed), total
 
     def details(self) -> Mapping[str, str]:
         details = {"torch_npu": adapter.version(), "CANN": os.environ.get("ASCEND_HOME_PATH")}

@@ -96,8 +96,8 @@ class QuickReducer(Reducer):
         itemsize, peers = call.dtype.itemsize, self._terms.members.size - 1
         if peers * call.numel * itemsize > _MOST_FUSED_BYTES:
             return False
-        self._connect()
-        return self._connection is not None and self._connection.channel.norms(width * itemsize)
+        connection = None if self._unavailable() else self._connection
+        return connection is not None and connection.channel.norms(width * itemsize)
 
     def all_reduce_rms_norm(
         self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
