@@ -108,9 +108,9 @@ def test_the_windows_kernels_compile(name):
 
 
 FLOAT8 = {
-    "gfx942": (torch.float8_e4m3fnuz, "*fp8e4b8", "v_cvt_pk_fp8_f32"),
-    "gfx950": (torch.float8_e4m3fn, "*fp8e4nv", "pk_fp8_f32"),
-    "sm_90": (torch.float8_e4m3fn, "*fp8e4nv", "satfinite.e4m3x2.f32"),
+    "gfx942": (torch.float8_e4m3fnuz, "*fp8e4b8", "f8E4M3FNUZ>"),
+    "gfx950": (torch.float8_e4m3fn, "*fp8e4nv", "f8E4M3FN>"),
+    "sm_90": (torch.float8_e4m3fn, "*fp8e4nv", "f8E4M3FN>"),
 }
 
 
@@ -143,7 +143,7 @@ def test_the_norms_kernel_compiles(name, is_full):
     assert re.search(
         "ld.volatile.global.b64" if name == "sm_90" else "_load_dwordx2.*sc0 sc1", text
     )
-    assert (conversion in text) == is_full
+    assert (conversion in found["ttir"]) == is_full
 
 
 HEADERS = Path(triton.__file__).parent / "backends/amd/include"

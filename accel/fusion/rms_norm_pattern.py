@@ -52,7 +52,8 @@ def matches(result: Node, quantizes: bool) -> Iterator[Match]:
             with contextlib.suppress(NoMatch):
                 require(quantizes)
                 yield _with_quantization(found)
-            yield found
+            if value(found.out).dtype is value(total).dtype:
+                yield found
 
 
 def _is_square_of(node: Node, of: Node) -> bool:
@@ -81,9 +82,10 @@ def _norm(reduced: Node, residual: Any, total: Node, wide: Node, square: Node) -
     if is_call(weight, CAST) and not rounds_first and value(weight).dtype is torch.float32:
         weight = weight.args[0] if like.dtype is not torch.float32 else weight
     require(nodes.is_like(weight, like, like.shape[-1:]))
-    if value(steps[-1]).dtype is not like.dtype:
+    # Some versions of torch drop this cast, if a quantisation casts back at once.
+    if value(steps[-1]).dtype is not like.dtype and nodes.next_is(steps[-1], CAST):
         steps.append(sole_user(steps[-1], CAST))
-    require(nodes.is_like(steps[-1], like, like.shape))
+        require(value(steps[-1]).dtype is like.dtype)
 
     first = [node for node in dict.fromkeys((total, wide)) if node is not reduced]
     replaced = [*first, square, mean, shifted, factor, *steps]
