@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from . import dtypes
+
 #: Those that have kernels.
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
@@ -30,13 +32,19 @@ class Norm(NamedTuple):
         """The normed output and the new residual."""
         total = total if self.residual is None else total + self.residual
         if self.rounds_first:
-            normed = functional.rms_norm(total, [self.width], None, self.eps) * self.weight
-        else:
-            normed = functional.rms_norm(total, [self.width], self.weight, self.eps)
-        return self.quantize(normed), total
+            return self.quantize(self._normed(total, None) * self.weight), total
+        return self.quantize(self._normed(total, self.weight)), total
 
     def quantize(self, normed: Tensor) -> Tensor:
         if self.scale is None:
             return normed
         most = torch.finfo(self.out_dtype).max
         return (normed.float() / self.scale.view(())).clamp(-most, most).to(self.out_dtype)
+
+    def _normed(self, total: Tensor, weight: Tensor | None) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return functional.rms_norm(total, [self.width], weight, self.eps)
+        # On CUDA, torch 2.11 cannot compile its own with a dynamic width.
+        wide = total.to(dtypes.accumulator(total.dtype))
+        normed = wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+        return (normed if weight is None else normed * weight).to(total.dtype)
