@@ -6,7 +6,6 @@ import pytest
 import accelerators
 import installs
 import ranks
-import sequences
 from machines import Machine
 from projects import Project
 
@@ -74,6 +73,8 @@ def rank(_launch, transport, accel_ctx):
 @pytest.fixture
 def ways(rank, monkeypatch):
     """Makes sequence-parallel matmuls fuse at any size, and is the set of the transfers used."""
+    import sequences  # which loads the extension, that other tests hide
+
     sequences.fuse_at_any_size(monkeypatch.setattr)
     return sequences.note_the_ways(monkeypatch.setattr)
 

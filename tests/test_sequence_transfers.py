@@ -265,13 +265,13 @@ def fail_in_a_backward(rank, how, connect=interpret):
 
     operands = [torch.ones(3, 3, requires_grad=True) for _ in range(3)]
     results, meet, turns = leading(operands[0], operands[1:]), Window.meet, itertools.count()
-    accel.init(timeout=0.5 if how == "late" else 600)
+    accel.init(timeout=1 if how == "late" else 600)
 
     def troubled(window):
         if rank == 1 and next(turns) == 2:
             if how == "raises":
                 raise MemoryError
-            time.sleep(1.5)
+            time.sleep(3)
         meet(window)
 
     with mock.patch.object(Window, "meet", troubled):
