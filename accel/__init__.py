@@ -89,6 +89,8 @@ __all__ = sorted(_MODULE_OF)
 
 
 def __getattr__(name: str) -> object:
+    if name in ("fusion", "parallel"):
+        return _importlib.import_module(f".{name}", __name__)
     if name not in _MODULE_OF:
         raise AttributeError(f"module 'accel' has no attribute {name!r}")
     value = getattr(_importlib.import_module(f".{_MODULE_OF[name]}", __name__), name)

@@ -61,6 +61,11 @@ def test_every_public_name_loads_and_is_typed_and_documented():
         assert name in manual
 
 
+def test_the_subpackages_need_no_import_of_their_own():
+    program = "import accel; print(accel.parallel.__name__, accel.fusion.__name__)"
+    assert run(sys.executable, "-c", program).stdout == "accel.parallel accel.fusion\n"
+
+
 def test_importing_accel_and_detecting_the_platform_do_not_import_torch():
     program = """
 import sys, accel
