@@ -21,12 +21,12 @@ def run(
 
 def to_read(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The values in logical order, seen as `dtype`: the tensor's own memory, or else a copy."""
-    return _flatten(tensor if _is_dense(tensor) else _like(tensor).copy_(tensor.detach()), dtype)
+    return _flatten(tensor if is_dense(tensor) else _like(tensor).copy_(tensor.detach()), dtype)
 
 
 def to_write(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """As `to_read`, without the values. `write_back` must follow."""
-    return _flatten(tensor if _is_dense(tensor) else _like(tensor), dtype)
+    return _flatten(tensor if is_dense(tensor) else _like(tensor), dtype)
 
 
 def write_back(flat: torch.Tensor, tensor: torch.Tensor) -> None:
@@ -37,7 +37,8 @@ def write_back(flat: torch.Tensor, tensor: torch.Tensor) -> None:
             tensor.detach().copy_(flat.view(tensor.dtype).view(tensor.shape))
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its values are in memory, in order."""
     has_memory = tensor.data_ptr() != 0  # autograd's symbolic zeros have none
     return has_memory and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 

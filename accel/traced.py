@@ -27,7 +27,7 @@ _WORLD = ""
 
 def takes(data: object, op: object, group: Any, codec: object, deterministic: object) -> bool:
     """Otherwise the call is a graph break, and raises as it would without the compiler."""
-    if group is not None and not getattr(group, "group_name", ""):
+    if not has_name(group):
         return False
     name, leaves = _op_name(op, codec, deterministic), nesting.leaves(data)
     if name is None or not leaves or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
@@ -60,6 +60,10 @@ def operators() -> Any:
 
 
 _is_checkpointed = torch.compiler.assume_constant_result(torch_internals.is_tracing_checkpoint)
+
+
+def has_name(group: Any) -> bool:
+    return group is None or bool(getattr(group, "group_name", ""))
 
 
 def place(group: ProcessGroup | None) -> tuple[str, int]:

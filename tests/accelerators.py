@@ -1,5 +1,6 @@
 """The accelerators that multi-rank tests run on: a real GPU if there is one, and two stand-ins."""
 
+import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -27,6 +28,7 @@ _GPU = os.environ["TESTS_GPU"]
 WITH_GPU = {"CUDA_VISIBLE_DEVICES": _GPU}
 
 needs_gpu = pytest.mark.skipif(not _GPU, reason="needs an NVIDIA GPU")
+needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 # Older versions cannot load a device that is written in Python.
 _DOUBLES_NEED = "2.10.0.dev"
 needs_doubles = pytest.mark.needs(torch=_DOUBLES_NEED)

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import functools
-import importlib.util
 import itertools
 import math
 import os
@@ -19,12 +18,11 @@ import interpreted
 from accel import dtypes, routing
 from accel.fusion import all_reduce_rms_norm, rms_norm
 from accel.testing.conformance import reference
-from accelerators import NCCL, needs_gpu
+from accelerators import NCCL, needs_gpu, needs_triton
 from ranks import Ranks, assert_ranks_agree, on
 from sequences import draw, here
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
 def right_norm(total, weight, eps, rounds_first):

@@ -1,7 +1,6 @@
 """Each transport's own way to move a sequence: its pieces, its fallback and its failures."""
 
 import functools
-import importlib.util
 import itertools
 import os
 import resource
@@ -22,7 +21,7 @@ from accel.parallel import products, schedules
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
 from accel.testing.conformance import reference
-from accelerators import NCCL, needs_gpu
+from accelerators import NCCL, needs_gpu, needs_triton
 from ranks import Ranks, move_to_host, on
 from sequences import (
     compare,
@@ -201,8 +200,6 @@ def test_a_rank_that_dies_within_a_pass_is_named(transport, kind):
 
 
 # Peer memory, under Triton's interpreter.
-
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
 
 
 def interpret():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import arguments, dtypes, registry
+from .. import arguments, dtypes, flat, registry
 from ..norm import DTYPES, Norm
 
 _LEAST_SCALE, _MOST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
@@ -69,11 +69,7 @@ def _like(x: Tensor, name: str, value: Tensor, shape: torch.Size) -> Tensor:
 
 
 def dense(tensor: Tensor) -> Tensor:
-    """With its values in memory, in order."""
-    is_symbolic = tensor.is_neg() or not tensor.data_ptr()
-    return (
-        tensor.clone(memory_format=torch.contiguous_format) if is_symbolic else tensor.contiguous()
-    )
+    return tensor if flat.is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _scale(x: Tensor, scale: Any) -> Tensor:

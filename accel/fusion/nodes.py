@@ -32,8 +32,8 @@ def is_call(node: Any, targets: Sequence[object]) -> bool:
 
 
 def sole_user(node: Node, targets: Sequence[object]) -> Node:
-    require(len(node.users) == 1 and is_call(user := next(iter(node.users)), targets))
-    return user
+    require(next_is(node, targets))
+    return next(iter(node.users))
 
 
 def next_is(node: Node, targets: Sequence[object]) -> bool:

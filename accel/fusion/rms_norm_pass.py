@@ -11,12 +11,12 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from .. import torch_internals
+from .. import dtypes, torch_internals
 from . import rewrites, rms_norm_pattern, traced  # noqa: F401 - which registers the operator
 from .nodes import is_call, next_is, sole_user, value
 from .rms_norm_pattern import Match
 
-#: No kernel takes a larger tensor, and Inductor's own code is faster than the way back.
+#: A larger tensor would mostly fall back, so it is left to Inductor's own code.
 MOST_BYTES = 1 << 20
 
 
@@ -93,7 +93,7 @@ def _is_worth_it(match: Match) -> bool:
 
 def _describe(match: Match) -> str:
     total, out = value(match.total), value(match.out)
-    dtype, out_dtype = (str(tensor.dtype).removeprefix("torch.") for tensor in (total, out))
+    dtype, out_dtype = (dtypes.PLAIN_NAMES[tensor.dtype] for tensor in (total, out))
     residual = ", with a residual" if match.residual else ""
     return f"{dtype} {list(total.shape)}{residual}" + f", to {out_dtype}" * (dtype != out_dtype)
 

@@ -17,7 +17,7 @@ def takes(
     x: Any, weight: Any, eps: Any, residual: Any, scale: Any, out_dtype: Any, group: Any
 ) -> bool:
     """Otherwise the call is a graph break, and raises as it would without the compiler."""
-    if group is not None and not getattr(group, "group_name", ""):
+    if not traced.has_name(group):
         return False
     if not isinstance(x, Tensor) or not x.ndim or not checks.is_number(eps) or eps < 0:
         return False

@@ -18,7 +18,7 @@ _LISTS = (list, tuple)  # torch 2.9 cannot trace a union
 
 def takes(x: Any, ws: Any, fuse: object, group: Any) -> bool:
     """Otherwise the call is a graph break, and raises as it would without the compiler."""
-    if group is not None and not getattr(group, "group_name", ""):
+    if not traced.has_name(group):
         return False
     if not isinstance(ws, _LISTS) or not isinstance(fuse, bool) or not isinstance(x, Tensor):
         return False

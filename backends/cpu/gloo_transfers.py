@@ -24,7 +24,7 @@ MOST_KEPT_BYTES = 32 << 20
 
 
 class Scratch:
-    """The first touch of fresh memory takes about as long as the transfer into it."""
+    """Memory that is kept, because page faults in fresh memory slow the transfers into it."""
 
     def __init__(self) -> None:
         self._kept: dict[str, Tensor] = {}
