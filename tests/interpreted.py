@@ -3,10 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import inspect
 import mmap
 import os
 import sys
 import tempfile
+import threading
+from concurrent import futures
 
 import torch
 
@@ -53,6 +56,7 @@ class Memory:
 
 class Device:
     where, uuid, processors = torch.device("cpu"), "", 0.5
+    starts_early = False
     aside = in_turn = contextlib.nullcontext
 
     def __init__(self):
@@ -115,15 +119,39 @@ def install():
             del sys.modules[name]
     import triton.language as tl
 
-    from accel.backends.gpu.quick import channel, device_sync, trial, window
+    from accel.backends.gpu.quick import channel, device_norm, device_sync, trial, window
 
     _mend_the_interpreter()
+    _run_side_by_side(device_norm.add_rms_norm)
     channel.ONE_SHOT_BYTES, trial.NUMELS = 1024, (100, 1024)
     channel._LONGEST_LAUNCH = 9000
     window.CELLS_BYTES = 20 << 10
     channel._plan = lambda size, bits, itemsize: channel._Plan(256, 2, 8)
     device_sync.POLLS_PER_LOOK = tl.constexpr(4)
     accel.register_platform("interpreted", Platform)
+
+
+def _run_side_by_side(kernel):
+    """The interpreter runs one program after another, but this kernel's wait for each other."""
+    from triton.runtime import interpreter
+
+    body, builder, place = kernel.rewrite(), interpreter.interpreter_builder, threading.local()
+    type(builder).grid_idx = property(
+        lambda _: place.index, lambda _, index: setattr(place, "index", index)
+    )
+
+    def program(index, arguments):
+        builder.grid_idx = index, 0, 0
+        body(**arguments)
+
+    def all_programs(**arguments):
+        if builder.grid_idx[0] == 0:
+            with futures.ThreadPoolExecutor(count := builder.grid_dim[0]) as pool:
+                list(pool.map(program, range(count), [arguments] * count))
+
+    stand_in = functools.update_wrapper(functools.partial(all_programs), body)
+    stand_in.__signature__, stand_in.__globals__ = inspect.signature(body), body.__globals__
+    kernel.rewrite = lambda: stand_in
 
 
 def _mend_the_interpreter():

@@ -117,22 +117,23 @@ FLOAT8 = {
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize("is_full", [False, True])
 def test_the_norms_kernel_compiles(name, is_full):
-    """In full, it has a residual, both roundings and the GPU's own float8."""
+    """In full, it has two exchanges, a residual, both roundings and the GPU's own float8."""
     from triton.backends.compiler import GPUTarget
 
     from accel.backends.gpu.quick.channel import Channel, Hardware
 
     size, (float8, narrow, conversion) = 2 + is_full, FLOAT8[name]
-    channel = Channel(0, [1 << 40] * size, Watch(pinned=False), Hardware(TARGETS[name][0], 66))
+    hardware = Hardware(TARGETS[name][0], 66, starts_early=name == "sm_90")
+    channel = Channel(0, [1 << 40] * size, Watch(pinned=False), hardware)
     x, kind = (
-        (torch.empty(1, 4096).bfloat16(), "*bf16") if is_full else (torch.empty(1, 9), "*fp32")
+        (torch.empty(64, 4096).bfloat16(), "*bf16") if is_full else (torch.empty(1, 9), "*fp32")
     )
     extras = (x, torch.ones(()), float8, True) if is_full else (None, None, x.dtype)
     norm = Norm(x[0], 1e-5, *extras)
     launch = channel.norm_launch(x, norm, x.to(norm.out_dtype), x)
     constants = {name: value for name, value in launch.settings.items() if name.isupper()}
     options = {name: value for name, value in launch.settings.items() if name.islower()}
-    types = [kind, kind, kind, "*fp32", narrow if is_full else kind, kind, "i32", "i32", "fp32"]
+    types = [kind, kind, kind, "*fp32", narrow if is_full else kind, kind, "fp32"]
     types += [("i64",) * size, "i64", "i32", *["constexpr"] * len(constants)]
     signature = dict(zip(launch.kernel.arg_names, types, strict=True))
     for absent in () if is_full else ("residual", "scale"):

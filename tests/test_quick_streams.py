@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from accel.norm import Norm
 from accelerators import WITH_GPU, needs_gpu
 from commands import ROOT, require, run
 
@@ -57,6 +58,41 @@ def vary_the_data(size):
     assert (wrong.tolist(), turns.tolist()) == ([0] * size, [CALLS + 4] * size)
 
 
+def norm_in_every_way(size):
+    """Plans take turns on the same cells. A value or a sum of squares from another call shows."""
+    from streams import StreamRanks
+
+    ranks, steps = StreamRanks(size), []
+    wrong, turns = torch.zeros(2, size, dtype=torch.int64, device="cuda")
+    for shape in ((1, 4096), (64, 4096), (3, 1001)):
+        by_place = torch.randint(8, (size, *shape), device="cuda").bfloat16()
+        sources, outs, totals = torch.empty_like(by_place.expand(3, -1, -1, -1))
+        norm = Norm(torch.ones_like(by_place[0, 0]), 1e-5, None, None, torch.bfloat16)
+        launches = [
+            channel.norm_launch(source, norm, out, total)
+            for channel, source, out, total in zip(
+                ranks.channels, sources, outs, totals, strict=True
+            )
+        ]
+        for launch in launches:
+            launch.load()
+        steps.append((launches, norm, by_place, by_place.sum(0), sources, outs, totals))
+
+    def step(rank, launch=True):
+        for launches, norm, by_place, total, sources, outs, totals in steps:
+            turns[rank] += 1
+            torch.add(by_place[rank], turns[rank] % 7, out=sources[rank])
+            normed, right = norm.apply(total + size * (turns[rank] % 7))
+            launches[rank].run() if launch else (
+                outs[rank].copy_(normed),
+                totals[rank].copy_(right),
+            )
+            wrong[rank] += ((totals[rank] != right) | ~((outs[rank] - normed).abs() < 0.02)).any()
+
+    repeat(ranks, step, 2000)
+    assert wrong.tolist() == [0] * size
+
+
 def repeat(ranks, step, times):
     size = len(ranks.channels)
     for rank in range(size):
@@ -75,6 +111,11 @@ def in_a_process(*calls, wrapper=()):
 @pytest.mark.parametrize("size", [4, 8])
 def test_fifty_thousand_calls_of_each_kind(size):
     in_a_process(f"alternate_shapes({size})", f"vary_the_data({size})")
+
+
+@pytest.mark.parametrize("size", [2, 3, 8])
+def test_thousands_of_norms(size):
+    in_a_process(f"norm_in_every_way({size})")
 
 
 def touch_every_border(ctx):

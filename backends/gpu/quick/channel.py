@@ -10,19 +10,17 @@ from accel import codecs
 from accel.norm import Norm
 from accel.ops import ReduceOp
 
-from . import device_norm, one_shot, two_shot
+from . import device_mail, device_norm, one_shot, two_shot
+from .norm_plan import MOST_WORDS, NormPlan, norm_plan
 from .watch import Watch
 
 #: A lossless call of up to this many bytes takes one exchange.
 ONE_SHOT_BYTES = 64 << 10
 
-#: The longest row that a norm's kernel takes.
-NORM_ROW_BYTES = 16 << 10
-
 _THREADS = 128
-_MOST_THREADS = 1024
-_NORM_WORDS_PER_THREAD = 4
-_MOST_NORM_PROGRAMS = 64
+_NORM_RESIDENT = 16
+_MOST_NORM_PROGRAMS = 1024
+_NORM_CELL_BYTES = 8 * MOST_WORDS
 _REGISTERS_PER_PROCESSOR = 64 << 10
 _MOST_PROCESSORS = 160
 _MOST_RESIDENT = 8
@@ -38,6 +36,8 @@ class Hardware(NamedTuple):
     target: str
     #: Multiprocessors, or compute units, that one rank may fill. All ranks must give the same.
     processors: float
+    #: Whether a kernel can start while the one before it ends, as on NVIDIA's from sm_90 on.
+    starts_early: bool = False
 
 
 class _Plan(NamedTuple):
@@ -57,7 +57,7 @@ def _plan(size: int, bits: int, itemsize: int) -> _Plan:
 
 
 def buffer_bytes(size: int, hardware: Hardware) -> int:
-    region: int = one_shot.CONTROL_BYTES.value + 2 * size * 2 * NORM_ROW_BYTES
+    region: int = device_mail.CONTROL_BYTES.value + 2 * size * _NORM_CELL_BYTES
     return _norm_offset(size, hardware) + region * _norm_programs(hardware)
 
 
@@ -67,11 +67,11 @@ def _norm_offset(size: int, hardware: Hardware) -> int:
 
 
 def _norm_programs(hardware: Hardware) -> int:
-    return min(_programs(hardware, 1), _MOST_NORM_PROGRAMS)
+    return min(_programs(hardware, _NORM_RESIDENT), _MOST_NORM_PROGRAMS)
 
 
 def _one_shot_region_bytes(size: int) -> int:
-    region: int = one_shot.CONTROL_BYTES.value + 2 * size * 8 * _THREADS
+    region: int = device_mail.CONTROL_BYTES.value + 2 * size * 8 * _THREADS
     return region * _ceiling(ONE_SHOT_BYTES, 4 * _THREADS)
 
 
@@ -83,12 +83,21 @@ def _ceiling(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
+def _lanes(target: str) -> int:
+    return 64 if target == "hip" else 32
+
+
+def _registers(target: str, threads: int) -> dict[str, int]:
+    """So that this many threads fit on a processor."""
+    return {"maxnreg": _REGISTERS_PER_PROCESSOR // threads // 8 * 8} if target == "cuda" else {}
+
+
 def launch_settings(target: str, threads: int = _THREADS) -> dict[str, Any]:
     """For a kernel that waits for peers."""
     return {
         "THREADS": threads,
         "TARGET": target,
-        "num_warps": threads // (64 if target == "hip" else 32),
+        "num_warps": threads // _lanes(target),
         "num_stages": 1,
         "enable_fp_fusion": False,
     }
@@ -127,28 +136,36 @@ class Channel:
         for launch in self.launches(source, out, op, codec):
             launch.run()
 
-    def norms(self, row_bytes: int) -> bool:
-        return row_bytes <= NORM_ROW_BYTES
+    def norm_plan(self, rows: int, row_bytes: int) -> NormPlan | None:
+        lanes, programs = _lanes(self._hardware.target), _norm_programs(self._hardware)
+        return norm_plan(self._size, rows, row_bytes, lanes, programs)
 
     def norm_launch(
         self, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
     ) -> Launch:
-        width, rows = norm.width, source.numel() // norm.width
-        words = max(_THREADS, 1 << (_ceiling(width * source.itemsize, 4) - 1).bit_length())
-        threads = min(max(words // _NORM_WORDS_PER_THREAD, _THREADS), _MOST_THREADS)
-        settings = launch_settings(self._hardware.target, threads)
-        del settings["THREADS"]
-        settings |= {
+        """Of a size for which there is a plan."""
+        target, _, starts_early = self._hardware
+        rows, row_bytes = source.numel() // norm.width, norm.weight.nbytes
+        plan = self.norm_plan(rows, row_bytes)
+        assert plan is not None
+        tensors = source, norm.residual, norm.weight, norm.scale, out, total
+        ends = row_bytes, *(tensor.data_ptr() for tensor in tensors if tensor is not None)
+        settings = launch_settings(target, _lanes(target)) | {
+            "WIDTH": norm.width,
             "ROUNDS_FIRST": norm.rounds_first,
             "MOST": 0.0 if norm.scale is None else torch.finfo(out.dtype).max,
-            "WORDS": words,
-            "CELL": 2 * NORM_ROW_BYTES,
+            "PARTS": plan.parts,
+            "BLOCKS": plan.blocks,
+            "WORDS": plan.words,
+            "WHOLE": not any(end % 4 for end in ends),
+            "CELL": _NORM_CELL_BYTES,
+            "STARTS_EARLY": starts_early,
         }
-        tensors = source, norm.residual, norm.weight, norm.scale, out, total
-        place = self._norm_buffers, self._watch.address, self._rank
-        arguments = *tensors, rows, width, float(norm.eps), *place
-        programs = min(rows, _norm_programs(self._hardware))
-        return Launch(device_norm.add_rms_norm, programs, arguments, settings)
+        settings |= _registers(target, _lanes(target) * _NORM_RESIDENT)
+        if starts_early:
+            settings["launch_pdl"] = True
+        arguments = *tensors, float(norm.eps), self._norm_buffers, self._watch.address, self._rank
+        return Launch(device_norm.add_rms_norm, rows * plan.parts, arguments, settings)
 
     def launches(
         self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str
@@ -176,8 +193,7 @@ class Channel:
             tile, tiles, resident = _plan(self._size, bits, source.itemsize)
             programs = min(_programs(self._hardware, resident), _ceiling(count, self._size * tile))
             settings |= {"BITS": bits, "TILE": tile, "TILES": tiles, "CELL": _CELL_BYTES}
-            if target == "cuda":
-                settings["maxnreg"] = _REGISTERS_PER_PROCESSOR // _THREADS // resident // 8 * 8
+            settings |= _registers(target, _THREADS * resident)
         mode = int(op is ReduceOp.MEAN or op is ReduceOp.MAX)
         arguments = source, out, count, buffers, self._watch.address, self._rank, mode
         return Launch(kernel, programs, arguments, settings)

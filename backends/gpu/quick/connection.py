@@ -102,7 +102,8 @@ class Connection(abc.ABC):
             if not device.can_reach(offer.device):
                 raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
         # Half, to leave room for other streams.
-        self._hardware = Hardware(device.memory.target, min(o.processors for o in offers) / 2)
+        processors = min(offer.processors for offer in offers) / 2
+        self._hardware = Hardware(device.memory.target, processors, device.starts_early)
         nbytes = self._buffer_bytes(len(offers), self._hardware)
         self._buffer = device.memory.allocate(nbytes)
         self._undo.callback(device.while_current, device.memory.free, self._buffer)

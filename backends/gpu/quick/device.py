@@ -5,6 +5,7 @@ import functools
 import importlib
 import types
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from packaging.version import Version
@@ -25,6 +26,7 @@ class Device:
         properties = torch_internals.gpu_properties()[index]
         self.uuid: str = str(properties.uuid)
         self.processors: int = properties.multi_processor_count
+        self.starts_early = starts_early(properties)
         self._last_stream: torch.cuda.Stream | None = None
 
     def can_reach(self, uuid: str) -> bool:
@@ -82,6 +84,11 @@ class Device:
     def _side_stream(self) -> torch.cuda.Stream:
         # Where a copy is a kernel, it must not queue behind a matmul's programs.
         return torch.cuda.Stream(self.where, priority=-1)
+
+
+def starts_early(properties: Any) -> bool:
+    """Whether the GPU has what CUDA calls programmatic dependent launch."""
+    return not torch.version.hip and properties.major >= 9
 
 
 def _check_triton() -> None:

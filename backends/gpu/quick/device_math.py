@@ -26,6 +26,19 @@ def combine(left, right, mode, EXTREMUM: tl.constexpr):
 
 
 @triton.jit
+def tree(values, FIRST: tl.constexpr, COUNT: tl.constexpr, mode, EXTREMUM: tl.constexpr):
+    """Reduces COUNT of the ranks' `values` from FIRST on, in the canonical order."""
+    if COUNT == 1:
+        total = values[FIRST]
+    else:
+        HALF: tl.constexpr = 4 if COUNT > 4 else 2 if COUNT > 2 else 1
+        left = tree(values, FIRST, HALF, mode, EXTREMUM)
+        right = tree(values, FIRST + HALF, COUNT - HALF, mode, EXTREMUM)
+        total = combine(left, right, mode, EXTREMUM)
+    return total
+
+
+@triton.jit
 def divided(total, mode, SIZE: tl.constexpr):
     """For a sum, `mode` is whether it is a mean."""
     if SIZE & (SIZE - 1) == 0:
@@ -46,6 +59,13 @@ def finished(total, mode, SIZE: tl.constexpr, EXTREMUM: tl.constexpr, dtype: tl.
 def narrowed(values, dtype: tl.constexpr, TARGET: tl.constexpr):
     """Ranks must agree on a NaN's payload. NVIDIA's arithmetic knows only one."""
     return values.to(dtype) if TARGET == "cuda" else _rounded(values, dtype)
+
+
+@triton.jit
+def float8(values, scale, MOST: tl.constexpr, dtype: tl.constexpr):
+    """Divided by `scale`, and saturated at MOST. A NaN stays."""
+    values = tl.div_rn(values.to(tl.float32), scale)
+    return tl.where(values > MOST, MOST, tl.where(values < -MOST, -MOST, values)).to(dtype)
 
 
 @triton.jit

@@ -1,17 +1,18 @@
 """An all-reduce, a residual add, an RMSNorm and its quantisation in one kernel.
 
-A program takes a row at a time, and exchanges it as one_shot does. Every rank norms every row:
-their residuals and weights need not be the same.
+One processor would be slow to move a row, so PARTS programs share it, and then add up their sums of
+squares. Every rank norms every row: their residuals and weights need not be the same.
 """
 
 import triton
 import triton.language as tl
 
+from . import device_mail as mail
 from . import device_math as math
-from . import one_shot
+from . import device_sync as sync
 
 
-@triton.jit(do_not_specialize=["rows", "rank"])
+@triton.jit(do_not_specialize=["rank"])
 def add_rms_norm(
     source,
     residual,
@@ -19,59 +20,127 @@ def add_rms_norm(
     scale,
     out,
     total,
-    rows,
-    width,
     eps,
     buffers,
     watch,
     rank,
+    WIDTH: tl.constexpr,
     ROUNDS_FIRST: tl.constexpr,
     MOST: tl.constexpr,
+    PARTS: tl.constexpr,
+    BLOCKS: tl.constexpr,
     WORDS: tl.constexpr,
+    WHOLE: tl.constexpr,
     CELL: tl.constexpr,
+    STARTS_EARLY: tl.constexpr,
+    THREADS: tl.constexpr,
     TARGET: tl.constexpr,
 ):
-    """A row has up to WORDS words of four bytes. With a scale, `out` saturates at MOST."""
+    """A part has BLOCKS blocks of WORDS words. With a scale, `out` saturates at MOST.
+
+    Of one block, every rank sums all. Otherwise each rank sums one, and sends that round.
+    """
     SIZE: tl.constexpr = len(buffers)
     dtype: tl.constexpr = source.dtype.element_ty
-    PER_WORD: tl.constexpr = 32 // dtype.primitive_bitwidth
-    region = tl.program_id(0) * (one_shot.CONTROL_BYTES + 2 * SIZE * CELL)
-    at = tl.arange(0, WORDS) * PER_WORD
-    call, failed = one_shot.state(buffers, region)
-    weights = one_shot.unpack(one_shot.load_word(weight, at, width), dtype)
+    program = tl.program_id(0)
+    part, start = program % PARTS, program // PARTS * WIDTH
+    region, at = mail.region_of(program, SIZE, CELL), part * BLOCKS * WORDS + mail.lanes_of(WORDS)
+    lanes = mail.lanes_of(64 if PARTS > THREADS else THREADS)
+    others = buffers[0] + mail.region_of(program - part + lanes, SIZE, CELL)
+    if STARTS_EARLY:
+        tl.extra.cuda.gdc_wait()
+
+    # All loads come first, so that their times overlap.
+    number, failed = mail.state(buffers[0] + region)
+    if BLOCKS == 1:
+        words = _blocks(source + start, at, WIDTH, 1, WHOLE) * SIZE
+    else:
+        words = ()
+        for turn in tl.static_range(SIZE):
+            theirs = at + (rank + turn) % SIZE * WORDS
+            words += (mail.load_word(source + start, theirs, WIDTH, WHOLE),)
+    if PARTS > 1:
+        # A program saves its count only when it has the others' notes, so after they have read it.
+        numbers = tl.load(others.to(tl.pointer_type(tl.int32)), lanes < PARTS, 0)
+    if residual is not None:
+        addends = _blocks(residual + start, at, WIDTH, BLOCKS, WHOLE)
+    weights = _blocks(weight, at, WIDTH, BLOCKS, WHOLE)
     if scale is not None:
         divisor = tl.load(scale)
 
-    for row in range(tl.program_id(0), rows, tl.num_programs(0)):
-        start = row * width
-        word = one_shot.load_word(source + start, at, width)
-        if residual is not None:
-            addends = one_shot.unpack(one_shot.load_word(residual + start, at, width), dtype)
-        call += 1
-        first, second, failed = one_shot.exchange(
-            word, buffers, region, call, failed, watch, rank, 0, CELL, dtype, False, TARGET
+    last = number + 1
+    words, failed = mail.exchange(words, buffers, region, last, failed, watch, rank, CELL, TARGET)
+    sums = (mail.pack(_narrowed(mail.reduced(words, dtype, 0, False), dtype, TARGET)),)
+    if BLOCKS > 1:
+        last, words = last + 1, sums * SIZE
+        sums, failed = mail.exchange(
+            words, buffers, region, last, failed, watch, rank, CELL, TARGET
         )
-        values, squares = (), tl.zeros((WORDS,), tl.float32)
-        for column in tl.static_range(PER_WORD):
-            value = math.narrowed(second if column else first, dtype, TARGET)
-            if residual is not None:
-                value = math.narrowed(value.to(tl.float32) + addends[column], dtype, TARGET)
-            tl.store(total + start + at + column, value, at + column < width)
-            values += (value.to(tl.float32),)
-            squares += values[column] * values[column]
 
-        factor = tl.div_rn(1.0, tl.sqrt_rn(tl.div_rn(tl.sum(squares), width * 1.0) + eps))
-        for column in tl.static_range(PER_WORD):
-            normed = values[column] * factor
+    totals, squares = (), tl.zeros((WORDS,), tl.float32)
+    for block in tl.static_range(BLOCKS):
+        word = sums[block]
+        if residual is not None:
+            added = mail.reduced((word, addends[block]), dtype, 0, False)
+            word = mail.pack(_narrowed(added, dtype, TARGET))
+        totals += (mail.unpack(word, dtype),)
+        for column in tl.static_range(len(totals[block])):
+            squares += totals[block][column] * totals[block][column]
+    square = tl.sum(squares)
+    if PARTS > 1:
+        note = square.to(tl.int32, bitcast=True)
+        mail.send(buffers[0] + region + mail.NOTE, note, number + 1, None)
+    for block in tl.static_range(BLOCKS):
+        values = _narrowed(totals[block], dtype, TARGET)
+        mail.store_word(total + start, at + block * WORDS, WIDTH, values, WHOLE)
+    if PARTS > 1:
+        square, failed = _sum_of_notes(others, numbers + 1, failed, watch, rank, PARTS, TARGET)
+    mail.save(buffers[0] + region, last, failed)
+
+    factor = tl.rsqrt(square * (1.0 / WIDTH) + eps)
+    for block in tl.static_range(BLOCKS):
+        results = ()
+        for column in tl.static_range(len(totals[block])):
+            normed = totals[block][column] * factor
             if ROUNDS_FIRST:
                 normed = normed.to(dtype).to(tl.float32)
-            result = math.narrowed(normed * weights[column], dtype, TARGET)
+            normed *= mail.unpack(weights[block], dtype)[column]
+            result = math.narrowed(normed, dtype, TARGET)
             if scale is not None:
-                result = _saturated(tl.div_rn(result.to(tl.float32), divisor), MOST)
-            tl.store(out + start + at + column, result, at + column < width)
+                result = math.float8(result, divisor, MOST, out.dtype.element_ty)
+            results += (result,)
+        mail.store_word(out + start, at + block * WORDS, WIDTH, results, WHOLE)
 
 
 @triton.jit
-def _saturated(values, MOST: tl.constexpr):
-    """A NaN stays."""
-    return tl.where(values > MOST, MOST, tl.where(values < -MOST, -MOST, values))
+def _blocks(source, at, count, BLOCKS: tl.constexpr, WHOLE: tl.constexpr):
+    words = ()
+    for block in tl.static_range(BLOCKS):
+        words += (mail.load_word(source, at + block * at.shape[0], count, WHOLE),)
+    return words
+
+
+@triton.jit
+def _narrowed(values, dtype: tl.constexpr, TARGET: tl.constexpr):
+    results = ()
+    for column in tl.static_range(len(values)):
+        results += (math.narrowed(values[column], dtype, TARGET),)
+    return results
+
+
+@triton.jit
+def _sum_of_notes(others, numbers, failed, watch, rank, PARTS: tl.constexpr, TARGET: tl.constexpr):
+    """Of the row's programs on this GPU. One that gives up on a peer still leaves a note: NaN."""
+    lanes = mail.lanes_of(others.shape[0])
+    notes, waiting, polls, looks, since, expired = numbers, not failed, 0, 0, 0, False
+    while waiting:
+        notes, is_here = mail.poll(others + mail.NOTE, numbers, lanes < PARTS, TARGET)
+        waiting = tl.max(tl.where(is_here | (lanes >= PARTS), 0, 1)) != 0
+        polls += 1
+        # Seldom, so that a program that waits for a peer is the first to give up, and names it.
+        if waiting & (polls == 16 * sync.POLLS_PER_LOOK):
+            failed = sync.give_up(watch, 0, 1 << rank, expired, TARGET)
+            looks, since, _, expired = sync.look(watch, lanes, looks, since, TARGET)
+            waiting, polls = not failed, 0
+    total = tl.sum(tl.where(lanes < PARTS, notes.to(tl.float32, bitcast=True), 0.0))
+    return tl.where(failed, float("nan"), total), failed

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from . import device_math as math
 from . import device_sync as sync
 
 #: Before a window's cells: a flag per rank, the count of steps, and a verdict from any rank.
@@ -58,22 +59,12 @@ def spoil(result, nbytes, own, watch, THREADS: tl.constexpr, TARGET: tl.constexp
 def add(addends, out, count, SIZE: tl.constexpr, TILE: tl.constexpr):
     """`addends` has `count` values from each rank."""
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
-    total = _tree(addends + at, at < count, tl.cast(count, tl.int64), 0, SIZE)
+    wide: tl.constexpr = tl.float64 if addends.dtype.element_ty == tl.float64 else tl.float32
+    values = ()
+    for sender in tl.static_range(SIZE):
+        values += (tl.load(addends + sender * tl.cast(count, tl.int64) + at, at < count).to(wide),)
+    total = math.tree(values, 0, SIZE, 0, False)
     tl.store(out + at, total.to(out.dtype.element_ty), at < count)
-
-
-@triton.jit
-def _tree(pointers, mask, stride, FIRST: tl.constexpr, COUNT: tl.constexpr):
-    """Adds COUNT ranks from FIRST on, in the canonical order."""
-    if COUNT == 1:
-        total = tl.load(pointers + FIRST * stride, mask)
-        if total.dtype != tl.float64:
-            total = total.to(tl.float32)
-    else:
-        HALF: tl.constexpr = 4 if COUNT > 4 else 2 if COUNT > 2 else 1
-        left = _tree(pointers, mask, stride, FIRST, HALF)
-        total = left + _tree(pointers, mask, stride, FIRST + HALF, COUNT - HALF)
-    return total
 
 
 @triton.jit

@@ -16,7 +16,7 @@ from accel.ops import ReduceOp
 from accel.reducer import Call, Reducer
 from accel.transfers import Pass, Transfers
 
-from . import trial
+from . import norm_plan, trial
 from .connection import Connection, Unavailable
 from .device import Device
 from .peer_transfers import Windows
@@ -24,9 +24,6 @@ from .watch import Watch
 
 if TYPE_CHECKING:
     from .channel import Channel, Hardware
-
-# What a rank reads of its peers in a fused norm: all of each one's values.
-_MOST_FUSED_BYTES = 1 << 20
 
 
 class ChannelConnection(Connection):
@@ -93,11 +90,11 @@ class QuickReducer(Reducer):
         self._launch(source, lambda channel: channel.all_reduce(source, out, call.op, codec))
 
     def fuses(self, call: Call, width: int) -> bool:
-        itemsize, peers = call.dtype.itemsize, self._terms.members.size - 1
-        if peers * call.numel * itemsize > _MOST_FUSED_BYTES:
+        if call.numel * call.dtype.itemsize > norm_plan.MOST_BYTES or self._unavailable():
             return False
-        connection = None if self._unavailable() else self._connection
-        return connection is not None and connection.channel.norms(width * itemsize)
+        assert self._connection is not None
+        rows, row_bytes = call.numel // width, width * call.dtype.itemsize
+        return self._connection.channel.norm_plan(rows, row_bytes) is not None
 
     def all_reduce_rms_norm(
         self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
