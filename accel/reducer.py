@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 Shortcut: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
 ShortcutInto: TypeAlias = "Callable[[Collective, ReduceOp, int, torch.Tensor, torch.Tensor], bool]"
+ShortcutNorm: TypeAlias = "Callable[[torch.Tensor, Norm, torch.Tensor, torch.Tensor], bool | None]"
 
 #: By Collective, the method of a reducer that serves it.
 METHODS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast")
@@ -69,6 +70,9 @@ class Reducer(abc.ABC):
     #: Likewise for the other collectives: `shortcut_into(collective, op, root, source, out)` takes
     #: unchecked tensors of the plain types, and returns whether it ran the call.
     shortcut_into: ShortcutInto | None = None
+    #: Likewise for `all_reduce_rms_norm`, of the right shapes and dtypes. It returns None, or else
+    #: whether it was fused. Private.
+    shortcut_norm: ShortcutNorm | None = None
 
     #: Whether it declines every call that names no codec. Then the next reducer's shortcut is used.
     leaves_plain_calls = False

@@ -20,12 +20,13 @@ from .launcher import launch_info
 from .members import Members
 from .ops import ReduceOp
 from .platform import Platform
-from .reducer import METHODS, Call, Reducer, Shortcut, ShortcutInto
+from .reducer import METHODS, Call, Reducer, Shortcut, ShortcutInto, ShortcutNorm
 from .side_stream import SideStream
 from .signature import Signature
 from .turns import Job, Task, Turns
 
 NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
+_Shortcuts = tuple[Shortcut, "ShortcutInto | None", "ShortcutNorm | None"]
 
 
 class _Local(Reducer):
@@ -81,7 +82,7 @@ class Route:
     """What accel keeps for one group. It lives no longer than the group."""
 
     # Not a global: a group may be dropped after Python has cleared those.
-    _NO_SHORTCUTS = _no_shortcut, None
+    _NO_SHORTCUTS = _no_shortcut, None, None
 
     def __init__(self, group: ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
@@ -90,6 +91,7 @@ class Route:
         #: Off while it would overtake an asynchronous call, and after a failure.
         self.shortcut: Shortcut = _no_shortcut
         self.shortcut_into: ShortcutInto | None = None
+        self.shortcut_norm: ShortcutNorm | None = None
         #: The device, other than the CPU, that the group has been used with.
         self.accelerator: torch.device | None = None
         #: Each calls `fail` if work that was queued on a device has failed.
@@ -102,7 +104,7 @@ class Route:
         self._closed: str | None = None
         self._failure: AccelError | None = None
         self._side: SideStream | None = None
-        self._shortcuts: tuple[Shortcut, ShortcutInto | None] = self._NO_SHORTCUTS
+        self._shortcuts: _Shortcuts = self._NO_SHORTCUTS
         self._shortcut_lock = threading.RLock()
 
     @property
@@ -172,7 +174,8 @@ class Route:
         with self._shortcut_lock:
             is_clear = self.turns.is_idle() and not (self._side and self._side.last)
             is_open = is_clear and not self._failure
-            self.shortcut, self.shortcut_into = self._shortcuts if is_open else self._NO_SHORTCUTS
+            shortcuts = self._shortcuts if is_open else self._NO_SHORTCUTS
+            self.shortcut, self.shortcut_into, self.shortcut_norm = shortcuts
 
     def _note_interrupt(self) -> None:
         members = Members(self.rank, self.size, None)
@@ -189,8 +192,9 @@ class Route:
             self.accelerator = device
         first = next((reducer for reducer in reducers if not reducer.leaves_plain_calls), None)
         if first is not None and first.shortcut:
-            plain, into = self._shortcuts
-            self._shortcuts = _either(first.shortcut, plain), first.shortcut_into or into
+            plain, into, norm = self._shortcuts
+            plain = _either(first.shortcut, plain)
+            self._shortcuts = plain, first.shortcut_into or into, first.shortcut_norm or norm
             self._update_shortcut()
         return reducers
 

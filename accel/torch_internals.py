@@ -41,6 +41,12 @@ def untraced(function: Function) -> Function:
     return cast(Function, _untraced[function])
 
 
+def constant_to_compiler(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, likewise without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
 def never_traced(function: Function) -> Function:
     """`untraced`, for a method that traced code may call."""
 

@@ -16,6 +16,7 @@ import torch.distributed as dist
 import accel
 import interpreted
 from accel import dtypes, routing
+from accel.backends.gpu.quick import norm_plan
 from accel.fusion import all_reduce_rms_norm, rms_norm
 from accel.testing.conformance import reference
 from accelerators import NCCL, needs_gpu, needs_triton
@@ -77,10 +78,19 @@ def counting_fused_calls(group=None):
         counts[reducer.name] += 1
         run(*arguments)
 
+    def counted_shortcut(run, *arguments):
+        if is_fused := run(*arguments):
+            counts["shm"] += 1
+        return is_fused
+
+    route = routing.route_for(group)
     with contextlib.ExitStack() as patches:
-        for reducer in routing.route_for(group).reducers(torch.get_default_device()):
+        for reducer in route.reducers(torch.get_default_device()):
             run = functools.partial(counted, reducer, reducer.all_reduce_rms_norm)
             patches.enter_context(mock.patch.object(reducer, "all_reduce_rms_norm", run))
+        if route.shortcut_norm:
+            run = functools.partial(counted_shortcut, route.shortcut_norm)
+            patches.enter_context(mock.patch.object(route, "shortcut_norm", run))
         yield counts
 
 
@@ -126,6 +136,21 @@ def test_the_cpus_bits_depend_on_no_transport_instruction_set_or_chunk(rank):
             found = [check((7, 1001), d, True, False, narrow, group) for d, narrow in cases]
             results.append([reference.raw(out) for out, _ in found])
     assert [result == results[0] for result in results] == [True] * len(results)
+
+
+@pytest.mark.distributed(3)
+@on("shm")
+def test_a_rank_with_a_view_meets_those_on_the_shortcut(rank):
+    for rows, dtype in itertools.product((2, 300), DTYPES):
+        x, residual, weight = (t.to(dtype) for t in draw(rank, (rows, 512), (rows, 512), (512,)))
+        x[0, 3], residual[1, 5] = math.inf * (-1) ** rank, -math.nan
+        right = all_reduce_rms_norm(x, weight, 1e-5, residual=residual)
+        reference.assert_same_bits(right[1], accel.all_reduce(x) + residual)
+        assert reference.raw(right[0][:2]) == reference.raw(torch.full_like(x[:2], math.nan))
+        operands = [x, weight, residual]
+        operands[rank] = torch.stack([operands[rank]] * 2, -1)[..., 0] if rank else x
+        found = all_reduce_rms_norm(*operands[:2], 1e-5, residual=operands[2])
+        assert list(map(reference.raw, found)) == list(map(reference.raw, right))
 
 
 @pytest.mark.distributed(2)
@@ -192,6 +217,7 @@ BAD_CALLS = {
     r"weight must have shape \(3,\)": {"weight": torch.ones(1, 3)},
     "weight is torch.float16": {"weight": torch.ones(3).half()},
     r"residual must have shape \(2, 3\)": {"residual": torch.ones(3)},
+    "cannot norm a torch.sparse_coo": {"weight": torch.ones(3).to_sparse()},
     "eps must be a number": {"eps": None},
     "eps must be finite": {"eps": -1},
     "needs a scale": {"out_dtype": torch.float8_e5m2},
@@ -236,10 +262,11 @@ def interpret(rank):
 def test_the_gpus_kernel_under_the_interpreter(rank):
     interpret(rank)
     with counting_fused_calls() as counts:
-        check((3, 301), torch.bfloat16, True, True, torch.float8_e4m3fn)
+        check((2, 301), torch.bfloat16, True, True, torch.float8_e4m3fn)  # in three parts
         assert accel.all_reduce(torch.ones(5), codec="fp").tolist() == [3] * 5
-        check((1, 600), torch.float32, False, False, torch.float8_e5m2)
-        check((2, 64), torch.float16)
+        check((1, 100), torch.float32, False, False, torch.float8_e5m2)
+        with mock.patch.object(norm_plan, "_MOST_DIRECT_BYTES", 0):
+            check((2, 600), torch.float16)  # in two exchanges
         torch.use_deterministic_algorithms(True)
         check((1, 5000), torch.float32)  # too wide
     assert counts == {"quick-reduce": 5}

@@ -1,12 +1,13 @@
 """Checks the arguments of all_reduce_rms_norm."""
 
+import contextlib
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import arguments, dtypes, flat, registry
+from .. import arguments, dtypes, flat, registry, torch_internals
 from ..norm import DTYPES, Norm
 
 _LEAST_SCALE, _MOST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
@@ -29,10 +30,46 @@ def norm_for(
     residual = None if residual is None else _like(x, "residual", residual, shape)
     if scale is not None:
         out_dtype = float8_for(x.device, out_dtype)
-        return Norm(weight, eps, residual, _scale(x, scale), out_dtype, rounds_first)
+        return Norm(weight, eps, residual, scale_for(x, scale), out_dtype, rounds_first)
     if out_dtype is not None and out_dtype is not x.dtype:
         raise ValueError(f"out_dtype={out_dtype} needs a scale: without one, the output is like x")
     return Norm(weight, eps, residual, None, x.dtype, rounds_first)
+
+
+def usual_out_dtype(
+    x: Any, weight: Any, eps: Any, residual: Any, scale: Any, out_dtype: Any
+) -> torch.dtype | None:
+    """None unless the arguments' kinds and shapes are right. The compiler can trace it."""
+    if not isinstance(x, Tensor) or not x.ndim or not is_number(eps) or not 0 <= eps < math.inf:
+        return None
+    shape, dtype = x.shape, x.dtype
+    if not _has(weight, shape[-1:], dtype) or not (
+        residual is None or _has(residual, shape, dtype)
+    ):
+        return None
+    if scale is None:
+        return dtype if out_dtype is None or out_dtype == dtype else None
+    return float8_if_scaled(x.device, scale, out_dtype)
+
+
+def float8_if_scaled(device: torch.device, scale: Any, out_dtype: Any) -> torch.dtype | None:
+    """None if either argument is bad."""
+    if isinstance(scale, Tensor):
+        is_good = scale.numel() == 1 and scale.dtype == torch.float32
+    else:
+        is_good = is_number(scale) and is_scale(scale)
+    return _float8_or_none(device, out_dtype) if is_good else None
+
+
+@torch_internals.constant_to_compiler
+def _float8_or_none(device: torch.device, out_dtype: object) -> torch.dtype | None:
+    with contextlib.suppress(TypeError, ValueError):
+        return float8_for(device, out_dtype)
+    return None
+
+
+def _has(value: object, shape: torch.Size, dtype: torch.dtype) -> bool:
+    return isinstance(value, Tensor) and value.shape == shape and value.dtype == dtype
 
 
 def float8_for(device: torch.device, out_dtype: Any) -> torch.dtype:
@@ -72,7 +109,7 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if flat.is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _scale(x: Tensor, scale: Any) -> Tensor:
+def scale_for(x: Tensor, scale: Any) -> Tensor:
     if is_number(scale):
         if not is_scale(scale):
             raise ValueError(f"scale must be positive and within float32's range, not {scale}")

@@ -17,6 +17,9 @@ from ..routing import Route, route_for
 from ..torch_internals import untraced
 from . import checks, rewrites
 
+#: The results, and whether a fused kernel made them.
+_Outcome = tuple[Tensor, Tensor, bool]
+
 
 def all_reduce_rms_norm(
     x: Tensor,
@@ -36,7 +39,7 @@ def all_reduce_rms_norm(
     if is_dynamo_compiling():
         from . import traced
 
-        if traced.takes(x, weight, eps, residual, scale, out_dtype, group):
+        if traced.takes(group, x, weight, eps, residual, scale, out_dtype):
             return traced.all_reduce_rms_norm(x, weight, eps, residual, scale, out_dtype, group)
     return untraced(perform)(x, weight, eps, residual, scale, out_dtype, False, group)
 
@@ -54,26 +57,61 @@ def perform(
 ) -> tuple[Tensor, Tensor]:
     """`site` names a rewrite of the pass, for its report."""
     route = route_for(group)
+    given = x, weight, eps, residual, scale, out_dtype, rounds_first
+    out, total, is_fused = _shortcut(route, *given) or _general(route, *given)
+    if site:
+        rewrites.runs[site][x.numel() // x.shape[-1]] = is_fused
+    return out, total
+
+
+def needs_gradient(*operands: object) -> bool:
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if isinstance(operand, Tensor) and operand.requires_grad:
+                return True
+    return False
+
+
+def _shortcut(
+    route: Route,
+    x: Any,
+    weight: Any,
+    eps: Any,
+    residual: Any,
+    scale: Any,
+    out_dtype: Any,
+    rounds_first: bool,
+) -> _Outcome | None:
+    """As those of accel.shortcuts."""
+    run = route.shortcut_norm
+    if run is None or type(x) is not Tensor or not x.is_cpu:
+        return None
+    try:
+        out_dtype = checks.usual_out_dtype(x, weight, eps, residual, scale, out_dtype)
+        if out_dtype is None or x.dtype not in DTYPES or needs_gradient(x, weight, residual, scale):
+            return None
+        out, total = torch.empty_like(x, dtype=out_dtype), torch.empty_like(x)
+        scale = None if scale is None else checks.scale_for(x, scale)
+    except Exception:
+        return None
+    is_fused = run(x, Norm(weight, eps, residual, scale, out_dtype, rounds_first), out, total)
+    return None if is_fused is None else (out, total, is_fused)
+
+
+def _general(route: Route, x: Tensor, *options: Any) -> _Outcome:
     with Preparing(route, x):
-        norm = checks.norm_for(x, weight, eps, residual, scale, out_dtype, rounds_first)
-        is_plain = needs_gradient(x, weight, residual, scale) or x.dtype not in DTYPES
+        norm = checks.norm_for(x, *options)
+        is_plain = needs_gradient(x, norm.weight, norm.residual, norm.scale)
+        is_plain |= x.dtype not in DTYPES
         if not is_plain:
             x = checks.dense(x)
             out, total = torch.empty_like(x, dtype=norm.out_dtype), torch.empty_like(x)
     if is_plain:
-        return norm.apply(plans.perform(plans.all_reduce, route, x, False, "sum", None, None))
-    is_fused = route.run(functools.partial(_sum, route, x, norm, out, total))
-    if site:
-        rewrites.runs[site][x.numel() // norm.width] = is_fused
-    if is_fused:
-        return out, total
-    return registry.platform_for(x.device.type).add_rms_norm(total, norm)
-
-
-def needs_gradient(*operands: object) -> bool:
-    return torch.is_grad_enabled() and any(
-        isinstance(operand, Tensor) and operand.requires_grad for operand in operands
-    )
+        total = plans.perform(plans.all_reduce, route, x, False, "sum", None, None)
+        return *norm.apply(total), False
+    if route.run(functools.partial(_sum, route, x, norm, out, total)):
+        return out, total, True
+    return *registry.platform_for(x.device.type).add_rms_norm(total, norm), False
 
 
 def _sum(route: Route, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool:

@@ -15,6 +15,8 @@ Job: TypeAlias = tuple[Sequence[int], Kernel | None, int, int, int]
 #: A kernel; the addresses of the sum, the residual or 0, the weight and the output; the rows and
 #: their width; epsilon; the scale; and whether to round before the weight.
 NormJob: TypeAlias = tuple[NormKernel, Sequence[int], tuple[int, int], float, float, bool]
+#: The sum's plan, the norm's kernel and the rows' width.
+NormPlan: TypeAlias = tuple[Plan, NormKernel, int]
 
 def instruction_sets() -> list[str]:
     """What this processor can run, fastest first."""
@@ -74,6 +76,21 @@ class Channel:
     def broadcast(self, job: Job, root: int, /) -> None: ...
     def sum_and_norm(self, job: Job, then: NormJob, /) -> None:
         """`job.out` is the norm's sum. A row must fit a slot."""
+    def shortcut_norm(
+        self,
+        plan: NormPlan,
+        source: torch.Tensor,
+        residual: torch.Tensor | None,
+        weight: torch.Tensor,
+        out: torch.Tensor,
+        total: torch.Tensor,
+        eps: float,
+        scale: float,
+        rounds_first: bool,
+        is_fused: bool,
+        /,
+    ) -> bool:
+        """Whether it ran. The caller has checked shapes and dtypes."""
     def barrier(self) -> None:
         """Ends a step of the caller's own, and compares nothing."""
     def slot(self, rank: int, step: int, /) -> tuple[int, int]:

@@ -7,8 +7,10 @@ from torch import Tensor
 
 from accel import dtypes
 from accel.norm import Norm
+from accel.ops import Collective, ReduceOp
+from accel.signature import Signature
 
-from . import _native
+from . import _native, native
 
 
 def job(instruction_set: str, norm: Norm, out: Tensor, total: Tensor) -> "_native.NormJob":
@@ -27,6 +29,16 @@ def add_rms_norm(instruction_set: str, total: Tensor, norm: Norm) -> tuple[Tenso
     out = torch.empty_like(total, dtype=norm.out_dtype)
     _native.add_rms_norm(job(instruction_set, norm, out, total))
     return out, total
+
+
+@functools.lru_cache
+def plan(
+    instruction_set: str, dtype: torch.dtype, out: torch.dtype, width: int
+) -> "_native.NormPlan":
+    kind = Collective.ALL_REDUCE_RMS_NORM
+    word, _ = Signature(ReduceOp.SUM, dtypes.NAMES[dtype], 0, width, collective=kind).pack()
+    sums = word, native.kernel(instruction_set, dtype, ReduceOp.SUM), dtype.itemsize
+    return sums, _kernel(instruction_set, dtype, out), width
 
 
 @functools.cache

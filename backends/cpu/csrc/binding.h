@@ -52,6 +52,7 @@ inline void take_gil(PyThreadState* thread) {
 int to_address(PyObject* number, void* address);
 int to_chunks(PyObject* pair, void* chunks);
 int to_kernel(PyObject* capsule, void* reduce_fn);
+int to_norm_kernel(PyObject* capsule, void* norm_fn);
 int to_norm_job(PyObject* tuple, void* norm_job);
 int to_instruction_set(PyObject* name, void* instruction_set);
 

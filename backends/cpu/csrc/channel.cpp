@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "all_reduce.h"
+#include "float_mode.h"
 #include "one_way.h"
 #include "tensor_reader.h"
 
@@ -236,18 +237,58 @@ PyObject* broadcast(PyObject* self, PyObject* args) {
              [&](Channel& channel) { return accel::broadcast(channel.team, job, root, channel); });
 }
 
+// Row by row if `is_fused`, and else one after the other.
+PyObject* sum_and_norm(PyObject* self, const Job& job, const NormJob& then, bool is_fused) {
+  const Team& team = channel_of(self).team;
+  const size_t rows = then.norm.rows;
+  if (!job.bytes || !rows || (is_fused && job.bytes / rows > team.size() * team.cell_bytes())) {
+    return PyErr_Format(PyExc_ValueError, "there must be rows, and each must fit a slot");
+  }
+  return run(self, [&](Channel& channel) {
+    if (is_fused) return accel::sum_and_norm(channel.team, job, then, channel);
+    const Outcome outcome = channel.all_reduce.run(job, channel);
+    const DefaultFloatMode mode;
+    if (outcome == Outcome::kDone) then.kernel(then.norm, 0, rows);
+    return outcome;
+  });
+}
+
 PyObject* sum_and_norm(PyObject* self, PyObject* args) {
   Job job;
   NormJob then;
   if (!PyArg_ParseTuple(args, "O&O&", to_job, &job, to_norm_job, &then)) return nullptr;
-  const Team& team = channel_of(self).team;
-  if (!job.bytes || !then.norm.rows ||
-      job.bytes / then.norm.rows > team.size() * team.cell_bytes()) {
-    return PyErr_Format(PyExc_ValueError, "there must be rows, and each must fit a slot");
+  return sum_and_norm(self, job, then, true);
+}
+
+PyObject* shortcut_norm(PyObject* self, PyObject* args) {
+  const Channel& channel = channel_of(self);
+  PyObject *plan, *source, *residual, *weight, *out, *total;
+  Job job;
+  NormJob then;
+  Norm& norm = then.norm;
+  Py_ssize_t width;
+  int rounds_first, is_fused;
+  if (!PyArg_ParseTuple(args, "(OO&n)OOOOOffpp", &plan, to_norm_kernel, &then.kernel, &width,
+                        &source, &residual, &weight, &out, &total, &norm.eps, &norm.scale,
+                        &rounds_first, &is_fused)) {
+    return nullptr;
   }
-  return run(self, [&](Channel& channel) {
-    return accel::sum_and_norm(channel.team, job, then, channel);
-  });
+  const TensorReader& reader = channel.reader;
+  const size_t item_size = PyLong_AsSize_t(PyTuple_GetItem(plan, 2));
+  size_t source_bytes, total_bytes;
+  norm.residual = nullptr;
+  const bool usual =
+      width > 0 && !channel.busy && !channel.waiting &&
+      reader.prepare_pair(plan, source, total, job, source_bytes, total_bytes) &&
+      (norm.out = reader.find_values(out, item_size)) &&
+      (norm.weight = reader.find_values(weight, item_size)) &&
+      (residual == Py_None || (norm.residual = reader.find_values(residual, item_size)));
+  if (!usual) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
+  norm.total = job.out;
+  norm.rows = job.signature.count / width;
+  norm.width = width;
+  norm.rounds_first = rounds_first;
+  return Ref(sum_and_norm(self, job, then, is_fused)) ? Py_NewRef(Py_True) : nullptr;
 }
 
 PyObject* barrier(PyObject* self, PyObject*) {
@@ -324,6 +365,7 @@ PyMethodDef methods[] = {
     {"all_gather", all_gather, METH_O, nullptr},
     {"broadcast", broadcast, METH_VARARGS, nullptr},
     {"sum_and_norm", sum_and_norm, METH_VARARGS, nullptr},
+    {"shortcut_norm", shortcut_norm, METH_VARARGS, nullptr},
     {"barrier", barrier, METH_NOARGS, nullptr},
     {"slot", slot, METH_VARARGS, nullptr},
     {"signature", signature, METH_VARARGS, nullptr},

@@ -55,10 +55,8 @@ struct BFloat16 {
   static ACCEL_INLINE Bits narrow(const Floats* parts) {
     return (round(parts[0]) >> 16) | (round(parts[1]) & 0xFFFF0000u);
   }
-  static ACCEL_INLINE Bits round(Floats x) {
-    const Bits bits = (Bits)one_nan(x);
-    return bits + 0x7FFFu + ((bits >> 16) & 1u);
-  }
+  static ACCEL_INLINE Bits round(Floats x) { return round_number((Bits)one_nan(x)); }
+  static ACCEL_INLINE Bits round_number(Bits bits) { return bits + 0x7FFFu + ((bits >> 16) & 1u); }
 };
 
 // What a small float does with its largest codes, and so with overflow.

@@ -39,21 +39,26 @@ int to_kernel(PyObject* capsule, void* reduce_fn) {
   return pointer != nullptr;
 }
 
+int to_norm_kernel(PyObject* capsule, void* norm_fn) {
+  void* pointer = PyCapsule_GetPointer(capsule, kNormCapsule);
+  *static_cast<NormFn*>(norm_fn) = reinterpret_cast<NormFn>(pointer);
+  return pointer != nullptr;
+}
+
 int to_norm_job(PyObject* tuple, void* norm_job) {
   auto& [kernel, norm] = *static_cast<NormJob*>(norm_job);
-  PyObject* capsule;
   Py_ssize_t rows, width;
   int rounds_first;
-  if (!PyArg_ParseTuple(tuple, "O(O&O&O&O&)(nn)ffp", &capsule, to_address, &norm.total, to_address,
-                        &norm.residual, to_address, &norm.weight, to_address, &norm.out, &rows,
-                        &width, &norm.eps, &norm.scale, &rounds_first)) {
+  if (!PyArg_ParseTuple(tuple, "O&(O&O&O&O&)(nn)ffp", to_norm_kernel, &kernel, to_address,
+                        &norm.total, to_address, &norm.residual, to_address, &norm.weight,
+                        to_address, &norm.out, &rows, &width, &norm.eps, &norm.scale,
+                        &rounds_first)) {
     return 0;
   }
   norm.rows = rows;
   norm.width = width;
   norm.rounds_first = rounds_first;
-  kernel = reinterpret_cast<NormFn>(PyCapsule_GetPointer(capsule, kNormCapsule));
-  return kernel != nullptr;
+  return 1;
 }
 
 int to_instruction_set(PyObject* name, void* instruction_set) {

@@ -68,6 +68,12 @@ bool TensorReader::prepare_pair(PyObject* plan, PyObject* source, PyObject* out,
   return true;
 }
 
+char* TensorReader::find_values(PyObject* tensor, size_t item_size) const {
+  char* address = is_plain(tensor) ? locate_values(tensor, item_size).address : nullptr;
+  if (!address) leave_error_to_general_path();
+  return address;
+}
+
 Ref TensorReader::try_prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const {
   if (!is_plain(tensor)) return Ref();
   const Ref dtype = dtype_.of(tensor);

@@ -23,6 +23,9 @@ class TensorReader {
   bool prepare_pair(PyObject* plan, PyObject* source, PyObject* out, Job& job, size_t& source_bytes,
                     size_t& out_bytes) const;
 
+  // Where a tensor's values are. Null, with no exception set, if it is not for the fast path.
+  char* find_values(PyObject* tensor, size_t item_size) const;
+
   // Tells autograd that the tensor was written. False with an exception set.
   bool bump_version(PyObject* tensor) const;
 
