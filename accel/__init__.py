@@ -9,6 +9,10 @@ __version__ = "0.1.0"
 # Importing typing alone would double the time that `import accel` takes.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from .attend.calls import attention as attention
+    from .attend.calls import select_attention_backend as select_attention_backend
+    from .attend.choice import register_attention_backend as register_attention_backend
+    from .attend.interface import AttentionBackend as AttentionBackend
     from .collectives import all_gather as all_gather
     from .collectives import all_reduce as all_reduce
     from .collectives import all_reduce_ as all_reduce_
@@ -47,6 +51,9 @@ del TYPE_CHECKING
 
 # Names load on first use, so that `import accel` does not import torch.
 _EXPORTS = {
+    "attend.calls": ["attention", "select_attention_backend"],
+    "attend.choice": ["register_attention_backend"],
+    "attend.interface": ["AttentionBackend"],
     "collectives": [
         "all_gather",
         "all_reduce",

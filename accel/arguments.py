@@ -80,6 +80,18 @@ def check_codec_takes(dtype: torch.dtype, codec: str | None) -> None:
         raise TypeError(f"codec {codec} takes float16, bfloat16 and float32, not {dtype}")
 
 
+def is_number(value: object) -> bool:
+    return isinstance(value, (int, float)) and not isinstance(value, bool)
+
+
+def needs_gradient(*operands: object) -> bool:
+    if torch.is_grad_enabled():
+        for operand in operands:
+            if isinstance(operand, torch.Tensor) and operand.requires_grad:
+                return True
+    return False
+
+
 def check_tensor(tensor: torch.Tensor, verb: str) -> None:
     if tensor.layout is not torch.strided or tensor.is_nested:
         layout = "nested" if tensor.is_nested else tensor.layout

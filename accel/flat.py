@@ -43,6 +43,10 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return has_memory and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+
+
 def _like(tensor: torch.Tensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import dtypes
+from . import dtypes, float8
 
 #: Those that have kernels.
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -36,10 +36,7 @@ class Norm(NamedTuple):
         return self.quantize(self._normed(total, self.weight)), total
 
     def quantize(self, normed: Tensor) -> Tensor:
-        if self.scale is None:
-            return normed
-        most = torch.finfo(self.out_dtype).max
-        return (normed.float() / self.scale.view(())).clamp(-most, most).to(self.out_dtype)
+        return normed if self.scale is None else float8.quantize(normed, self.scale, self.out_dtype)
 
     def _normed(self, total: Tensor, weight: Tensor | None) -> Tensor:
         if not torch.compiler.is_compiling():

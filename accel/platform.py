@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup, Store
 
+    from .attend.interface import AttentionBackend
     from .norm import Norm
     from .reducer import Reducer
 
@@ -97,6 +98,20 @@ class Platform(abc.ABC):
         from . import accelerator
 
         return accelerator.reducers(self, group)
+
+    def attention_backends(self) -> Sequence[AttentionBackend]:
+        """This platform's kernels for `accel.attention`, best first. Starts no driver."""
+        from .attend.portable import MathAttention
+
+        return [MathAttention()]
+
+    def quantize_heads(
+        self, values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor:
+        """For an attention's result, without gradients. Private."""
+        from . import float8
+
+        return float8.quantize(values, scale, dtype)
 
     def add_rms_norm(self, total: torch.Tensor, norm: Norm) -> tuple[torch.Tensor, torch.Tensor]:
         """`norm.apply(total)`, without gradients. It may overwrite `total`. Private."""

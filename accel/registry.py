@@ -83,6 +83,16 @@ def platform_for(device_type: str) -> Platform:
     return find_platform(lambda found: found.device_type == device_type, f"{device_type} tensors")
 
 
+def platform_of_tensors(device_type: str) -> Platform:
+    """`platform_for`, remembered: a device that has had a tensor stays usable."""
+    return _remembered(device_type, settings.forced_platform(), len(_registered))
+
+
+@functools.cache
+def _remembered(device_type: str, *what_it_depends_on: object) -> Platform:
+    return platform_for(device_type)
+
+
 def serves_device_type(device_type: str) -> bool:
     serving = [platform for platform in platforms() if platform.device_type == device_type]
     return any(unusable_reason(platform.name) is None for platform in serving)

@@ -10,8 +10,10 @@ from .errors import AccelError
 CODECS = ("fp", "int8", "int6", "int4")
 _LARGEST_SIZE = 1 << 50
 PLATFORM, QUICK_REDUCE = "ACCEL_PLATFORM", "ACCEL_QUICK_REDUCE"
+ATTENTION_BACKEND = "ACCEL_ATTENTION_BACKEND"
 _VARIABLES = (
     PLATFORM,
+    ATTENTION_BACKEND,
     "ACCEL_CHECK_CALLS",
     QUICK_REDUCE,
     "ACCEL_QUICK_REDUCE_MIN_BYTES",
@@ -48,6 +50,11 @@ class QuickReduce(NamedTuple):
 def forced_platform() -> str | None:
     """The registry knows the valid names, and checks this one."""
     return _read(PLATFORM) or None
+
+
+def attention_backend() -> str:
+    """Each platform knows its own, and checks this name."""
+    return _read(ATTENTION_BACKEND) or "auto"
 
 
 def checks_calls() -> bool:

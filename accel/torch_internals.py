@@ -166,6 +166,17 @@ def functional_all_reduce() -> tuple[Any, Any]:
     return operators.all_reduce.default, operators.wait_tensor.default
 
 
+def attention_kernel(name: str) -> Any:
+    """One of those behind `scaled_dot_product_attention`. Its own switches are for all threads."""
+    return getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default
+
+
+def named_arguments(node: Any) -> dict[str, Any]:
+    """Of an operator's call in a graph, with the defaults."""
+    defaults = {formal.name: formal.default_value for formal in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
 def is_collective(node: Any) -> bool:
     """Whether a graph's node begins one of torch's."""
     is_theirs = "c10d" in getattr(node.target, "namespace", "")

@@ -25,6 +25,7 @@ hypothesis.settings.load_profile("seeded")
 ASIDE = """
 bench collectives compile conformance cuda doctor kernels launchers layout npu_wheel packaging
 plugins pytest_distributed pytest_failures pytest_marks quick_compiles reductions rocm training
+attention attention_compiles attention_pass
 """
 
 

@@ -15,6 +15,7 @@ import torch
 
 import accel
 from accel import accelerator
+from accel.backends.gpu.attention import fused
 from accel.backends.gpu.quick.reducer import QuickReducer
 
 #: What `Device` does wrong on this rank, if anything.
@@ -103,7 +104,12 @@ class Platform(accel.Platform):
         return [0]
 
     def describe_device(self, index):
-        return accel.DeviceInfo(name="interpreter", fp8_dtype="float8_e4m3fn")
+        return accel.DeviceInfo(name="interpreter", dtypes=("bfloat16",), fp8_dtype="float8_e4m3fn")
+
+    def attention_backends(self):
+        return [fused.TritonAttention(self), *super().attention_backends()]
+
+    quantize_heads = fused.quantize_heads
 
     def reducers(self, group):
         quick = functools.partial(QuickReducer, open_device=Device)
@@ -162,7 +168,7 @@ def _mend_the_interpreter():
 
     builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
     splat, fp_to_fp = builder.create_splat, builder.create_fp_to_fp
-    cast, reduce = builder.cast_impl, interpreter.ReduceOps.apply_impl
+    dot, cast, reduce = builder.create_dot, builder.cast_impl, interpreter.ReduceOps.apply_impl
 
     def cast_to_nearest(self, source, kind):
         if (source.dtype.scalar, kind.scalar) == (tl.float32, tl.bfloat16):
@@ -180,11 +186,16 @@ def _mend_the_interpreter():
             return handle(narrow.view(torch.uint8).numpy(), tl.float8e4nv)
         return fp_to_fp(self, source, kind, rounding)
 
+    def dot_of_bfloat16(self, a, b, *others):
+        """It would multiply their bits."""
+        a, b = (cast_to_nearest(self, t, tl.float32) for t in (a, b))
+        return dot(self, a, b, *others)
+
     def splat_as_it_is(self, kind, value):
         """It takes the result of comparing two scalars for one of their own type."""
         return splat(self, kind, handle(value.data, tl.int1) if value.data.dtype == bool else value)
 
-    def fused(self, x, y, z):
+    def fused_multiply_add(self, x, y, z):
         return handle((x.data.astype(np.float64) * y.data + z.data).astype(np.float32), tl.float32)
 
     def reduce_at_once(self, inputs):
@@ -198,8 +209,8 @@ def _mend_the_interpreter():
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
-    builder.cast_impl, builder.create_fma = cast_to_nearest, fused
+    builder.cast_impl, builder.create_fma = cast_to_nearest, fused_multiply_add
     builder.create_splat, builder.create_fp_to_fp = splat_as_it_is, narrow_to_nearest
-    interpreter.ReduceOps.apply_impl = reduce_at_once
+    builder.create_dot, interpreter.ReduceOps.apply_impl = dot_of_bfloat16, reduce_at_once
     interpreter._patch_lang_tensor = with_index_of_one_value
     np.seterr(all="ignore")

@@ -17,6 +17,7 @@ import torch.distributed as dist  # noqa: E402
 import torch_npu  # noqa: E402
 
 from accel import torch_internals  # noqa: E402
+from accel.attend.interface import AttentionCall  # noqa: E402
 
 
 def detection():
@@ -58,6 +59,18 @@ def names():
     assert [(t.shape, t.dtype) for t in (normed, total)] == [(x.shape, x.dtype)] * 2
 
 
+def attention():
+    """accel's own call, on tensors that have only shapes."""
+    double = runpy.run_path(f"{sys.argv[1]}/torch_npu/npu.py")
+    schema = torch._C.parse_schema(double["_ATTENTION"])
+    assert torch.ops.npu.npu_fusion_attention.default._schema == schema
+    q, k = (torch.empty(2, heads, 5, 64, dtype=torch.bfloat16, device="meta") for heads in (6, 2))
+    for is_causal in (False, True):
+        call = AttentionCall(q, k, k, is_causal, 0.125, None, q.dtype, False)
+        found = npu.attention_backends()[0].run(call)
+        assert (found.shape, found.dtype) == (q.shape, q.dtype)
+
+
 def backend():
     assert dist.Backend.default_device_backend_map["npu"] == accel.select_backend()
     group = accel.stateless_group("localhost", accel.find_available_port(), 0, 1, timeout=77)
@@ -72,6 +85,6 @@ def backend():
     accel.destroy_group(group)
 
 
-for check in (detection, masks, names, backend):
+for check in (detection, masks, names, attention, backend):
     check()
     print(check.__name__, flush=True)

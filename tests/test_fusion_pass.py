@@ -63,7 +63,7 @@ def assert_same(found, right):
         assert is_wide or (ours.float() != theirs.float()).float().mean() < 0.03
 
 
-def rewritten(function, *calls, **switches):
+def rewritten(function, *calls, compare=assert_same, **switches):
     """The pass and its graph's code, having compared the graph's results with the function's."""
     ours, codes = accel.fusion.Pass(**switches), []
 
@@ -78,7 +78,7 @@ def rewritten(function, *calls, **switches):
     backend = aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
     compiled = torch.compile(function, backend=backend, fullgraph=True)
     for inputs in calls:
-        assert_same(compiled(*inputs), function(*inputs))
+        compare(compiled(*inputs), function(*inputs))
     return ours, "".join(codes)
 
 

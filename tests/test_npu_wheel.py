@@ -49,7 +49,7 @@ def with_cann(without_cann, tmp_path_factory):
 
 def test_accel_uses_only_what_the_wheel_has(with_cann):
     done = run(sys.executable, ROOT / "tests/npu_wheel_check.py", DOUBLES, env=with_cann)
-    assert done.stdout.splitlines() == ["detection", "masks", "names", "backend"]
+    assert done.stdout.splitlines() == ["detection", "masks", "names", "attention", "backend"]
 
 
 def test_without_cann_the_doctor_runs_and_gives_the_cure(without_cann):

@@ -181,7 +181,7 @@ def wait_without_file_descriptors(rank):
 
 
 def interrupt_a_launch(rank):
-    from accel.backends.gpu.quick.channel import Launch
+    from accel.backends.gpu.triton_support import Launch
 
     with (
         mock.patch.object(Launch, "run", side_effect=KeyboardInterrupt),

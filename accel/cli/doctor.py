@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import __version__, registry, settings, torch_build
+from ..attend.choice import backends_of
 from ..children import run_python
 from ..errors import AccelError
 from ..launcher import launch_info
@@ -68,6 +69,7 @@ class Examination:
             launch = dataclasses.asdict(launch_info())
             del launch["serves_store"], launch["attempt"]
             report["launcher"] = launch
+        self._check_forced_attention(report["platforms"].get(report["platform"]))
         if check:
             report["check"] = _self_test()
         return report | {"problems": self._problems}
@@ -86,6 +88,7 @@ class Examination:
         self._note(reason)
         entry: dict[str, Any] = {"available": reason is None, "reason": reason}
         entry |= {"cure": getattr(reason, "cure", None), "masks": {}, "details": {}, "devices": []}
+        entry["attention"] = {}
         try:
             found = registry.get_platform(name)
         except AccelError:
@@ -97,7 +100,18 @@ class Examination:
             for value in entry["details"].values():
                 self._note(value)
             entry["devices"] = _devices(found) if reason is None else []
+            if reason is None:
+                entry["attention"] = {b.name: b.unusable_reason() for b in backends_of(found)}
         return entry
+
+    def _check_forced_attention(self, entry: dict[str, Any] | None) -> None:
+        name = settings.attention_backend()
+        if entry is None or name == "auto":
+            return
+        if reason := entry["attention"].get(name, "the platform has no such backend"):
+            usable = [name for name, reason in entry["attention"].items() if reason is None]
+            cure = f"Unset it, or use one of {', '.join(usable)}."
+            self._note(Problem(f"{settings.ATTENTION_BACKEND}={name}: {reason}", cure))
 
     def _note(self, problem: object) -> None:
         if isinstance(problem, Problem) and not self._is_known(problem):

@@ -48,6 +48,9 @@ def _platform(name: str, entry: dict[str, Any]) -> list[str]:
     if entry["masks"]:
         lines.append(_assignments(entry["masks"]))
     lines += map(_device, entry["devices"])
+    if entry["attention"]:
+        listed = (f"{name} ({why})" if why else name for name, why in entry["attention"].items())
+        lines.append(f"attention: {', '.join(listed)}")
     state = f"available, with {entry.get('backend')}" if entry["available"] else entry["reason"]
     return [f"{name}: {state}", *(_INDENT + line for line in lines)]
 

@@ -9,7 +9,7 @@ from typing import Any
 from torch import fx
 
 from .. import torch_internals
-from . import rewrites, rms_norm_pass
+from . import attention_pass, rewrites, rms_norm_pass
 
 _HOOK = "post_grad_custom_post_pass"
 _SOURCES = hashlib.sha256(
@@ -18,9 +18,19 @@ _SOURCES = hashlib.sha256(
 
 
 class _Fusions:
-    def __init__(self, *, all_reduce_rms_norm: bool = True, quantization: bool = True) -> None:
+    def __init__(
+        self,
+        *,
+        all_reduce_rms_norm: bool = True,
+        quantization: bool = True,
+        attention_quant: bool = True,
+    ) -> None:
         """`quantization` is whether a norm's rewrite takes in the quantisation that follows it."""
-        self._switches = {"all_reduce_rms_norm": all_reduce_rms_norm, "quantization": quantization}
+        self._switches = {
+            "all_reduce_rms_norm": all_reduce_rms_norm,
+            "quantization": quantization,
+            "attention_quant": attention_quant,
+        }
         for name, value in self._switches.items():
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")
@@ -49,7 +59,11 @@ class Pass(_Fusions, torch_internals.graph_pass_type()):  # type: ignore[misc]
     """
 
     def __call__(self, graph: fx.Graph) -> None:
-        if self._switches["all_reduce_rms_norm"] and torch_internals.is_compiling_for_inference():
+        if not torch_internals.is_compiling_for_inference():
+            return
+        if self._switches["attention_quant"]:
+            attention_pass.rewrite(graph)
+        if self._switches["all_reduce_rms_norm"]:
             rms_norm_pass.rewrite(graph, self._switches["quantization"])
 
     def uuid(self) -> str | None:

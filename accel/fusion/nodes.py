@@ -1,4 +1,4 @@
-"""Questions about the nodes of Inductor's graphs."""
+"""Reads and writes the nodes of Inductor's graphs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .. import torch_internals
 
 aten = torch.ops.aten
 
@@ -58,3 +60,26 @@ def is_like(node: Any, like: Tensor, shape: Sequence[int]) -> bool:
         return False
     pairs = zip(found.shape, shape, strict=True)
     return found.ndim == len(shape) and all(statically_known_true(a == b) for a, b in pairs)
+
+
+class Writer:
+    """Adds nodes to a graph, one after the other."""
+
+    def __init__(self, after: Node) -> None:
+        self.last = after
+
+    def add(self, target: Any, *arguments: Any, result: Any = None, **options: Any) -> Node:
+        graph = self.last.graph
+        with graph.inserting_after(self.last):
+            self.last = graph.call_function(target, arguments, options)
+        self.last.meta["val"] = result
+        return self.last
+
+    def as_tensor(self, scale: Node | float | None, like: Tensor) -> Node | None:
+        if not isinstance(scale, float):
+            return scale
+        with torch_internals.mode_of(like):
+            one = like.new_empty((), dtype=torch.float32)
+        return self.add(
+            aten.full.default, [], scale, result=one, dtype=one.dtype, device=one.device
+        )

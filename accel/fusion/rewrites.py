@@ -4,16 +4,19 @@ A rewrite is noted among Inductor's counters, which its caches store and restore
 """
 
 import collections
+import hashlib
 import json
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
+
+from torch.fx import Graph
 
 from .. import torch_internals
 
 _PREFIX = "accel fusion "
 
-#: By site and number of rows, whether a fused kernel ran.
-runs: collections.defaultdict[str, dict[int, bool]] = collections.defaultdict(dict)
+#: By site, each number of rows with which it has run, and whether that was in a fused kernel.
+runs: collections.defaultdict[str, set[tuple[int, bool]]] = collections.defaultdict(set)
 
 
 class Rewrite(NamedTuple):
@@ -27,6 +30,12 @@ class Rewrite(NamedTuple):
         ways = ("fused kernel", self.fused), ("fell back", self.fell_back)
         found = [f"{way} at {', '.join(map(str, rows))} rows" for way, rows in ways if rows]
         return f"{self.fusion} of {self.description}: {'; '.join(found) or 'not run yet'}"
+
+
+def name_of(graph: Graph) -> str:
+    """The same in any process that compiles it."""
+    shapes = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
+    return hashlib.blake2b(f"{graph} {shapes}".encode(), digest_size=6).hexdigest()
 
 
 def note(fusion: str, description: str, site: str) -> None:
@@ -43,7 +52,7 @@ def read(notes: Iterable[str]) -> list[Rewrite]:
     found = []
     for key in notes:
         fusion, description, site = json.loads(key.removeprefix(_PREFIX))
-        ways = sorted(runs.get(site, {}).items())
+        ways = sorted(runs.get(site, ()))
         fused, fell_back = ([rows for rows, ran in ways if ran is way] for way in (True, False))
         found.append(Rewrite(fusion, description, fused, fell_back))
     return found

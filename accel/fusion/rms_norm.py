@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
-from .. import plans, registry
+from .. import flat, float8, plans, registry
+from ..arguments import needs_gradient
 from ..norm import DTYPES, Norm
 from ..ops import Collective, ReduceOp
 from ..reduction import Reduction
@@ -60,16 +61,8 @@ def perform(
     given = x, weight, eps, residual, scale, out_dtype, rounds_first
     out, total, is_fused = _shortcut(route, *given) or _general(route, *given)
     if site:
-        rewrites.runs[site][x.numel() // x.shape[-1]] = is_fused
+        rewrites.runs[site].add((x.numel() // x.shape[-1], is_fused))
     return out, total
-
-
-def needs_gradient(*operands: object) -> bool:
-    if torch.is_grad_enabled():
-        for operand in operands:
-            if isinstance(operand, Tensor) and operand.requires_grad:
-                return True
-    return False
 
 
 def _shortcut(
@@ -91,7 +84,7 @@ def _shortcut(
         if out_dtype is None or x.dtype not in DTYPES or needs_gradient(x, weight, residual, scale):
             return None
         out, total = torch.empty_like(x, dtype=out_dtype), torch.empty_like(x)
-        scale = None if scale is None else checks.scale_for(x, scale)
+        scale = None if scale is None else float8.scale_for(x, scale)
     except Exception:
         return None
     is_fused = run(x, Norm(weight, eps, residual, scale, out_dtype, rounds_first), out, total)
@@ -104,14 +97,14 @@ def _general(route: Route, x: Tensor, *options: Any) -> _Outcome:
         is_plain = needs_gradient(x, norm.weight, norm.residual, norm.scale)
         is_plain |= x.dtype not in DTYPES
         if not is_plain:
-            x = checks.dense(x)
+            x = flat.dense(x)
             out, total = torch.empty_like(x, dtype=norm.out_dtype), torch.empty_like(x)
     if is_plain:
         total = plans.perform(plans.all_reduce, route, x, False, "sum", None, None)
         return *norm.apply(total), False
     if route.run(functools.partial(_sum, route, x, norm, out, total)):
         return out, total, True
-    return *registry.platform_for(x.device.type).add_rms_norm(total, norm), False
+    return *registry.platform_of_tensors(x.device.type).add_rms_norm(total, norm), False
 
 
 def _sum(route: Route, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool:

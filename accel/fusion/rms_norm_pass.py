@@ -1,6 +1,5 @@
 """Replaces each all-reduce that an RMSNorm follows with all_reduce_rms_norm."""
 
-import hashlib
 import itertools
 import operator
 import sys
@@ -13,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from .. import dtypes, torch_internals
 from . import rewrites, rms_norm_pattern, traced  # noqa: F401 - which registers the operator
-from .nodes import is_call, next_is, sole_user, value
+from .nodes import Writer, is_call, next_is, sole_user, value
 from .rms_norm_pattern import Match
 
 #: A larger tensor would mostly fall back, so it is left to Inductor's own code.
@@ -31,8 +30,7 @@ class _Sum(NamedTuple):
 
 
 def rewrite(graph: Graph, quantizes: bool) -> None:
-    shapes = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
-    name = hashlib.blake2b(f"{graph} {shapes}".encode(), digest_size=6).hexdigest()
+    name = rewrites.name_of(graph)
     for number, call in enumerate([node for node in graph.nodes if _communicates(node)]):
         if (found := _as_sum(call)) is None:
             continue
@@ -100,22 +98,12 @@ def _describe(match: Match) -> str:
 
 def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
     graph, like, out_dtype = place.graph, value(match.total), value(match.out).dtype
-
-    def add(target: Any, *arguments: Any, result: Any = None, **options: Any) -> Node:
-        nonlocal place
-        with graph.inserting_after(place):
-            place = graph.call_function(target, arguments, options)
-        place.meta["val"] = result
-        return place
-
-    scale: Any = match.scale
     with torch_internals.mode_of(like):
-        token, one = like.new_empty(0, device="cpu"), like.new_empty((), dtype=torch.float32)
+        token = like.new_empty(0, device="cpu")
         results = token, torch.empty_like(like, dtype=out_dtype), torch.empty_like(like)
         shaped = torch.empty_like(value(match.out))
-    if isinstance(scale, float):
-        options = {"dtype": one.dtype, "device": one.device}
-        scale = add(torch.ops.aten.full.default, [], scale, result=one, **options)
+    writer = Writer(place)
+    add, scale = writer.add, writer.as_tensor(match.scale, like)
     eps = (0.0, match.eps) if isinstance(match.eps, Node) else (match.eps, None)
     fused = add(
         torch_internals.with_effects(),
@@ -128,8 +116,7 @@ def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
     next_token, out, total = (add(operator.getitem, fused, i, result=results[i]) for i in range(3))
 
     if match.shape is not None:
-        place = match.out
-        out = add(torch.ops.aten.reshape.default, out, match.shape, result=shaped)
+        out = Writer(match.out).add(torch.ops.aten.reshape.default, out, match.shape, result=shaped)
     match.out.replace_all_uses_with(out)
     match.total.replace_all_uses_with(total, lambda user: user is not fused)
     found.result.replace_all_uses_with(found.source)  # which keeps the reshapes between them

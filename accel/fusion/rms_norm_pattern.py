@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from .. import dtypes
+from ..arguments import is_number
 from ..norm import DTYPES
-from . import nodes
-from .checks import is_number, is_scale
-from .nodes import ADD, CAST, DIV, MUL, NoMatch, aten, is_call, require, sole_user, value
+from . import nodes, quantization_pattern
+from .nodes import ADD, CAST, MUL, NoMatch, aten, is_call, require, sole_user, value
 
 
 class Match(NamedTuple):
@@ -104,37 +103,6 @@ def _epsilon(given: Any) -> float | Node:
 
 
 def _with_quantization(norm: Match) -> Match:
-    """`(out.float() / scale).clamp(-most, most).to(float8)`."""
-    steps, shape = [norm.out], None
-    if nodes.next_is(norm.out, nodes.RESHAPE):
-        steps.append(sole_user(norm.out, nodes.RESHAPE))
-        shape = steps[-1].args[1]
-    ndim = value(steps[-1]).ndim
-    if nodes.next_is(steps[-1], CAST):
-        steps.append(sole_user(steps[-1], CAST))
-    require(value(steps[-1]).dtype is torch.float32)
-    steps.append(sole_user(steps[-1], DIV + MUL))
-    scale = _divisor(steps[-1], steps[-2])
-    steps.append(lower := sole_user(steps[-1], [aten.clamp_min.default]))
-    steps.append(upper := sole_user(lower, [aten.clamp_max.default]))
-    steps.append(out := sole_user(upper, CAST))
-    require(value(out).dtype in dtypes.FLOAT8 and value(out).ndim == ndim)
-    most = torch.finfo(value(out).dtype).max
-    require((lower.args[1], upper.args[1]) == (-most, most))
-    return norm._replace(out=out, scale=scale, shape=shape, replaced=[*norm.replaced, *steps[1:]])
-
-
-def _divisor(scaled: Node, values: Node) -> Node | float:
-    scale = nodes.other_operand(scaled, values)
-    if is_call(scaled, DIV):
-        require(scaled.args[0] is values)
-    else:
-        if is_call(scale, MUL) and scale.args[1] == 1:  # from `1 / scale`
-            scale = scale.args[0]
-        require(is_call(scale, [aten.reciprocal.default]))
-        scale = scale.args[0]
-    if is_number(scale):
-        require(is_scale(scale))
-        return float(scale)
-    require(nodes.is_like(scale, value(values), [1] * value(scale).ndim))
-    return scale  # type: ignore[no-any-return]
+    scale, steps, moves = quantization_pattern.after(norm.out, nodes.RESHAPE)
+    shape = moves[-1].args[1] if moves else None
+    return norm._replace(out=steps[-1], scale=scale, shape=shape, replaced=[*norm.replaced, *steps])

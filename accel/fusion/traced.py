@@ -5,25 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import traced
+from .. import arguments, traced
 from ..norm import Norm
 from . import checks, rms_norm
 
 # What the compiler traces.
 
 
-def takes(group: Any, *arguments: Any) -> bool:
+def takes(group: Any, *given: Any) -> bool:
     """Otherwise the call is a graph break, and raises as it would without the compiler."""
-    return traced.has_name(group) and checks.usual_out_dtype(*arguments) is not None
+    return traced.has_name(group) and checks.usual_out_dtype(*given) is not None
 
 
 def all_reduce_rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Any, scale: Any, out_dtype: Any, group: Any
 ) -> tuple[Tensor, Tensor]:
     out_dtype = checks.usual_out_dtype(x, weight, eps, residual, scale, out_dtype)
-    if checks.is_number(scale):
+    if arguments.is_number(scale):
         scale = x.new_full((), scale, dtype=torch.float32)
-    if rms_norm.needs_gradient(x, weight, residual, scale):
+    if arguments.needs_gradient(x, weight, residual, scale):
         total = traced.all_reduce(x, "sum", group, None, None)
         return Norm(weight, eps, residual, scale, out_dtype).apply(total)
     operands, options = (x, weight, eps, None, residual, scale), (False, traced.place(group)[0], "")
@@ -52,8 +52,8 @@ def _all_reduce_rms_norm(
     return rms_norm.perform(x, weight, eps, residual, scale, out_dtype, rounds_first, members, site)
 
 
-def _results(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    *_, out_dtype, _, _, _ = arguments
+def _results(x: Tensor, *given: Any) -> tuple[Tensor, Tensor]:
+    *_, out_dtype, _, _, _ = given
     return x.new_empty(x.shape, dtype=out_dtype), x.new_empty(x.shape)
 
 

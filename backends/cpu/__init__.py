@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ProcessGroup, Store
 
+    from accel.attend.interface import AttentionBackend
     from accel.norm import Norm
     from accel.reducer import Reducer
 
@@ -50,6 +51,11 @@ class CpuPlatform(Platform):
         from .negotiation import negotiate
 
         return negotiate(group)
+
+    def attention_backends(self) -> Sequence[AttentionBackend]:
+        from .attention import FlashAttention
+
+        return [FlashAttention(), *super().attention_backends()]
 
     def add_rms_norm(self, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         from . import extension

@@ -17,8 +17,10 @@ from . import torch_view
 if TYPE_CHECKING:
     from datetime import timedelta
 
+    import torch
     from torch.distributed import ProcessGroup, Store
 
+    from accel.attend.interface import AttentionBackend
     from accel.reducer import Reducer
 
     from .quick.device import Device
@@ -55,6 +57,21 @@ class GpuPlatform(Platform):
         device = functools.partial(self._quick_reduce_device, torch.cuda.current_device())
         quick = functools.partial(QuickReducer, open_device=device)
         return accelerator.reducers(self, group, before=[quick], after=[OrderedReducer])
+
+    def attention_backends(self) -> Sequence[AttentionBackend]:
+        from .attention.fused import TritonAttention
+        from .attention.torch_kernels import CudnnAttention, EfficientAttention, FlashAttention
+
+        cudnn = [CudnnAttention()] if self.is_cuda() else []
+        torchs = *cudnn, FlashAttention(), EfficientAttention(), *super().attention_backends()
+        return [TritonAttention(self), *torchs]
+
+    def quantize_heads(
+        self, values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
+    ) -> torch.Tensor:
+        from .attention.fused import quantize_heads
+
+        return quantize_heads(self, values, scale, dtype)
 
     @abc.abstractmethod
     def peer_memory(self, index: int) -> PeerMemory:

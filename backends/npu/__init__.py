@@ -17,6 +17,7 @@ from . import adapter, mask
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from accel.attend.interface import AttentionBackend
     from accel.norm import Norm
 
 _PCI_VENDOR, _PCI_ACCELERATOR_CLASS = 0x19E5, 0x12
@@ -75,6 +76,11 @@ class NpuPlatform(Platform):
             memory=properties.total_memory,
             dtypes=(*bfloat16, "float16", "float32"),
         )
+
+    def attention_backends(self) -> Sequence[AttentionBackend]:
+        from .attention import FusionAttention
+
+        return [FusionAttention(), *super().attention_backends()]
 
     def add_rms_norm(self, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         if norm.residual is None or not total.numel():

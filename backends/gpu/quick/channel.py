@@ -10,6 +10,7 @@ from accel import codecs
 from accel.norm import Norm
 from accel.ops import ReduceOp
 
+from ..triton_support import Launch
 from . import device_mail, device_norm, one_shot, two_shot
 from .norm_plan import MOST_WORDS, NormPlan, norm_plan
 from .watch import Watch
@@ -101,24 +102,6 @@ def launch_settings(target: str, threads: int = _THREADS) -> dict[str, Any]:
         "num_stages": 1,
         "enable_fp_fusion": False,
     }
-
-
-class Launch(NamedTuple):
-    kernel: Any
-    programs: int
-    arguments: tuple[Any, ...]
-    #: The kernel's constants and the compiler's options.
-    settings: dict[str, Any]
-
-    def run(self) -> None:
-        self.kernel[(self.programs,)](*self.arguments, **self.settings)
-
-    def load(self) -> None:
-        """Compiles and loads the kernel. Loading waits for every kernel that is running."""
-        grid = (self.programs, 1, 1)
-        compiled = self.kernel.warmup(*self.arguments, grid=grid, **self.settings)
-        if compiled is not None:  # Triton's interpreter has nothing to load
-            compiled[grid]
 
 
 class Channel:

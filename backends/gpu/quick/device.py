@@ -2,26 +2,24 @@
 
 import contextlib
 import functools
-import importlib
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from packaging.version import Version
 
 from accel import torch_internals
 from accel.errors import PlatformError
 
+from .. import triton_support
 from .peer_memory import PeerMemory
-
-_OLDEST_TRITON = "3.6"
 
 
 class Device:
     def __init__(self, index: int, memory: PeerMemory) -> None:
         """Raises PlatformError if the kernels cannot be compiled here."""
-        _check_triton()
+        if reason := triton_support.missing_reason():
+            raise PlatformError(reason)
         self.where, self.memory = torch.device("cuda", index), memory
         properties = torch_internals.gpu_properties()[index]
         self.uuid: str = str(properties.uuid)
@@ -89,12 +87,3 @@ class Device:
 def starts_early(properties: Any) -> bool:
     """Whether the GPU has what CUDA calls programmatic dependent launch."""
     return not torch.version.hip and properties.major >= 9
-
-
-def _check_triton() -> None:
-    try:
-        version = importlib.import_module("triton").__version__
-    except ImportError as error:
-        raise PlatformError(f"Triton cannot be imported: {error}") from error
-    if Version(version) < Version(_OLDEST_TRITON):
-        raise PlatformError(f"it needs Triton {_OLDEST_TRITON} or newer, not {version}")

@@ -11,7 +11,8 @@ from accel.members import Members
 from accel.ops import ReduceOp
 
 if TYPE_CHECKING:
-    from .channel import Channel, Launch
+    from ..triton_support import Launch
+    from .channel import Channel
 
 #: One for each kernel. Each is used more than once, so that a stale cell shows.
 NUMELS = (1000, 1 << 18) * 3

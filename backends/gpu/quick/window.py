@@ -8,8 +8,9 @@ from torch import Tensor
 
 from accel import numerics
 
+from ..triton_support import Launch
 from . import device_window as kernels
-from .channel import Launch, launch_settings
+from .channel import launch_settings
 from .device import Device
 from .watch import Watch
 

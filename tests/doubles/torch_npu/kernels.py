@@ -144,3 +144,21 @@ def _add_rms_norm(x1, x2, gamma, epsilon=1e-6):
 _own = torch.library.Library("npu", "DEF")
 _own.define(npu._ADD_RMS_NORM)
 _own.impl("npu_add_rms_norm", _add_rms_norm, "PrivateUse1")
+
+
+def _attention(q, k, v, heads, layout, pse=None, padding=None, mask=None, scale=1.0, *others):
+    """As torch_npu documents it. Trailing arguments that have their defaults do not come."""
+    assert (heads, layout, pse, padding) == (q.shape[1], "BNSD", None, None)
+    assert others == (() if mask is None else (1, 2**31 - 1, 2**31 - 1, 0, None, None, None, 2))
+    device, dtype, (q, k, v) = q.device, q.dtype, (on_host(t).float() for t in (q, k, v))
+    k, v = (t.repeat_interleave(heads // k.shape[1], 1) for t in (k, v))
+    scores = q @ k.mT * scale
+    if mask is not None:
+        assert mask.shape == (2048, 2048)
+        scores.masked_fill_(on_host(mask)[: q.shape[2], : k.shape[2]], -torch.inf)
+    out = (scores.softmax(-1) @ v).to(dtype).to(device)
+    return out, out, out, out, 0, 0, 0
+
+
+_own.define(npu._ATTENTION)
+_own.impl("npu_fusion_attention", _attention, "PrivateUse1")

@@ -1,0 +1,75 @@
+"""The public calls."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from .. import float8, registry
+from ..torch_internals import untraced
+from . import checks
+from .choice import Selection, choose
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    output_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """torch's `scaled_dot_product_attention` with grouped heads, on the platform's best kernel.
+
+    The tensors are [batch, heads, length, head size]. With `output_scale`, the result is divided by
+    it and saturated to `out_dtype`, by default the platform's float8. `backend` forces a kernel.
+    """
+    arguments = q, k, v, is_causal, scale, output_scale, out_dtype, backend
+    if is_dynamo_compiling():
+        from . import traced
+
+        if (result := traced.attention(*arguments)) is not None:
+            return result
+    return untraced(perform)(*arguments)[0]
+
+
+def select_attention_backend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    output_scale: Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Selection:
+    """Which backend `attention` would use for these arguments, and why not a better one."""
+    checks.check_backend(backend)
+    call = checks.call_for(q, k, v, is_causal, scale, output_scale, out_dtype)
+    platform = registry.platform_of_tensors(q.device.type)
+    chosen, declined = choose(platform, call._replace(explains=True), backend)
+    return Selection(chosen.name, declined)
+
+
+def perform(*arguments: Any) -> tuple[Tensor, bool]:
+    """Takes the arguments of `attention`. Says too whether the kernel itself quantised."""
+    *operands, wanted = arguments
+    checks.check_backend(wanted)
+    call = checks.call_for(*operands)
+    platform = registry.platform_of_tensors(call.q.device.type)
+    result = choose(platform, call, wanted)[0].run(call)
+    if call.output_scale is None or result.dtype is call.out_dtype:
+        return result, call.output_scale is not None
+    quantize = float8.quantize if call.needs_gradient else platform.quantize_heads
+    return quantize(result, call.output_scale, call.out_dtype), False
+
+
+def new_result(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
+    """A token's heads lie together, as the projection that follows wants them."""
+    batch, heads, length, _ = q.shape
+    return q.new_empty((batch, length, heads, v.shape[3]), dtype=dtype).transpose(1, 2)

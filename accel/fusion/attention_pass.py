@@ -1,0 +1,114 @@
+"""Replaces each attention that a quantisation follows with accel's, which does both."""
+
+import contextlib
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from .. import dtypes, torch_internals
+from ..arguments import is_number
+from ..attend import calls, traced  # noqa: F401 - which registers the operator
+from . import nodes, quantization_pattern, rewrites
+from .nodes import NoMatch, Writer, aten, require, value
+from .quantization_pattern import Quantization
+
+_COPY = aten.clone.default
+_MOVES = *nodes.RESHAPE, aten.permute.default, _COPY, aten.squeeze.dim, aten.unsqueeze.default
+_TORCHS = tuple(
+    torch_internals.attention_kernel(name)
+    for name in (
+        "flash_attention",
+        "flash_attention_for_cpu",
+        "efficient_attention",
+        "cudnn_attention",
+    )
+)
+
+
+class _Attention(NamedTuple):
+    #: q, k, v, is_causal and scale.
+    operands: tuple[Any, ...]
+    backend: str | None
+    #: The call, and what picks its results apart. The last is the result.
+    steps: list[Node]
+
+
+def rewrite(graph: Graph) -> None:
+    name, ours = rewrites.name_of(graph), torch.ops.accel.attention.default
+    for number, call in enumerate([n for n in graph.nodes if n.target in (ours, *_TORCHS)]):
+        with contextlib.suppress(NoMatch):
+            found = _accels(call) if call.target is ours else _torchs(call)
+            then = quantization_pattern.after(found.steps[-1], _MOVES)
+            _replace(found, then, site := f"{name}/attention/{number}")
+            rewrites.note("attention_quant", _describe(found, then), site)
+    graph.lint()
+
+
+def _accels(call: Node) -> _Attention:
+    *operands, output_scale, _, backend, _ = call.args
+    require(output_scale is None)
+    return _Attention(tuple(operands), backend, [call])  # type: ignore[arg-type]
+
+
+def _torchs(call: Node) -> _Attention:
+    given = torch_internals.named_arguments(call)
+    require(given.get("attn_mask", given.get("attn_bias")) is None and not given["dropout_p"])
+    require(given["scale"] is None or (is_number(given["scale"]) and given["scale"] > 0))
+    q, k, v = (value(given[name]) for name in ("query", "key", "value"))
+    # torch's kernels broadcast in places.
+    pairs = zip((q.shape[0], *k.shape[:2]), (k.shape[0], *v.shape[:2]), strict=True)
+    require(q.ndim == 4 and all(statically_known_true(a == b) for a, b in pairs))
+    used = [user for user in call.users if user.users or user.target is not operator.getitem]
+    require(len(used) == 1 and used[0].args == (call, 0))
+    operands = tuple(given[name] for name in ("query", "key", "value", "is_causal", "scale"))
+    unused = [user for user in call.users if user is not used[0]]
+    return _Attention(operands, None, [call, *unused, *used])
+
+
+def _replace(found: _Attention, then: Quantization, site: str) -> None:
+    """Raises NoMatch, before any change, if the result cannot have the old one's layout."""
+    (q, _, v, *_), old = found.operands, then.steps[-1]
+    dtype = value(old).dtype
+    moves: list[tuple[Any, Any]] = [
+        (aten.reshape.default if move.target in nodes.RESHAPE else move.target, move)
+        for move in then.moves
+        if move.target is not _COPY
+    ]
+    with torch_internals.mode_of(value(old)):
+        results = [calls.new_result(value(q), value(v), dtype)]
+        for target, move in moves:
+            arguments = [value(move).shape] if target is aten.reshape.default else move.args[1:]
+            results.append(target(results[-1], *arguments))
+        needs_copy = not _has_layout(results[-1], value(old))
+        require(not needs_copy or value(old).is_contiguous())
+        copied = results[-1].contiguous()
+
+    writer = Writer(old)
+    options = writer.as_tensor(then.scale, results[0]), dtype, found.backend, site
+    new = writer.add(
+        torch.ops.accel.attention.default, *found.operands, *options, result=results[0]
+    )
+    for (target, move), result in zip(moves, results[1:], strict=True):
+        new = writer.add(target, new, *move.args[1:], result=result)
+    if needs_copy:
+        new = writer.add(_COPY, new, result=copied, memory_format=torch.contiguous_format)
+    old.replace_all_uses_with(new)
+    for node in reversed(found.steps + then.steps):
+        node.graph.erase_node(node)
+
+
+def _has_layout(new: Tensor, old: Tensor) -> bool:
+    return all(
+        statically_known_true(size == 1) or statically_known_true(ours == theirs)
+        for size, ours, theirs in zip(old.shape, new.stride(), old.stride(), strict=True)
+    )
+
+
+def _describe(found: _Attention, then: Quantization) -> str:
+    q, k, out = value(found.operands[0]), value(found.operands[1]), value(then.steps[-1])
+    dtype, out_dtype = (dtypes.PLAIN_NAMES[tensor.dtype] for tensor in (q, out))
+    return f"{dtype} {list(q.shape)} on {k.shape[2]} keys, to {out_dtype}"

@@ -1,0 +1,64 @@
+"""Recognises `(y.float() / scale).clamp(-most, most).to(float8)`, and reshapes on the way to it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+
+from .. import dtypes, float8
+from ..arguments import is_number
+from . import nodes
+from .nodes import CAST, DIV, MUL, aten, is_call, require, sole_user, value
+
+
+class Quantization(NamedTuple):
+    scale: Node | float
+    #: All after y, in order. The last is the result.
+    steps: list[Node]
+    #: Those of the steps that only move values.
+    moves: list[Node]
+
+
+def after(y: Node, may_move: Sequence[object]) -> Quantization:
+    """Raises NoMatch. No step but the last may have another user."""
+    steps, moves = [y], []
+
+    def follow_moves() -> None:
+        while (
+            len(steps[-1].users) == 1 and (user := next(iter(steps[-1].users))).target in may_move
+        ):
+            steps.append(user)
+            moves.append(user)
+
+    follow_moves()
+    if nodes.next_is(steps[-1], CAST):
+        steps.append(sole_user(steps[-1], CAST))
+        follow_moves()
+    wide = value(steps[-1])
+    require(wide.dtype is torch.float32)
+    steps.append(sole_user(steps[-1], DIV + MUL))
+    scale = _divisor(steps[-1], steps[-2])
+    steps.append(lower := sole_user(steps[-1], [aten.clamp_min.default]))
+    steps.append(upper := sole_user(lower, [aten.clamp_max.default]))
+    steps.append(out := sole_user(upper, CAST))
+    require(value(out).dtype in dtypes.FLOAT8 and value(out).ndim == wide.ndim)
+    most = torch.finfo(value(out).dtype).max
+    require((lower.args[1], upper.args[1]) == (-most, most))
+    return Quantization(scale, steps[1:], moves)
+
+
+def _divisor(scaled: Node, values: Node) -> Node | float:
+    scale: Any = nodes.other_operand(scaled, values)
+    if is_call(scaled, DIV):
+        require(scaled.args[0] is values)
+    else:
+        if is_call(scale, MUL) and scale.args[1] == 1:  # from `1 / scale`
+            scale = scale.args[0]
+        require(is_call(scale, [aten.reciprocal.default]))
+        scale = scale.args[0]
+    if is_number(scale):
+        require(float8.is_scale(scale))
+        return float(scale)
+    require(nodes.is_like(scale, value(values), [1] * value(scale).ndim))
+    return scale  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Attention on CUDA and ROCm. Importing this does not import torch."""

@@ -1,0 +1,104 @@
+"""accel's own kernel, which quantises as it stores."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+from accel.attend.interface import AttentionBackend, AttentionCall
+from accel.platform import Platform
+
+from .. import triton_support
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+_HEAD_SIZES = (16, 32, 64, 128)
+# Offsets within one head of one sequence have 32 bits.
+_LONGEST_SPAN = 1 << 31
+
+
+class TritonAttention(AttentionBackend):
+    name = "triton"
+
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+
+    def unusable_reason(self) -> str | None:
+        return triton_support.missing_reason()
+
+    def declines(self, call: AttentionCall) -> str | None:
+        q, k, v = call[:3]
+        if call.needs_gradient:
+            return "it has no backward"
+        if q.dtype.itemsize != 2:
+            return "it takes only float16 and bfloat16"
+        if q.shape[3] not in _HEAD_SIZES or v.shape[3] != q.shape[3]:
+            return f"q and v must have one head size of {', '.join(map(str, _HEAD_SIZES))}"
+        if not (q.numel() and k.numel()):
+            return "a tensor is empty"
+        if not all(map(_is_plain, (q, k, v))):
+            return "a head's values are not in order in memory, or span 2**31 or more"
+        if call.output_scale is not None and not converts(self._platform, q.device, call.out_dtype):
+            return f"this GPU does not convert to {call.out_dtype}"
+        return _too_old(self._platform, q.device)
+
+    def is_slower(self, call: AttentionCall) -> str | None:
+        from . import measured
+
+        return measured.triton_is_slower(call)
+
+    def run(self, call: AttentionCall) -> Tensor:
+        from accel.attend.calls import new_result
+
+        from . import launches
+
+        out = new_result(call.q, call.v, call.out_dtype)
+        with triton_support.on_device_of(out):
+            launches.attention(call, out, launches.tile_for(call, _shared_bytes(out.device))).run()
+        return out
+
+
+def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """In one kernel, where there can be one."""
+    from accel import float8
+    from accel.attend.calls import new_result
+
+    has_kernel = not triton_support.missing_reason() and converts(platform, values.device, dtype)
+    if not (has_kernel and values.numel() and _is_plain(values)):
+        return float8.quantize(values, scale, dtype)
+    from . import launches
+
+    out = new_result(values, values, dtype)
+    with triton_support.on_device_of(out):
+        launches.quantize(values, scale, out).run()
+    return out
+
+
+def converts(platform: Platform, device: torch.device, dtype: torch.dtype) -> bool:
+    from accel import float8
+
+    return dtype is float8.native_dtype(platform, device)
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    fits = tensor.shape[2] * tensor.stride(2) < _LONGEST_SPAN
+    return fits and tensor.stride(3) == 1 and tensor.data_ptr() != 0 and not tensor.is_neg()
+
+
+@functools.cache
+def _too_old(platform: Platform, device: torch.device) -> str | None:
+    import torch
+
+    if torch.bfloat16 in platform.supported_dtypes(device):
+        return None
+    return f"{platform.get_device_architecture(device)} is too old for it"
+
+
+@functools.cache
+def _shared_bytes(device: torch.device) -> int:
+    import torch
+
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return getattr(gpu, "shared_memory_per_block_optin", 64 << 10)

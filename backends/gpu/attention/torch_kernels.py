@@ -1,0 +1,94 @@
+"""torch's cuDNN, flash and memory-efficient kernels. torch says which calls each takes."""
+
+from __future__ import annotations
+
+import re
+import warnings
+from typing import TYPE_CHECKING
+
+from accel.attend.interface import AttentionBackend, AttentionCall
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_ALIGNMENT = 16
+
+
+class _TorchKernel(AttentionBackend):
+    def declines(self, call: AttentionCall) -> str | None:
+        from torch.backends import cuda
+
+        if not (call.q.numel() and call.v.numel()):
+            return "a tensor is empty"
+        if (call.q.shape[3] | call.v.shape[3]) * call.q.itemsize % _ALIGNMENT:
+            return f"a head's size is not a multiple of {_ALIGNMENT} bytes"
+        q, k, v = map(_aligned, self._stand_ins(call))
+        params = cuda.SDPAParams(q, k, v, None, 0.0, call.is_causal, q.shape[1] != k.shape[1])
+        can_use = getattr(cuda, f"can_use_{self.name}_attention")
+        if can_use(params):
+            return None
+        if not call.explains:
+            return "torch refuses it"
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            can_use(params, debug=True)
+        reasons = [re.sub(r" \(Triggered internally.*", "", str(entry.message)) for entry in said]
+        return "torch refuses it" + "".join(f": {reason}" for reason in reasons[:1])
+
+    def _stand_ins(self, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
+        """Like the tensors that the kernel would get."""
+        return call[:3]
+
+
+class CudnnAttention(_TorchKernel):
+    name = "cudnn"
+
+    def is_slower(self, call: AttentionCall) -> str | None:
+        from . import measured
+
+        return measured.cudnn_is_slower(call)
+
+    def run(self, call: AttentionCall) -> Tensor:
+        options = None, call.needs_gradient, 0.0, call.is_causal
+        return _run("cudnn_attention", *call[:3], *options, scale=call.scale)
+
+
+class FlashAttention(_TorchKernel):
+    name = "flash"
+
+    def run(self, call: AttentionCall) -> Tensor:
+        return _run("flash_attention", *call[:3], 0.0, call.is_causal, scale=call.scale)
+
+
+class EfficientAttention(_TorchKernel):
+    """It has no grouped heads, so k and v are repeated."""
+
+    name = "efficient"
+
+    def run(self, call: AttentionCall) -> Tensor:
+        q, k, v = call[:3]
+        if (times := q.shape[1] // k.shape[1]) > 1:
+            k, v = k.repeat_interleave(times, 1), v.repeat_interleave(times, 1)
+        options = None, call.needs_gradient, 0.0, call.is_causal
+        return _run("efficient_attention", q, k, v, *options, scale=call.scale)
+
+    def _stand_ins(self, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
+        return call.q[:, : call.k.shape[1]], call.k, call.v
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """torch does not check all of this, and its kernels fault without it."""
+    import torch
+
+    batch, head, token, value = tensor.stride()
+    offsets = tensor.data_ptr() | (batch | head | token) * tensor.itemsize
+    is_aligned = value == 1 and offsets % _ALIGNMENT == 0
+    return tensor if is_aligned else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _run(kernel: str, q: Tensor, k: Tensor, v: Tensor, *options: object, scale: float) -> Tensor:
+    from accel import torch_internals
+
+    run = torch_internals.attention_kernel(kernel)
+    found: Tensor = run(_aligned(q), _aligned(k), _aligned(v), *options, scale=scale)[0]
+    return found
