@@ -35,10 +35,11 @@ class Shape(NamedTuple):
 
 
 SHAPES = (
-    *(Shape(batch, 1, keys) for batch in (1, 8, 64) for keys in (128, 512, 2048, 8192)),
+    *(Shape(batch, 1, keys) for batch in (1, 8, 64) for keys in (128, 256, 512, 4096)),
+    Shape(24, 1, 512),
     Shape(8, 1, 256, 32, 32),
     Shape(8, 1, 256, 9, 3, 64),
-    *(Shape(1, length, length) for length in (128, 512, 2048, 8192)),
+    *(Shape(1, length, length) for length in (64, 256, 512, 2048, 8192)),
     Shape(8, 512, 512),
     Shape(1, 1024, 1024, 9, 3, 64),
 )

@@ -125,11 +125,13 @@ def install():
             del sys.modules[name]
     import triton.language as tl
 
+    from accel.backends.gpu.attention import launches
     from accel.backends.gpu.quick import channel, device_norm, device_sync, trial, window
 
     _mend_the_interpreter()
     _run_side_by_side(device_norm.add_rms_norm)
     channel.ONE_SHOT_BYTES, trial.NUMELS = 1024, (100, 1024)
+    fused._chip = lambda device: launches.Chip(4, 227 << 10)
     channel._LONGEST_LAUNCH = 9000
     window.CELLS_BYTES = 20 << 10
     channel._plan = lambda size, bits, itemsize: channel._Plan(256, 2, 8)

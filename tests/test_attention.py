@@ -308,6 +308,9 @@ def test_the_gpus_choice_and_a_graph(rank):
 
     chosen = accel.select_attention_backend(q.float(), k.float(), v.float())
     assert (chosen.backend, list(chosen.declined)) == ("efficient", ["triton", "cudnn", "flash"])
-    assert "dtype" in chosen.declined["flash"]
-    with pytest.raises(accel.PlatformError, match=r"torch refuses it: .*is_causal"):
-        accel.attention(q, k, v, is_causal=True, backend="flash")
+    assert chosen.declined["flash"] == "it does not take torch.float32"
+    with pytest.raises(accel.PlatformError, match="can_use_cudnn_attention refuses"):
+        accel.attention(q, k[:, :, :1], v[:, :, :1], backend="cudnn")
+    q, k, v = operands((1, 32, 8, 1, 4096, 128), torch.bfloat16)
+    chosen = accel.select_attention_backend(q, k, v, output_scale=scale)
+    assert chosen.declined["triton"] == "torch's kernels are quicker for more than 512 keys"

@@ -45,7 +45,7 @@ def test_attention_compiles(name, length):
     q, k = torch.empty(2, 8, length, 128, dtype=dtype), torch.empty(2, 2, 1024, 128, dtype=dtype)
     narrowing = (torch.ones(()), float8) if decodes else (None, dtype)
     call = AttentionCall(q, k, k, not decodes, 0.1, *narrowing, False)
-    tile = launches.tile_for(call, SHARED_BYTES[name])
+    tile = launches.tile_for(call, launches.Chip(132, SHARED_BYTES[name]))
     found = build(name, launches.attention(call, new_result(q, k, call.out_dtype), tile))
     assert ("mma" in found.asm["ptx"]) if name == "sm_90" else ("v_mfma" in found.asm["amdgcn"])
     assert (conversion in found.asm["ttir"]) == decodes

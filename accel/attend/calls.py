@@ -52,7 +52,7 @@ def select_attention_backend(
     checks.check_backend(backend)
     call = checks.call_for(q, k, v, is_causal, scale, output_scale, out_dtype)
     platform = registry.platform_of_tensors(q.device.type)
-    chosen, declined = choose(platform, call._replace(explains=True), backend)
+    chosen, declined = choose(platform, call, backend)
     return Selection(chosen.name, declined)
 
 

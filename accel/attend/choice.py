@@ -64,8 +64,6 @@ def choose(
         declined[backend.name] = reason
     if slower is not None:
         return slower
-    if not call.explains:
-        return choose(platform, call._replace(explains=True), wanted)
     reasons = [f"{name}: {reason}" for name, reason in declined.items()]
     raise PlatformError("; ".join(["no attention backend can run this call", *reasons]))
 
@@ -77,8 +75,7 @@ def _forced(platform: Platform, call: AttentionCall, name: str, asked: str) -> A
             f"{asked}: platform {platform.name!r} has no such attention backend:"
             f" use one of auto, {', '.join(by_name)}"
         )
-    if _why_not(by_name[name], call) is not None:
-        reason = _why_not(by_name[name], call._replace(explains=True))
+    if (reason := _why_not(by_name[name], call)) is not None:
         raise PlatformError(f"{asked} cannot run this call: {reason}")
     return by_name[name]
 

@@ -24,8 +24,6 @@ class AttentionCall(NamedTuple):
     output_scale: Tensor | None
     out_dtype: torch.dtype
     needs_gradient: bool
-    #: Whether someone will read why a backend declines. If not, the reason may be a cheap one.
-    explains: bool = False
 
 
 class AttentionBackend(abc.ABC):

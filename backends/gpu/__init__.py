@@ -62,7 +62,7 @@ class GpuPlatform(Platform):
         from .attention.fused import TritonAttention
         from .attention.torch_kernels import CudnnAttention, EfficientAttention, FlashAttention
 
-        cudnn = [CudnnAttention()] if self.is_cuda() else []
+        cudnn = [CudnnAttention(self)] if self.is_cuda() else []
         torchs = *cudnn, FlashAttention(), EfficientAttention(), *super().attention_backends()
         return [TritonAttention(self), *torchs]
 

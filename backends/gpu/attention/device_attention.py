@@ -29,15 +29,17 @@ def attention(
     MOST: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    SLICES: tl.constexpr,
 ):
     """The SHARE heads that have the same keys take turns in a program's rows.
 
-    So even one token fills a part of a matrix unit, and its keys are read once. `factor` is the
-    scale, for powers of two.
+    So even one token fills a part of a matrix unit, and its keys are read once. SLICES programs
+    share the columns of v. `factor` is the scale, for powers of two.
     """
-    blocks = tl.cdiv(length * SHARE, QUERIES)
+    program, blocks = tl.program_id(0) // SLICES, tl.cdiv(length * SHARE, QUERIES)
+    mine = tl.program_id(0) % SLICES * (SIZE // SLICES) + tl.arange(0, SIZE // SLICES)[None, :]
     # Causal blocks grow, and the longest should not be the last to start.
-    block, group = blocks - 1 - tl.program_id(0) % blocks, tl.program_id(0) // blocks
+    block, group = blocks - 1 - program % blocks, program // blocks
     sequence, key_head = (group // key_heads).to(tl.int64), (group % key_heads).to(tl.int64)
     rows, columns = block * QUERIES + tl.arange(0, QUERIES), tl.arange(0, SIZE)[None, :]
     tokens, heads = rows // SHARE, key_head * SHARE + rows % SHARE
@@ -54,12 +56,13 @@ def attention(
         end = tl.minimum(keys, tl.minimum(length, (block * QUERIES + QUERIES - 1) // SHARE + 1))
 
     highest = tl.full((QUERIES,), float("-inf"), tl.float32)
-    weight, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, SIZE), tl.float32)
+    weight = tl.zeros((QUERIES,), tl.float32)
+    total = tl.zeros((QUERIES, SIZE // SLICES), tl.float32)
     for first in range(0, end, KEYS):
         places = first + tl.arange(0, KEYS)
         is_key = (places < end)[:, None]
         these = tl.load(k + (places * k_strides[2])[:, None] + columns, is_key, 0.0)
-        values = tl.load(v + (places * v_strides[2])[:, None] + columns, is_key, 0.0)
+        values = tl.load(v + (places * v_strides[2])[:, None] + mine, is_key, 0.0)
         is_seen = places[None, :] < end
         if IS_CAUSAL:
             is_seen &= places[None, :] <= tokens[:, None]
@@ -73,7 +76,7 @@ def attention(
     if output_scale is not None:
         result = math.float8(result, divisor, MOST, out.dtype.element_ty)
     starts = ((sequence * length + tokens) * key_heads * SHARE + heads) * SIZE
-    tl.store(out + starts[:, None] + columns, result, is_real)
+    tl.store(out + starts[:, None] + mine, result, is_real)
 
 
 @triton.jit(do_not_specialize=["length"])

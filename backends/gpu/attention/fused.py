@@ -14,9 +14,13 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+    from .launches import Chip
+
 _HEAD_SIZES = (16, 32, 64, 128)
 # Offsets within one head of one sequence have 32 bits.
 _LONGEST_SPAN = 1 << 31
+# Where it is the quickest, on an H200. It computes scores for at least so many rows.
+_MOST_KEYS, _MOST_SCORES, _LEAST_ROWS = 512, 1 << 21, 16
 
 
 class TritonAttention(AttentionBackend):
@@ -45,9 +49,15 @@ class TritonAttention(AttentionBackend):
         return _too_old(self._platform, q.device)
 
     def is_slower(self, call: AttentionCall) -> str | None:
-        from . import measured
-
-        return measured.triton_is_slower(call)
+        (batch, heads, length, _), (_, key_heads, keys, _) = call.q.shape, call.k.shape
+        rows, seen = length * heads // key_heads, min(keys, length) if call.is_causal else keys
+        most = _MOST_KEYS if rows <= _LEAST_ROWS else _MOST_KEYS // 2
+        most = _MOST_KEYS // 4 if call.output_scale is None else most  # it then saves no kernel
+        if seen > most:
+            return f"torch's kernels are quicker for more than {most} keys"
+        if batch * key_heads * max(rows, _LEAST_ROWS) * seen > _MOST_SCORES:
+            return "torch's kernels are quicker for this much work"
+        return None
 
     def run(self, call: AttentionCall) -> Tensor:
         from accel.attend.calls import new_result
@@ -56,7 +66,7 @@ class TritonAttention(AttentionBackend):
 
         out = new_result(call.q, call.v, call.out_dtype)
         with triton_support.on_device_of(out):
-            launches.attention(call, out, launches.tile_for(call, _shared_bytes(out.device))).run()
+            launches.attention(call, out, launches.tile_for(call, _chip(out.device))).run()
         return out
 
 
@@ -97,8 +107,10 @@ def _too_old(platform: Platform, device: torch.device) -> str | None:
 
 
 @functools.cache
-def _shared_bytes(device: torch.device) -> int:
+def _chip(device: torch.device) -> Chip:
     import torch
 
-    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
-    return getattr(gpu, "shared_memory_per_block_optin", 64 << 10)
+    from .launches import Chip
+
+    gpu = torch.cuda.get_device_properties(device)
+    return Chip(gpu.multi_processor_count, getattr(gpu, "shared_memory_per_block_optin", 64 << 10))

@@ -11,7 +11,15 @@ from accel.attend.interface import AttentionCall
 from ..triton_support import Launch
 from . import device_attention
 
-_QUANTIZED_AT_ONCE = 1024
+_QUANTIZED_AT_ONCE = 2048
+_FEWEST_QUERIES, _NARROWEST_SLICE = 16, 32
+_AMPLE_SHARED_BYTES = 160 << 10
+
+
+class Chip(NamedTuple):
+    processors: int
+    #: What one program may have.
+    shared_bytes: int
 
 
 class Tile(NamedTuple):
@@ -19,13 +27,23 @@ class Tile(NamedTuple):
 
     queries: int
     keys: int
-    warps: int
     stages: int
+    #: How many programs share the columns of v.
+    slices: int = 1
 
 
-def tile_for(call: AttentionCall, shared_bytes: int) -> Tile:
-    rows = call.q.shape[2] * call.q.shape[1] // call.k.shape[1]
-    return Tile(16 if rows <= 16 else 64, 64, 4, 2)
+def tile_for(call: AttentionCall, chip: Chip) -> Tile:
+    """Measured. A processor reads only so fast, so a small call is spread over many."""
+    (batch, heads, length, size), key_heads = call.q.shape, call.k.shape[1]
+    rows = length * heads // key_heads
+    programs = batch * key_heads * -(-rows // _FEWEST_QUERIES)
+    is_ample = chip.shared_bytes > _AMPLE_SHARED_BYTES
+    if rows > _FEWEST_QUERIES:
+        return Tile(_FEWEST_QUERIES if programs <= 2 * chip.processors else 64, 64, 2 + is_ample)
+    if programs > chip.processors or not is_ample:
+        return Tile(_FEWEST_QUERIES, 64, 2 + is_ample)
+    most = min(chip.processors // programs, max(1, size // _NARROWEST_SLICE))
+    return Tile(_FEWEST_QUERIES, 128, 3, 1 << most.bit_length() - 1)
 
 
 def attention(call: AttentionCall, out: Tensor, tile: Tile) -> Launch:
@@ -42,10 +60,11 @@ def attention(call: AttentionCall, out: Tensor, tile: Tile) -> Launch:
         "MOST": 0.0 if call.output_scale is None else torch.finfo(out.dtype).max,
         "QUERIES": tile.queries,
         "KEYS": tile.keys,
-        "num_warps": tile.warps,
+        "SLICES": tile.slices,
         "num_stages": tile.stages,
+        "enable_fp_fusion": True,
     }
-    programs, factor = batch * key_heads * blocks, call.scale * math.log2(math.e)
+    programs, factor = batch * key_heads * blocks * tile.slices, call.scale * math.log2(math.e)
     return Launch(device_attention.attention, programs, (*arguments, factor), settings)
 
 
@@ -60,6 +79,7 @@ def quantize(values: Tensor, scale: Tensor, out: Tensor) -> Launch:
         "MOST": torch.finfo(out.dtype).max,
         "ROWS": rows,
         "COLUMNS": columns,
+        "enable_fp_fusion": False,
     }
     programs = batch * -(-length * heads // rows)
     arguments = values, scale, out, _strides(values), length

@@ -2,38 +2,38 @@
 
 from __future__ import annotations
 
-import re
-import warnings
+import functools
 from typing import TYPE_CHECKING
 
 from accel.attend.interface import AttentionBackend, AttentionCall
+from accel.platform import Platform
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 _ALIGNMENT = 16
 
 
 class _TorchKernel(AttentionBackend):
+    _widest_bytes = 2
+
     def declines(self, call: AttentionCall) -> str | None:
         from torch.backends import cuda
 
+        if call.q.itemsize > self._widest_bytes:
+            return f"it does not take {call.q.dtype}"
         if not (call.q.numel() and call.v.numel()):
             return "a tensor is empty"
         if (call.q.shape[3] | call.v.shape[3]) * call.q.itemsize % _ALIGNMENT:
             return f"a head's size is not a multiple of {_ALIGNMENT} bytes"
         q, k, v = map(_aligned, self._stand_ins(call))
         params = cuda.SDPAParams(q, k, v, None, 0.0, call.is_causal, q.shape[1] != k.shape[1])
-        can_use = getattr(cuda, f"can_use_{self.name}_attention")
-        if can_use(params):
+        # torch prints its own reasons, and does not return them.
+        test = f"can_use_{self.name}_attention"
+        if getattr(cuda, test)(params):
             return None
-        if not call.explains:
-            return "torch refuses it"
-        with warnings.catch_warnings(record=True) as said:
-            warnings.simplefilter("always")
-            can_use(params, debug=True)
-        reasons = [re.sub(r" \(Triggered internally.*", "", str(entry.message)) for entry in said]
-        return "torch refuses it" + "".join(f": {reason}" for reason in reasons[:1])
+        return f"torch.backends.cuda.{test} refuses it, and says why with debug=True"
 
     def _stand_ins(self, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
         """Like the tensors that the kernel would get."""
@@ -43,10 +43,12 @@ class _TorchKernel(AttentionBackend):
 class CudnnAttention(_TorchKernel):
     name = "cudnn"
 
-    def is_slower(self, call: AttentionCall) -> str | None:
-        from . import measured
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
 
-        return measured.cudnn_is_slower(call)
+    def is_slower(self, call: AttentionCall) -> str | None:
+        is_recent = _is_hopper_or_later(self._platform, call.q.device)
+        return None if is_recent else "torch prefers its flash kernel before sm_90"
 
     def run(self, call: AttentionCall) -> Tensor:
         options = None, call.needs_gradient, 0.0, call.is_causal
@@ -56,6 +58,11 @@ class CudnnAttention(_TorchKernel):
 class FlashAttention(_TorchKernel):
     name = "flash"
 
+    def declines(self, call: AttentionCall) -> str | None:
+        if call.is_causal and call.q.shape[2] != call.k.shape[2]:
+            return "its causal mask needs as many queries as keys"
+        return super().declines(call)
+
     def run(self, call: AttentionCall) -> Tensor:
         return _run("flash_attention", *call[:3], 0.0, call.is_causal, scale=call.scale)
 
@@ -63,7 +70,7 @@ class FlashAttention(_TorchKernel):
 class EfficientAttention(_TorchKernel):
     """It has no grouped heads, so k and v are repeated."""
 
-    name = "efficient"
+    name, _widest_bytes = "efficient", 4
 
     def run(self, call: AttentionCall) -> Tensor:
         q, k, v = call[:3]
@@ -74,6 +81,11 @@ class EfficientAttention(_TorchKernel):
 
     def _stand_ins(self, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
         return call.q[:, : call.k.shape[1]], call.k, call.v
+
+
+@functools.cache
+def _is_hopper_or_later(platform: Platform, device: torch.device) -> bool:
+    return platform.has_device_capability(90, device)
 
 
 def _aligned(tensor: Tensor) -> Tensor:

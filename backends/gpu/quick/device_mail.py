@@ -38,7 +38,16 @@ def save(control, number, failed):
 
 @triton.jit
 def exchange(
-    words, buffers, region, number, failed, watch, rank, CELL: tl.constexpr, TARGET: tl.constexpr
+    words,
+    buffers,
+    region,
+    number,
+    failed,
+    watch,
+    rank,
+    CELL: tl.constexpr,
+    TARGET: tl.constexpr,
+    PEEKS: tl.constexpr = 0,
 ):
     """Returns what each rank has sent, in the ranks' order, and whether this has given up.
 
@@ -50,6 +59,14 @@ def exchange(
     for turn in tl.static_range(1, SIZE):
         send(buffers[turn] + cells + rank * CELL, words[turn], number, not failed)
 
+    if PEEKS:
+        senders = lanes_of(32)
+        ends = buffers[0] + region + CONTROL_BYTES + (number & 1) * (SIZE * CELL) + senders * CELL
+        peeks = 0
+        while peeks < 64:
+            is_peer = (senders < SIZE) & (senders != rank)
+            _, has_come = poll(ends + 8 * (lanes.shape[0] - 1), number, is_peer, TARGET)
+            peeks += tl.where(tl.max((is_peer & ~has_come).to(tl.int32)) == 0, 64, 1)
     received = words
     waiting, polls, looks, since, gone, expired = not failed, 0, 0, 0, 0, False
     while waiting:

@@ -63,9 +63,16 @@ def narrowed(values, dtype: tl.constexpr, TARGET: tl.constexpr):
 
 @triton.jit
 def float8(values, scale, MOST: tl.constexpr, dtype: tl.constexpr):
-    """Divided by `scale`, and saturated at MOST. A NaN stays."""
-    values = tl.div_rn(values.to(tl.float32), scale)
-    return tl.where(values > MOST, MOST, tl.where(values < -MOST, -MOST, values)).to(dtype)
+    """Divided by `scale`, and saturated at MOST. A NaN stays.
+
+    A division for each value would take longer than moving it. A product, corrected by its exact
+    remainder, rounds the same. Triton's own minus would lose the sign of a zero.
+    """
+    most = tl.abs(scale) * MOST
+    values = _least(_greatest(values.to(tl.float32), -most), most)
+    inverse = tl.div_rn(1.0, scale)
+    rough = values * inverse
+    return tl.fma(tl.fma(rough, scale, values * -1.0), inverse * -1.0, rough).to(dtype)
 
 
 @triton.jit

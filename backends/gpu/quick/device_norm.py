@@ -35,6 +35,7 @@ def add_rms_norm(
     STARTS_EARLY: tl.constexpr,
     THREADS: tl.constexpr,
     TARGET: tl.constexpr,
+    PEEKS: tl.constexpr = 0,
 ):
     """A part has BLOCKS blocks of WORDS words. With a scale, `out` saturates at MOST.
 
@@ -69,12 +70,14 @@ def add_rms_norm(
         divisor = tl.load(scale)
 
     last = number + 1
-    words, failed = mail.exchange(words, buffers, region, last, failed, watch, rank, CELL, TARGET)
+    words, failed = mail.exchange(
+        words, buffers, region, last, failed, watch, rank, CELL, TARGET, PEEKS
+    )
     sums = (mail.pack(_narrowed(mail.reduced(words, dtype, 0, False), dtype, TARGET)),)
     if BLOCKS > 1:
         last, words = last + 1, sums * SIZE
         sums, failed = mail.exchange(
-            words, buffers, region, last, failed, watch, rank, CELL, TARGET
+            words, buffers, region, last, failed, watch, rank, CELL, TARGET, PEEKS
         )
 
     totals, squares = (), tl.zeros((WORDS,), tl.float32)

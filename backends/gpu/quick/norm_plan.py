@@ -9,7 +9,7 @@ MOST_BYTES = 512 << 10
 
 _MOST_PARTS = 64
 # What a rank sends if all get all of its values. Beyond that, a second exchange is cheaper.
-_MOST_DIRECT_BYTES = 512 << 10
+_MOST_DIRECT_BYTES = 96 << 10
 # The words that a program waits for at once: the quickest number, and what its registers hold.
 _USUAL_INBOX, _MOST_INBOX = 256, 512
 
@@ -27,7 +27,7 @@ def norm_plan(size: int, rows: int, row_bytes: int, lanes: int, programs: int) -
     """None if an all-reduce and a norm are to run apart."""
     if rows * row_bytes > MOST_BYTES:
         return None
-    is_direct = (size - 1) * rows * row_bytes <= _MOST_DIRECT_BYTES
+    is_direct = size == 2 or (size - 1) * rows * row_bytes <= _MOST_DIRECT_BYTES
     for blocks in (1, size) if is_direct else (size,):
         for words in (32, 64, MOST_WORDS):
             parts = -(-row_bytes // (4 * blocks * words))
