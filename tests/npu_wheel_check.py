@@ -6,6 +6,7 @@ import os
 import runpy
 import sys
 from datetime import timedelta
+from unittest import mock
 
 import accel
 
@@ -65,9 +66,12 @@ def attention():
     schema = torch._C.parse_schema(double["_ATTENTION"])
     assert torch.ops.npu.npu_fusion_attention.default._schema == schema
     q, k = (torch.empty(2, heads, 5, 64, dtype=torch.bfloat16, device="meta") for heads in (6, 2))
+    shapes = sys.modules["torch_npu.op_plugin.meta._meta_registrations"]
     for is_causal in (False, True):
         call = AttentionCall(q, k, k, is_causal, 0.125, None, q.dtype, False)
-        found = npu.attention_backends()[0].run(call)
+        # To word a warning, torch_npu asks the runtime which chip it has.
+        with mock.patch.object(shapes, "get_soc_version", int):
+            found = npu.attention_backends()[0].run(call)
         assert (found.shape, found.dtype) == (q.shape, q.dtype)
 
 

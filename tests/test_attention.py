@@ -59,6 +59,7 @@ def check(backend, shape, dtype, is_causal, float8=FP8):
     options = {"is_causal": is_causal, "scale": 0.05 if shape[0] == 2 else None}
     found = accel.attention(q, k, v, backend=backend, **options)
     assert (found.dtype, found.device) == (dtype, q.device)
+    assert found.transpose(1, 2).is_contiguous()
     assert_near(found, formula(q, k, v, **options))
     if float8 is None:
         return
@@ -71,6 +72,23 @@ def check(backend, shape, dtype, is_causal, float8=FP8):
     assert (narrow.dtype, narrow.shape) == (float8, right.shape)
     assert steps_apart(narrow, right) <= 1
     assert narrow.cpu().float().abs().max() == most
+
+
+def check_extreme_scales(backend="triton"):
+    """With one key, the result is its value."""
+    q, k, v = operands((1, 1, 1, 1, 1, 64), torch.bfloat16)
+    for size, scale in (
+        (1, 0),
+        (1, 1e-40),
+        (1, math.inf),
+        (1, -0.01),
+        (1e37, 1e36),
+        (1e-36, 2e-38),
+    ):
+        values, scale = v * size, torch.full((), float(scale))
+        found = accel.attention(q, k, values, output_scale=scale, backend=backend)
+        right = (values.cpu().float() / scale.cpu()).clamp(-448, 448).to(FP8)
+        assert steps_apart(found, right) == 0, scale
 
 
 def check_all(backend, kinds, float8=FP8):
@@ -105,6 +123,8 @@ def test_the_gpus_backends(rank, backend):
     q, k, v = operands(SHAPES[0], torch.bfloat16)
     shifted = [torch.cat([t[..., :1], t], -1)[..., 1:] for t in (q, k, v)]
     assert_near(accel.attention(*shifted, backend=backend), formula(q, k, v))
+    if backend in ("triton", "math"):
+        check_extreme_scales(backend)
     if backend != "triton":
         check(backend, SHAPES[0], torch.bfloat16, True, torch.float8_e5m2)
         check_gradients(backend, torch.float16)
@@ -124,6 +144,7 @@ def test_the_gpus_kernels_under_the_interpreter(rank):
     v[0, 0, 0, :2] = torch.tensor([math.nan, -math.inf])
     found = accel.attention(q, k, v, output_scale=1, backend="triton")[0, 0, 0, :2].float()
     torch.testing.assert_close(found, torch.tensor([math.nan, -448]), equal_nan=True)
+    check_extreme_scales()
     for reason, change in {
         "only float16 and bfloat16": {"q": q.float(), "k": k.float(), "v": v.float()},
         "no backward": {"q": q.clone().requires_grad_()},
@@ -183,6 +204,8 @@ def test_autocast_views_empty_tensors_and_another_size_of_v(rank):
         (q, k[:, :1].expand_as(k), v[..., :7]),
     ):
         assert_near(accel.attention(*tensors), formula(*tensors))
+    windows = q.reshape(1, 4, -1)[..., :68].unfold(2, 64, 1)
+    assert_near(accel.attention(windows, k, v), formula(windows, k, v))
     assert accel.attention(q[:, :, :0], k, v, output_scale=1).shape == (1, 4, 0, 64)
     assert accel.attention(q, k[:, :, :0], v[:, :, :0]).tolist() == torch.zeros_like(q).tolist()
 
@@ -234,6 +257,10 @@ def test_a_third_partys_backend_comes_first():
     short = q, k[:, :, :1], v[:, :, :1]
     assert accel.select_attention_backend(*short).declined == {"zeros": "one key is too few"}
     assert not accel.attention(*short, backend="zeros").any()
+    with pytest.raises(
+        accel.PlatformError, match=r"'zeros' returned .* 64\) on cpu, not .* 8\) on"
+    ):
+        accel.attention(q, k, v[..., :8])
     with pytest.raises(accel.PlatformError, match="already has an attention backend 'zeros'"):
         accel.register_attention_backend("cpu", Zeros())
     with pytest.raises(accel.PlatformError, match="unknown platform 'tpu'"):
@@ -274,7 +301,7 @@ BAD_CALLS = {
     "may differ only in head size": {"v": torch.ones(1, 2, 4, 8)},
     "must divide those of q": {"q": torch.ones(1, 3, 3, 8)},
     "is_causal must be True or False": {"is_causal": 1},
-    "scale must be a number": {"scale": "1"},
+    "scale must be a Python number": {"scale": "1"},
     "scale must be positive and finite": {"scale": math.nan},
     "output_scale must be positive": {"output_scale": 0},
     "output_scale must be one float32": {"output_scale": torch.ones(4)},

@@ -3,10 +3,13 @@
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.functional import scaled_dot_product_attention
 
 import accel
 import accel.fusion
+from accel.fusion import attention_pass
 from accelerators import NCCL
 from ranks import on
 from sequences import draw, here
@@ -45,7 +48,7 @@ def every_form(q, k, v, scale):
             quantize(heads[2], scale),
             quantize(heads[3].flatten(), scale.view(1)),
             (by_token(heads[4].float()) * (1 / scale)).clamp(-448, 448).to(FP8),
-            quantize(by_token(heads[5]).unsqueeze(0), scale),
+            (by_token(heads[5]).unsqueeze(0).squeeze().float() * 250).clamp(-448, 448).to(FP8),
         ]
     return results
 
@@ -86,6 +89,20 @@ def test_near_misses_and_graphs_with_gradients_stay():
     assert rewritten(near_misses, inputs())[0].matches == {}
     q, *others = inputs()
     assert rewritten(every_form, [q.requires_grad_(), *others])[0].matches == {}
+
+
+@pytest.mark.parametrize(("keys", "rewrites"), [(7, 1), (20, 0)])
+def test_the_gpus_flash_kernel_stays_if_its_mask_is_not_accels(keys, rewrites):
+    """`causal_lower_right` calls it in this way."""
+
+    def causal(q, k):
+        flash = torch.ops.aten._scaled_dot_product_flash_attention
+        return quantize(by_token(flash(q, k, k, 0.0, True)[0]), 0.004)
+
+    q, k = (torch.empty(2, 4, length, 64, dtype=torch.half, device="meta") for length in (7, keys))
+    graph = make_fx(causal, select_decomp_table(), tracing_mode="fake")(q, k).graph
+    attention_pass.rewrite(graph)
+    assert str(graph).count("ops.accel.attention") == rewrites
 
 
 def test_a_forced_backend_stays_forced():

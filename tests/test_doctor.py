@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from accel.backends.gpu import triton_support
 from accel.cli import doctor, main
 from accelerators import DOUBLES, WITH_GPU, needs_doubles, needs_gpu
 from commands import run, torchrun
@@ -58,6 +59,20 @@ def test_devices_masks_versions_and_the_launcher_are_shown(machine, here):
         assert line in text
     (device,) = json.loads(here("--json"))["platforms"]["cuda"]["devices"]
     assert (device["physical"], device["capability"]) == (1, [9, 0])
+
+
+def test_attention_backends_are_listed_and_a_forced_one_is_checked(machine, here, monkeypatch):
+    machine.build(cuda="12.8")
+    machine.install_nvidia(Card("a"))
+    machine.set(ACCEL_ATTENTION_BACKEND="triton")
+    monkeypatch.setattr(triton_support, "missing_reason", lambda: "no Triton")
+    lines = here().splitlines()
+    assert "    attention: triton (no Triton), cudnn, flash, efficient, math" in lines
+    assert "    attention: flash, math" in lines
+    assert lines[-2:] == [
+        "  - ACCEL_ATTENTION_BACKEND=triton: no Triton",
+        "    Cure: Unset it, or use one of cudnn, flash, efficient, math.",
+    ]
 
 
 def test_each_problem_is_listed_once_with_its_cure(machine, here):

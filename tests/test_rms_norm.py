@@ -166,6 +166,8 @@ def test_the_public_call_with_views_special_values_and_default_float8(rank):
     assert narrow.dtype is accel.current_platform().fp8_dtype()
     torch.testing.assert_close(narrow.float(), (right * 1e9).clamp(-448, 448), equal_nan=True)
     assert_ranks_agree(reference.raw(found[0]) + reference.raw(narrow))
+    tiny, _ = all_reduce_rms_norm(torch.full_like(x, 2.0**-67), weight, 0)  # a subnormal square
+    torch.testing.assert_close(tiny, weight.expand_as(x))
 
 
 @pytest.mark.distributed(2)

@@ -62,14 +62,20 @@ def perform(*arguments: Any) -> tuple[Tensor, bool]:
     checks.check_backend(wanted)
     call = checks.call_for(*operands)
     platform = registry.platform_of_tensors(call.q.device.type)
-    result = choose(platform, call, wanted)[0].run(call)
+    backend = choose(platform, call, wanted)[0]
+    result = checks.checked_result(backend.run(call), call, backend.name)
     if call.output_scale is None or result.dtype is call.out_dtype:
-        return result, call.output_scale is not None
+        return by_token(result), call.output_scale is not None
     quantize = float8.quantize if call.needs_gradient else platform.quantize_heads
-    return quantize(result, call.output_scale, call.out_dtype), False
+    return by_token(quantize(result, call.output_scale, call.out_dtype)), False
+
+
+def by_token(heads: Tensor) -> Tensor:
+    """With each token's heads together, as the projection that follows wants them."""
+    return heads.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def new_result(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
-    """A token's heads lie together, as the projection that follows wants them."""
+    """Laid out `by_token`."""
     batch, heads, length, _ = q.shape
     return q.new_empty((batch, length, heads, v.shape[3]), dtype=dtype).transpose(1, 2)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import arguments, float8
+from ..errors import PlatformError
 from .interface import AttentionCall
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -67,7 +68,7 @@ def problem(
     if not isinstance(is_causal, bool):
         return TypeError, "is_causal must be True or False, not {is_causal!r}"
     if scale is not None and not arguments.is_number(scale):
-        return TypeError, "scale must be a number, not {scale!r}"
+        return TypeError, "scale must be a Python number, not {scale!r}"
     if scale is not None and not 0 < scale < math.inf:
         return ValueError, "scale must be positive and finite, not {scale}"
     return None
@@ -76,3 +77,18 @@ def problem(
 def check_backend(backend: object) -> None:
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend must be a name, such as 'math', not {backend!r}")
+
+
+def checked_result(result: object, call: AttentionCall, backend: str) -> Tensor:
+    """Compiled code would misread any other."""
+    q = call.q
+    shape, dtypes = (*q.shape[:3], call.v.shape[3]), (call.out_dtype, q.dtype)
+    if not isinstance(result, Tensor):
+        found = type(result).__name__
+    elif result.shape != shape or result.dtype not in dtypes or result.device != q.device:
+        found = f"{result.dtype} {tuple(result.shape)} on {result.device}"
+    else:
+        return result
+    raise PlatformError(
+        f"attention backend {backend!r} returned {found}, not {dtypes[0]} {shape} on {q.device}"
+    )

@@ -45,7 +45,8 @@ def attention(
     found = functional.scaled_dot_product_attention(
         q, k, v, is_causal=is_causal, scale=scale, enable_gqa=True
     )
-    return found if output_scale is None else float8.quantize(found, output_scale, dtype)
+    found = found if output_scale is None else float8.quantize(found, output_scale, dtype)
+    return calls.by_token(found)
 
 
 @torch.library.custom_op("accel::attention", mutates_args=())
@@ -64,9 +65,7 @@ def _attention(
     found, is_fused = calls.perform(q, k, v, is_causal, scale, output_scale, out_dtype, backend)
     if site:
         rewrites.runs[site].add((q.shape[0] * q.shape[2], is_fused))
-    # The compiler has been promised one layout, whichever backend runs.
-    if not found.transpose(1, 2).is_contiguous():
-        return calls.new_result(q, v, out_dtype).copy_(found)
+    # The compiler has been promised the strides of dimensions of size 1 too.
     _, heads, length, size = found.shape
     return found.as_strided(found.shape, (length * heads * size, size, heads * size, 1))
 

@@ -9,7 +9,7 @@ from ..errors import AccelError
 from . import bench_options, conformance
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="accel", description="accel's command-line tools.")
     parser.add_argument("--version", action="version", version=f"accel {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -23,7 +23,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     summary = "check the platform, every collective and the numeric promise, and write a report"
     conformance.add_to(commands.add_parser("conformance", help=summary, description=summary))
-    options = parser.parse_args(argv)
+    return parser.parse_args(argv)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = parse(argv)
     try:
         if options.command == "doctor":
             from .doctor import run

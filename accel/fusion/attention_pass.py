@@ -1,6 +1,7 @@
 """Replaces each attention that a quantisation follows with accel's, which does both."""
 
 import contextlib
+import math
 import operator
 from typing import Any, NamedTuple
 
@@ -17,16 +18,11 @@ from .nodes import NoMatch, Writer, aten, require, value
 from .quantization_pattern import Quantization
 
 _COPY = aten.clone.default
-_MOVES = *nodes.RESHAPE, aten.permute.default, _COPY, aten.squeeze.dim, aten.unsqueeze.default
-_TORCHS = tuple(
-    torch_internals.attention_kernel(name)
-    for name in (
-        "flash_attention",
-        "flash_attention_for_cpu",
-        "efficient_attention",
-        "cudnn_attention",
-    )
-)
+_SQUEEZES = aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default
+_MOVES = *nodes.RESHAPE, *_SQUEEZES, aten.permute.default, _COPY
+_FLASH = torch_internals.attention_kernel("flash_attention")
+_OTHERS = "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"
+_TORCHS = _FLASH, *map(torch_internals.attention_kernel, _OTHERS)
 
 
 class _Attention(NamedTuple):
@@ -57,11 +53,13 @@ def _accels(call: Node) -> _Attention:
 def _torchs(call: Node) -> _Attention:
     given = torch_internals.named_arguments(call)
     require(given.get("attn_mask", given.get("attn_bias")) is None and not given["dropout_p"])
-    require(given["scale"] is None or (is_number(given["scale"]) and given["scale"] > 0))
+    require(given["scale"] is None or (is_number(given["scale"]) and 0 < given["scale"] < math.inf))
     q, k, v = (value(given[name]) for name in ("query", "key", "value"))
     # torch's kernels broadcast in places.
-    pairs = zip((q.shape[0], *k.shape[:2]), (k.shape[0], *v.shape[:2]), strict=True)
+    pairs = zip((q.shape[0], *k.shape[:3]), (k.shape[0], *v.shape[:3]), strict=True)
     require(q.ndim == 4 and all(statically_known_true(a == b) for a, b in pairs))
+    if given["is_causal"] and call.target is _FLASH:  # whose mask starts from the last key
+        require(statically_known_true(q.shape[2] == k.shape[2]))
     used = [user for user in call.users if user.users or user.target is not operator.getitem]
     require(len(used) == 1 and used[0].args == (call, 0))
     operands = tuple(given[name] for name in ("query", "key", "value", "is_causal", "scale"))

@@ -1,6 +1,5 @@
 """Checks the arguments of all_reduce_rms_norm."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,6 +8,8 @@ from torch import Tensor
 from .. import arguments, flat, float8
 from ..arguments import is_number
 from ..norm import DTYPES, Norm
+
+_MOST_EPS = torch.finfo(torch.float32).max
 
 
 def norm_for(
@@ -22,8 +23,8 @@ def norm_for(
         raise ValueError(f"x needs values in a last dimension to norm, not shape {tuple(shape)}")
     if not is_number(eps):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
-    if not 0 <= eps < math.inf:
-        raise ValueError(f"eps must be finite and not negative, not {eps}")
+    if not 0 <= eps <= _MOST_EPS:
+        raise ValueError(f"eps must be finite in float32 and not negative, not {eps}")
     weight = _like(x, "weight", weight, shape[-1:])
     residual = None if residual is None else _like(x, "residual", residual, shape)
     if scale is not None:
@@ -38,7 +39,7 @@ def usual_out_dtype(
     x: Any, weight: Any, eps: Any, residual: Any, scale: Any, out_dtype: Any
 ) -> torch.dtype | None:
     """None unless the arguments' kinds and shapes are right. The compiler can trace it."""
-    if not isinstance(x, Tensor) or not x.ndim or not is_number(eps) or not 0 <= eps < math.inf:
+    if not isinstance(x, Tensor) or not x.ndim or not is_number(eps) or not 0 <= eps <= _MOST_EPS:
         return None
     shape, dtype = x.shape, x.dtype
     if not _has(weight, shape[-1:], dtype) or not (

@@ -52,6 +52,9 @@ def _divisor(scaled: Node, values: Node) -> Node | float:
     scale: Any = nodes.other_operand(scaled, values)
     if is_call(scaled, DIV):
         require(scaled.args[0] is values)
+    elif is_number(scale):
+        require(scale > 0)
+        scale = 1 / scale
     else:
         if is_call(scale, MUL) and scale.args[1] == 1:  # from `1 / scale`
             scale = scale.args[0]

@@ -23,7 +23,13 @@ class FlashAttention(AttentionBackend):
     def run(self, call: AttentionCall) -> Tensor:
         from accel import torch_internals
 
-        q, k, v = (t if t.stride(3) == 1 else t.contiguous() for t in call[:3])
+        q, k, v = (t if _is_in_order(t) else t.contiguous() for t in call[:3])
         run = torch_internals.attention_kernel("flash_attention_for_cpu")
         found: Tensor = run(q, k, v, is_causal=call.is_causal, scale=call.scale)[0]
         return found
+
+
+def _is_in_order(tensor: Tensor) -> bool:
+    """The kernel also gives its result q's order, and misreads that if heads overlap."""
+    *others, last = tensor.stride()
+    return last == 1 and 1 not in others

@@ -20,7 +20,6 @@ from .segment import Segment
 from .shm_transfers import SharedSequences
 
 _LONG_STEP_BYTES = 2 << 20
-_FUSED_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -73,10 +72,10 @@ class ShmReducer(Reducer):
             address, rank, size, chunks, crowded, instruction_set, table, watcher,
             Fault.INTERRUPTED,
         )  # fmt: skip
-        self._size, self._slot_bytes = size, self.channel.slot(rank, 0)[1]
+        self._norms = native_norm.Norms(self.channel, instruction_set, size)
         self.shortcut = self.channel.shortcut
         self.shortcut_into = functools.partial(_shortcut_into, self.channel, instruction_set)
-        self.shortcut_norm = self._shortcut_norm
+        self.shortcut_norm = self._norms.shortcut
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         # As in DDP's backward, where torch's threads hold every core meanwhile.
@@ -93,7 +92,7 @@ class ShmReducer(Reducer):
         self.channel.broadcast(_movement(call, source, out), call.root)
 
     def fuses(self, call: Call, width: int) -> bool:
-        return self._fuses(call.numel, width, call.dtype.itemsize)
+        return self._norms.fuses(call.numel, width, call.dtype.itemsize)
 
     def all_reduce_rms_norm(
         self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
@@ -109,23 +108,7 @@ class ShmReducer(Reducer):
 
     def close(self) -> None:
         self.channel.close()
-        self._sequences = self.shortcut_norm = None
-
-    def _fuses(self, numel: int, width: int, itemsize: int) -> bool:
-        # Each rank reads all of every other's values. In an all-reduce, it reads under two tensors.
-        is_cheap = self._size == 2 or self._size * numel * itemsize <= _FUSED_BYTES
-        return is_cheap and width * itemsize <= self._slot_bytes
-
-    def _shortcut_norm(
-        self, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
-    ) -> bool | None:
-        weight, eps, residual, scale, out_dtype, rounds_first = norm
-        dtype, width = source.dtype, norm.width
-        plan = native_norm.plan(self._instruction_set, dtype, out_dtype, width)
-        is_fused = self._fuses(source.numel(), width, dtype.itemsize)
-        options = eps, 1.0 if scale is None else scale.item(), rounds_first, is_fused
-        has_run = self.channel.shortcut_norm(plan, source, residual, weight, out, total, *options)
-        return is_fused if has_run else None
+        self._sequences = None
 
     def _reduction(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
         kernel = native.kernel(self._instruction_set, call.dtype, call.op)

@@ -68,7 +68,8 @@ def attention(
             is_seen &= places[None, :] <= tokens[:, None]
         scores = tl.where(is_seen, tl.dot(queries, tl.trans(these)) * factor, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, 1))
-        shares, kept = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
+        base = tl.where(higher == float("-inf"), 0.0, higher)
+        shares, kept = tl.exp2(scores - base[:, None]), tl.exp2(highest - base)
         weight, highest = weight * kept + tl.sum(shares, 1), higher
         total = tl.dot(shares.to(values.dtype), values, total * kept[:, None])
 

@@ -64,6 +64,8 @@ def exchange(
         ends = buffers[0] + region + CONTROL_BYTES + (number & 1) * (SIZE * CELL) + senders * CELL
         peeks = 0
         while peeks < 64:
+            if PEEKS & 2:
+                tl.inline_asm_elementwise("nanosleep.u32 300; // $0", "=r", [], tl.int32, False, 1)
             is_peer = (senders < SIZE) & (senders != rank)
             _, has_come = poll(ends + 8 * (lanes.shape[0] - 1), number, is_peer, TARGET)
             peeks += tl.where(tl.max((is_peer & ~has_come).to(tl.int32)) == 0, 64, 1)
@@ -73,7 +75,12 @@ def exchange(
         received, absent = (), tl.zeros(lanes.shape, tl.int32)
         for sender in tl.static_range(SIZE):
             # Its own cell too: with a mask, the compiler lets one load wait for another.
-            word, is_here = poll(buffers[0] + cells + sender * CELL, number, None, TARGET)
+            word, is_here = poll(
+                buffers[0] + cells + sender * CELL,
+                number,
+                (rank != sender) if PEEKS & 4 else None,
+                TARGET,
+            )
             received += (word,)
             absent |= tl.where(is_here, 0, 1 << sender)
         absent &= ~(1 << rank)

@@ -68,8 +68,13 @@ def float8(values, scale, MOST: tl.constexpr, dtype: tl.constexpr):
     A division for each value would take longer than moving it. A product, corrected by its exact
     remainder, rounds the same. Triton's own minus would lose the sign of a zero.
     """
-    most = tl.abs(scale) * MOST
-    values = _least(_greatest(values.to(tl.float32), -most), most)
+    # Both move by a power of two, so that the scale is positive and nothing below overflows.
+    shift = tl.where(
+        tl.abs(scale) > 2.0**60, 2.0**-64, tl.where(tl.abs(scale) < 2.0**-60, 2.0**64, 1.0)
+    )
+    shift = tl.where(scale < 0, -shift, shift)
+    scale = _least(_greatest(scale * shift, 2.0**-100), 2.0**100)
+    values = _least(_greatest(values.to(tl.float32) * shift, scale * -MOST), scale * MOST)
     inverse = tl.div_rn(1.0, scale)
     rough = values * inverse
     return tl.fma(tl.fma(rough, scale, values * -1.0), inverse * -1.0, rough).to(dtype)

@@ -100,7 +100,9 @@ def add_rms_norm(
         square, failed = _sum_of_notes(others, numbers + 1, failed, watch, rank, PARTS, TARGET)
     mail.save(buffers[0] + region, last, failed)
 
-    factor = tl.rsqrt(square * (1.0 / WIDTH) + eps)
+    mean = square * (1.0 / WIDTH) + eps
+    lift = tl.where(mean < 2.0**-100, 2.0**16, 1.0)  # rsqrt takes a subnormal for zero
+    factor = tl.rsqrt(mean * lift * lift) * lift
     for block in tl.static_range(BLOCKS):
         results = ()
         for column in tl.static_range(len(totals[block])):
@@ -135,15 +137,16 @@ def _narrowed(values, dtype: tl.constexpr, TARGET: tl.constexpr):
 def _sum_of_notes(others, numbers, failed, watch, rank, PARTS: tl.constexpr, TARGET: tl.constexpr):
     """Of the row's programs on this GPU. One that gives up on a peer still leaves a note: NaN."""
     lanes = mail.lanes_of(others.shape[0])
-    notes, waiting, polls, looks, since, expired = numbers, not failed, 0, 0, 0, False
+    notes, waiting, polls, looks, since, expiries = numbers, not failed, 0, 0, 0, 0
     while waiting:
         notes, is_here = mail.poll(others + mail.NOTE, numbers, lanes < PARTS, TARGET)
         waiting = tl.max(tl.where(is_here | (lanes >= PARTS), 0, 1)) != 0
         polls += 1
-        # Seldom, so that a program that waits for a peer is the first to give up, and names it.
-        if waiting & (polls == 16 * sync.POLLS_PER_LOOK):
-            failed = sync.give_up(watch, 0, 1 << rank, expired, TARGET)
+        if waiting & (polls == sync.POLLS_PER_LOOK):
+            # The other program may use up its patience twice, and is the one to name a peer.
+            failed = sync.give_up(watch, 0, 1 << rank, expiries == 3, TARGET)
             looks, since, _, expired = sync.look(watch, lanes, looks, since, TARGET)
+            looks, expiries = tl.where(expired, 0, looks), expiries + expired.to(tl.int32)
             waiting, polls = not failed, 0
     total = tl.sum(tl.where(lanes < PARTS, notes.to(tl.float32, bitcast=True), 0.0))
     return tl.where(failed, float("nan"), total), failed
