@@ -15,6 +15,7 @@ from accel.backends.gpu.attention.fused import TritonAttention
 from accelerators import NCCL
 from commands import ROOT
 from ranks import assert_ranks_agree, on
+from test_attention_pass import torchs
 from test_fusion_pass import quantize
 
 pytestmark = pytest.mark.skipif(
@@ -98,17 +99,17 @@ def use_float8(model):
 @pytest.mark.distributed([1, 2], fresh=True)
 @on("shm", NCCL)
 def test_thirty_two_float8_layers_get_thirty_two_rewrites(rank):
-    """One rank uses transformers' own call of torch's attention, and two use accel's."""
+    """One rank uses torch's attention, and two use accel's."""
     from transformers import AttentionInterface
 
     def attend(module, q, k, v, mask, scaling, **_):
-        return accel.attention(q, k, v, is_causal=True, scale=scaling).transpose(1, 2), None
+        attention = accel.attention if size > 1 else torchs
+        return attention(q, k, v, is_causal=True, scale=scaling).transpose(1, 2), None
 
-    AttentionInterface.register("accel", attend)
+    AttentionInterface.register("without a mask", attend)
     size, device = torch.distributed.get_world_size(), torch.get_default_device()
     sizes = {"hidden_size": 128, "head_dim": 64, "num_key_value_heads": 2}
-    model = random_llama(attn_implementation="accel" if size > 1 else "sdpa", **sizes).bfloat16()
-    model.config.use_cache = True  # without one, transformers makes a mask
+    model = random_llama(attn_implementation="without a mask", **sizes).bfloat16()
     for name, weight in model.named_parameters():
         if "o_proj" in name or "down_proj" in name:
             weight /= 64  # as in a trained model, so that errors do not grow from layer to layer

@@ -267,7 +267,7 @@ def test_the_gpus_kernel_under_the_interpreter(rank):
         check((2, 301), torch.bfloat16, True, True, torch.float8_e4m3fn)  # in three parts
         assert accel.all_reduce(torch.ones(5), codec="fp").tolist() == [3] * 5
         check((1, 100), torch.float32, False, False, torch.float8_e5m2)
-        with mock.patch.object(norm_plan, "_MOST_DIRECT_BYTES", 0):
+        with mock.patch.multiple(norm_plan, _MOST_DIRECT_BYTES=0, _MOST_QUIET_BYTES=0):
             check((2, 600), torch.float16)  # in two exchanges
         torch.use_deterministic_algorithms(True)
         check((1, 5000), torch.float32)  # too wide

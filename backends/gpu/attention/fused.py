@@ -49,10 +49,10 @@ class TritonAttention(AttentionBackend):
         return _too_old(self._platform, q.device)
 
     def is_slower(self, call: AttentionCall) -> str | None:
+        """With a scale or without, so that a quantised result is that of the plain one."""
         (batch, heads, length, _), (_, key_heads, keys, _) = call.q.shape, call.k.shape
         rows, seen = length * heads // key_heads, min(keys, length) if call.is_causal else keys
         most = _MOST_KEYS if rows <= _LEAST_ROWS else _MOST_KEYS // 2
-        most = _MOST_KEYS // 4 if call.output_scale is None else most  # it then saves no kernel
         if seen > most:
             return f"torch's kernels are quicker for more than {most} keys"
         if batch * key_heads * max(rows, _LEAST_ROWS) * seen > _MOST_SCORES:

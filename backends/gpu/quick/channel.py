@@ -140,6 +140,7 @@ class Channel:
             "PARTS": plan.parts,
             "BLOCKS": plan.blocks,
             "WORDS": plan.words,
+            "PEEKS": plan.peeks,
             "WHOLE": not any(end % 4 for end in ends),
             "CELL": _NORM_CELL_BYTES,
             "STARTS_EARLY": starts_early,

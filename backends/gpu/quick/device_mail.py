@@ -17,6 +17,7 @@ from . import device_sync as sync
 #: For each program: its count of exchanges, whether it has given up, and a note for other programs.
 CONTROL_BYTES = tl.constexpr(128)
 _FAILED, NOTE = tl.constexpr(4), tl.constexpr(8)
+_MOST_PEEKS = tl.constexpr(64)
 
 
 @triton.jit
@@ -45,42 +46,34 @@ def exchange(
     failed,
     watch,
     rank,
+    PEEKS: tl.constexpr,
     CELL: tl.constexpr,
     TARGET: tl.constexpr,
-    PEEKS: tl.constexpr = 0,
 ):
     """Returns what each rank has sent, in the ranks' order, and whether this has given up.
 
-    `buffers` starts with this rank's and goes round, and `words` has a block for each.
+    `buffers` starts with this rank's and goes round, and `words` has a block for each. PEEKS is
+    for so many programs that reading all cells again and again would hold up the senders.
     """
     SIZE: tl.constexpr = len(buffers)
     lanes = lanes_of(words[0].shape[0])
-    cells = region + CONTROL_BYTES + (number & 1) * (SIZE * CELL) + 8 * lanes
+    inbox = region + CONTROL_BYTES + (number & 1) * (SIZE * CELL)
+    cells = inbox + 8 * lanes
     for turn in tl.static_range(1, SIZE):
         send(buffers[turn] + cells + rank * CELL, words[turn], number, not failed)
 
     if PEEKS:
-        senders = lanes_of(32)
-        ends = buffers[0] + region + CONTROL_BYTES + (number & 1) * (SIZE * CELL) + senders * CELL
-        peeks = 0
-        while peeks < 64:
-            if PEEKS & 2:
-                tl.inline_asm_elementwise("nanosleep.u32 300; // $0", "=r", [], tl.int32, False, 1)
-            is_peer = (senders < SIZE) & (senders != rank)
-            _, has_come = poll(ends + 8 * (lanes.shape[0] - 1), number, is_peer, TARGET)
-            peeks += tl.where(tl.max((is_peer & ~has_come).to(tl.int32)) == 0, 64, 1)
+        _wait_for_last_words(
+            buffers[0] + inbox + 8 * (lanes.shape[0] - 1), number, rank, SIZE, CELL, TARGET
+        )
     received = words
     waiting, polls, looks, since, gone, expired = not failed, 0, 0, 0, 0, False
     while waiting:
         received, absent = (), tl.zeros(lanes.shape, tl.int32)
         for sender in tl.static_range(SIZE):
-            # Its own cell too: with a mask, the compiler lets one load wait for another.
-            word, is_here = poll(
-                buffers[0] + cells + sender * CELL,
-                number,
-                (rank != sender) if PEEKS & 4 else None,
-                TARGET,
-            )
+            # A mask saves traffic, but the compiler may then let one load wait for another.
+            is_read = (rank != sender) if PEEKS else None
+            word, is_here = poll(buffers[0] + cells + sender * CELL, number, is_read, TARGET)
             received += (word,)
             absent |= tl.where(is_here, 0, 1 << sender)
         absent &= ~(1 << rank)
@@ -97,6 +90,18 @@ def exchange(
         word = tl.where(rank == sender, words[0], received[sender])
         found += (tl.where(failed, -1, word),)  # NaN, in any dtype
     return found, failed
+
+
+@triton.jit
+def _wait_for_last_words(
+    first, number, rank, SIZE: tl.constexpr, CELL: tl.constexpr, TARGET: tl.constexpr
+):
+    """For a short while. It proves nothing, and only spares reads."""
+    senders, peeks = lanes_of(32), 0
+    is_peer = (senders < SIZE) & (senders != rank)
+    while peeks < _MOST_PEEKS:
+        _, is_here = poll(first + senders * CELL, number, is_peer, TARGET)
+        peeks += tl.where(tl.max(tl.where(is_peer & ~is_here, 1, 0)) == 0, _MOST_PEEKS, 1)
 
 
 @triton.jit

@@ -30,12 +30,12 @@ def add_rms_norm(
     PARTS: tl.constexpr,
     BLOCKS: tl.constexpr,
     WORDS: tl.constexpr,
+    PEEKS: tl.constexpr,
     WHOLE: tl.constexpr,
     CELL: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
     THREADS: tl.constexpr,
     TARGET: tl.constexpr,
-    PEEKS: tl.constexpr = 0,
 ):
     """A part has BLOCKS blocks of WORDS words. With a scale, `out` saturates at MOST.
 
@@ -71,13 +71,13 @@ def add_rms_norm(
 
     last = number + 1
     words, failed = mail.exchange(
-        words, buffers, region, last, failed, watch, rank, CELL, TARGET, PEEKS
+        words, buffers, region, last, failed, watch, rank, PEEKS, CELL, TARGET
     )
     sums = (mail.pack(_narrowed(mail.reduced(words, dtype, 0, False), dtype, TARGET)),)
     if BLOCKS > 1:
         last, words = last + 1, sums * SIZE
         sums, failed = mail.exchange(
-            words, buffers, region, last, failed, watch, rank, CELL, TARGET, PEEKS
+            words, buffers, region, last, failed, watch, rank, PEEKS, CELL, TARGET
         )
 
     totals, squares = (), tl.zeros((WORDS,), tl.float32)

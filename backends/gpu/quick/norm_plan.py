@@ -10,6 +10,8 @@ MOST_BYTES = 512 << 10
 _MOST_PARTS = 64
 # What a rank sends if all get all of its values. Beyond that, a second exchange is cheaper.
 _MOST_DIRECT_BYTES = 96 << 10
+# Beyond a tensor of this size, polling gets in the way of sending.
+_MOST_QUIET_BYTES = 256 << 10
 # The words that a program waits for at once: the quickest number, and what its registers hold.
 _USUAL_INBOX, _MOST_INBOX = 256, 512
 
@@ -21,6 +23,8 @@ class NormPlan(NamedTuple):
     #: 1, or one for each rank to sum.
     blocks: int
     words: int
+    #: Whether programs watch one word of each peer's, before they read all.
+    peeks: bool
 
 
 def norm_plan(size: int, rows: int, row_bytes: int, lanes: int, programs: int) -> NormPlan | None:
@@ -34,5 +38,7 @@ def norm_plan(size: int, rows: int, row_bytes: int, lanes: int, programs: int) -
             is_too_thin = parts > 1 and words < MOST_WORDS and 2 * size * words <= _USUAL_INBOX
             fits = parts <= _MOST_PARTS and rows * parts <= programs and size * words <= _MOST_INBOX
             if fits and words >= lanes and not is_too_thin:
-                return NormPlan(parts, blocks, words)
+                return NormPlan(
+                    parts, blocks, words, blocks > 1 and rows * row_bytes > _MOST_QUIET_BYTES
+                )
     return None

@@ -32,7 +32,7 @@ def one_shot(
     number, failed = mail.state(buffers[0] + region)
     own = mail.load_word(source, at, count, False)
     words, failed = mail.exchange(
-        (own,) * SIZE, buffers, region, number + 1, failed, watch, rank, CELL, TARGET
+        (own,) * SIZE, buffers, region, number + 1, failed, watch, rank, False, CELL, TARGET
     )
     mail.save(buffers[0] + region, number + 1, failed)
     totals, results = mail.reduced(words, dtype, mode, EXTREMUM), ()
