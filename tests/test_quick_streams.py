@@ -126,6 +126,14 @@ def touch_every_border(ctx):
             tensor = torch.ones(numel, dtype=dtype, device=ctx.device)
             assert accel.explain(tensor, codec=codec).reducer == "quick-reduce"
             assert (accel.all_reduce(tensor, codec=codec) == 2).all()
+    for shape in ((3, 1001), (2, 4096)):
+        x = torch.ones(shape, dtype=torch.bfloat16, device=ctx.device)
+        out, _ = accel.fusion.all_reduce_rms_norm(x, x[0].clone(), 0, residual=x, scale=0.5)
+        assert (out.float() == 2).all()
+    for length, backend in ((1, "triton"), (37, "triton"), (37, "math")):
+        q, k = (x.new_ones(1, heads, length, 64) for heads in (3, 1))
+        out = accel.attention(q, k, k, is_causal=True, output_scale=0.5, backend=backend)
+        assert (out.float() == 2).all()
 
 
 def spawn_two_ranks():

@@ -1,5 +1,6 @@
 """The public calls."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -72,10 +73,17 @@ def perform(*arguments: Any) -> tuple[Tensor, bool]:
 
 def by_token(heads: Tensor) -> Tensor:
     """With each token's heads together, as the projection that follows wants them."""
+    if heads.stride() == strides_by_token(heads.shape):
+        return heads
     return heads.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def new_result(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
     """Laid out `by_token`."""
-    batch, heads, length, _ = q.shape
-    return q.new_empty((batch, length, heads, v.shape[3]), dtype=dtype).transpose(1, 2)
+    shape = *q.shape[:3], v.shape[3]
+    return torch.empty_strided(shape, strides_by_token(shape), dtype=dtype, device=q.device)
+
+
+def strides_by_token(shape: Sequence[int]) -> tuple[int, ...]:
+    _, heads, length, size = shape
+    return length * heads * size, size, heads * size, 1

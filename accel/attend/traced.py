@@ -66,8 +66,7 @@ def _attention(
     if site:
         rewrites.runs[site].add((q.shape[0] * q.shape[2], is_fused))
     # The compiler has been promised the strides of dimensions of size 1 too.
-    _, heads, length, size = found.shape
-    return found.as_strided(found.shape, (length * heads * size, size, heads * size, 1))
+    return found.as_strided(found.shape, calls.strides_by_token(found.shape))
 
 
 @_attention.register_fake

@@ -88,4 +88,5 @@ def quantize(values: Tensor, scale: Tensor, out: Tensor) -> Launch:
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
     """One that is never used may be odd, and Triton would then read a value at a time."""
-    return tuple(tensor.stride(dim) if tensor.shape[dim] > 1 else 0 for dim in range(3))
+    (batch, heads, length, _), (sequence, head, token, _) = tensor.shape, tensor.stride()
+    return sequence * (batch > 1), head * (heads > 1), token * (length > 1)
