@@ -104,7 +104,7 @@ def test_thirty_two_float8_layers_get_thirty_two_rewrites(rank):
 
     def attend(module, q, k, v, mask, scaling, **_):
         attention = accel.attention if size > 1 else torchs
-        return attention(q, k, v, is_causal=True, scale=scaling).transpose(1, 2), None
+        return attention(q, k, v, is_causal=q.shape[2] > 1, scale=scaling).transpose(1, 2), None
 
     AttentionInterface.register("without a mask", attend)
     size, device = torch.distributed.get_world_size(), torch.get_default_device()

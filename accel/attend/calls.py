@@ -49,7 +49,7 @@ def select_attention_backend(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Selection:
-    """Which backend `attention` would use for these arguments, and why not a better one."""
+    """Which backend `attention` would use for these arguments, and why not an earlier one."""
     checks.check_backend(backend)
     call = checks.call_for(q, k, v, is_causal, scale, output_scale, out_dtype)
     platform = registry.platform_of_tensors(q.device.type)

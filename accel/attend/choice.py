@@ -17,7 +17,7 @@ _registered: collections.defaultdict[str, list[AttentionBackend]] = collections.
 
 @dataclass(frozen=True)
 class Selection:
-    """The backend that runs a call, and why each better one declined."""
+    """The backend that runs a call, and why each earlier one declined."""
 
     backend: str
     declined: dict[str, str]

@@ -39,7 +39,7 @@ def attention(
             q, k, v, is_causal, scale, output_scale, dtype, backend, ""
         )
         return found
-    if (_forced() if backend is None else backend) != "auto":
+    if (_forced() if backend is None else backend.lower()) != "auto":
         return None
     # torch's own choice, whose backward it can compile.
     found = functional.scaled_dot_product_attention(

@@ -1,4 +1,4 @@
-"""An all-reduce and what follows it in a transformer, as one operation."""
+"""An all-reduce, or an attention, and what follows it in a transformer, as one operation."""
 
 from typing import TYPE_CHECKING, Any
 

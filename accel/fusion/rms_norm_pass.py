@@ -16,7 +16,7 @@ from .nodes import Writer, is_call, next_is, sole_user, value
 from .rms_norm_pattern import Match
 
 #: A larger tensor would mostly fall back, so it is left to Inductor's own code.
-MOST_BYTES = 1 << 20
+MOST_BYTES = 512 << 10
 
 
 class _Sum(NamedTuple):

@@ -16,7 +16,7 @@ Job: TypeAlias = tuple[Sequence[int], Kernel | None, int, int, int]
 #: their width; epsilon; the scale; and whether to round before the weight.
 NormJob: TypeAlias = tuple[NormKernel, Sequence[int], tuple[int, int], float, float, bool]
 #: The sum's plan, the norm's kernel and the rows' width.
-NormPlan: TypeAlias = tuple[Plan, NormKernel, int]
+PlanWithNorm: TypeAlias = tuple[Plan, NormKernel, int]
 
 def instruction_sets() -> list[str]:
     """What this processor can run, fastest first."""
@@ -78,7 +78,7 @@ class Channel:
         """`job.out` is the norm's sum. A row must fit a slot."""
     def shortcut_norm(
         self,
-        plan: NormPlan,
+        plan: PlanWithNorm,
         source: torch.Tensor,
         residual: torch.Tensor | None,
         weight: torch.Tensor,

@@ -58,7 +58,7 @@ def add_rms_norm(instruction_set: str, total: Tensor, norm: Norm) -> tuple[Tenso
 @functools.lru_cache
 def _plan(
     instruction_set: str, dtype: torch.dtype, out: torch.dtype, width: int
-) -> "_native.NormPlan":
+) -> "_native.PlanWithNorm":
     kind = Collective.ALL_REDUCE_RMS_NORM
     word, _ = Signature(ReduceOp.SUM, dtypes.NAMES[dtype], 0, width, collective=kind).pack()
     sums = word, native.kernel(instruction_set, dtype, ReduceOp.SUM), dtype.itemsize

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _HEAD_SIZES = (16, 32, 64, 128)
 # Offsets within one head of one sequence have 32 bits.
 _LONGEST_SPAN = 1 << 31
-# Where it is the quickest, on an H200. It computes scores for at least so many rows.
+# Up to these it is the quickest, on an H200. A key head's queries are padded to _LEAST_ROWS.
 _MOST_KEYS, _MOST_SCORES, _LEAST_ROWS = 512, 1 << 21, 16
 
 
@@ -49,7 +49,7 @@ class TritonAttention(AttentionBackend):
         return _too_old(self._platform, q.device)
 
     def is_slower(self, call: AttentionCall) -> str | None:
-        """With a scale or without, so that a quantised result is that of the plain one."""
+        """Ignores `output_scale`, so that the float8 and plain results come from one kernel."""
         (batch, heads, length, _), (_, key_heads, keys, _) = call.q.shape, call.k.shape
         rows, seen = length * heads // key_heads, min(keys, length) if call.is_causal else keys
         most = _MOST_KEYS if rows <= _LEAST_ROWS else _MOST_KEYS // 2

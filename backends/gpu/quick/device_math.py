@@ -1,4 +1,4 @@
-"""The arithmetic of the kernels: the numeric promise, and the codecs of accel/codecs.py."""
+"""The arithmetic of the kernels: the numeric promise, float8, and the codecs of accel/codecs.py."""
 
 import triton
 import triton.language as tl

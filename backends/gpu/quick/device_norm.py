@@ -39,7 +39,7 @@ def add_rms_norm(
 ):
     """A part has BLOCKS blocks of WORDS words. With a scale, `out` saturates at MOST.
 
-    Of one block, every rank sums all. Otherwise each rank sums one, and sends that round.
+    With one block, every rank sums it. Otherwise each sums one, and sends that to the others.
     """
     SIZE: tl.constexpr = len(buffers)
     dtype: tl.constexpr = source.dtype.element_ty

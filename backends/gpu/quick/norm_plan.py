@@ -2,15 +2,15 @@
 
 from typing import NamedTuple
 
-#: In one block. A cell has eight bytes for each.
+#: The longest block. A cell has eight bytes for each.
 MOST_WORDS = 128
-#: Of a tensor.
+#: The largest tensor. accel.fusion's pass leaves larger ones alone too.
 MOST_BYTES = 512 << 10
 
 _MOST_PARTS = 64
 # What a rank sends if all get all of its values. Beyond that, a second exchange is cheaper.
 _MOST_DIRECT_BYTES = 96 << 10
-# Beyond a tensor of this size, polling gets in the way of sending.
+# With two exchanges of a larger tensor, polling gets in the way of sending.
 _MOST_QUIET_BYTES = 256 << 10
 # The words that a program waits for at once: the quickest number, and what its registers hold.
 _USUAL_INBOX, _MOST_INBOX = 256, 512
