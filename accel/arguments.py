@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
 from . import codecs, dtypes, torch_internals
 from .ops import ReduceOp
@@ -90,6 +91,20 @@ def needs_gradient(*operands: object) -> bool:
             if isinstance(operand, torch.Tensor) and operand.requires_grad:
                 return True
     return False
+
+
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    """None where autocast is off."""
+    # torch 2.11's compiler cannot ask that, and compiles only for devices that have autocast.
+    is_available = is_dynamo_compiling() or torch.amp.is_autocast_available(device_type)
+    is_on = is_available and torch.is_autocast_enabled(device_type)
+    return torch.get_autocast_dtype(device_type) if is_on else None
+
+
+def check_operand(name: str, value: object, verb: str) -> None:
+    if not isinstance(value, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+    check_tensor(value, verb)
 
 
 def check_tensor(tensor: torch.Tensor, verb: str) -> None:

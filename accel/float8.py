@@ -19,13 +19,18 @@ def quantize(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @functools.cache
-def native_dtype(platform: Platform, device: torch.device) -> torch.dtype | None:
+def _native_dtype(platform: Platform, device: torch.device) -> torch.dtype | None:
     return platform.fp8_dtype(device)
+
+
+def is_native(platform: Platform, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a kernel on that device can convert to it."""
+    return dtype is _native_dtype(platform, device)
 
 
 def dtype_for(device: torch.device, out_dtype: Any) -> torch.dtype:
     if out_dtype is None:
-        out_dtype = native_dtype(registry.platform_of_tensors(device.type), device)
+        out_dtype = _native_dtype(registry.platform_of_tensors(device.type), device)
         if out_dtype is None:
             raise ValueError(f"{device} has no float8 dtype of its own: give out_dtype")
     if not isinstance(out_dtype, torch.dtype) or out_dtype not in dtypes.FLOAT8:

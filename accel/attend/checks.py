@@ -17,9 +17,7 @@ def call_for(
     q: Any, k: Any, v: Any, is_causal: Any, scale: Any, output_scale: Any, out_dtype: Any
 ) -> AttentionCall:
     for name, tensor in (("q", q), ("k", k), ("v", v)):
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        arguments.check_tensor(tensor, "attend to")
+        arguments.check_operand(name, tensor, "attend to")
     q, k, v = as_autocast(q, k, v)
     if error := problem(q, k, v, is_causal, scale):
         raise error[0](error[1].format(q=q, k=k, v=v, is_causal=is_causal, scale=scale))
@@ -37,9 +35,8 @@ def call_for(
 
 def as_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """As torch's own attention casts them."""
-    if not torch.is_autocast_enabled(q.device.type):
+    if (dtype := arguments.autocast_dtype(q.device.type)) is None:
         return q, k, v
-    dtype = torch.get_autocast_dtype(q.device.type)
     q, k, v = (t.to(dtype) if t.dtype in _DTYPES[:3] else t for t in (q, k, v))
     return q, k, v
 

@@ -15,7 +15,7 @@ _MOST_EPS = torch.finfo(torch.float32).max
 def norm_for(
     x: Any, weight: Any, eps: Any, residual: Any, scale: Any, out_dtype: Any, rounds_first: bool
 ) -> Norm:
-    _check_tensor("x", x)
+    arguments.check_operand("x", x, "norm")
     if x.dtype not in DTYPES and x.dtype is not torch.float64:
         raise TypeError(f"x must be float16, bfloat16, float32 or float64, not {x.dtype}")
     shape = x.shape
@@ -53,14 +53,8 @@ def _has(value: object, shape: torch.Size, dtype: torch.dtype) -> bool:
     return isinstance(value, Tensor) and value.shape == shape and value.dtype == dtype
 
 
-def _check_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
-    arguments.check_tensor(value, "norm")
-
-
 def _like(x: Tensor, name: str, value: Tensor, shape: torch.Size) -> Tensor:
-    _check_tensor(name, value)
+    arguments.check_operand(name, value, "norm")
     if value.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(value.shape)}")
     if value.dtype is not x.dtype or value.device != x.device:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
+from ..arguments import autocast_dtype
 from ..routing import Route, route_for
 from ..torch_internals import untraced
 from . import adjoints, schedules, terms
@@ -77,12 +78,8 @@ def _checked(route: Route, x: Any, ws: Any, fuse: object) -> tuple[Tensor, list[
 
 def _autocast(x: Tensor, ws: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
     """What autocast would do to a matmul's operands, before they are sent rather than after."""
-    kind = x.device.type
-    # torch 2.11's compiler cannot ask that, and compiles only for devices that have autocast.
-    is_available = is_dynamo_compiling() or torch.amp.is_autocast_available(kind)
-    if not is_available or not torch.is_autocast_enabled(kind):
+    if (dtype := autocast_dtype(x.device.type)) is None:
         return x, list(ws)
-    dtype = torch.get_autocast_dtype(kind)
     x, *ws = (
         t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (x, *ws)
     )

@@ -33,6 +33,8 @@ class TritonAttention(AttentionBackend):
         return triton_support.missing_reason()
 
     def declines(self, call: AttentionCall) -> str | None:
+        from accel.float8 import is_native
+
         q, k, v = call[:3]
         if call.needs_gradient:
             return "it has no backward"
@@ -44,7 +46,9 @@ class TritonAttention(AttentionBackend):
             return "a tensor is empty"
         if not all(map(_is_plain, (q, k, v))):
             return "a head's values are not in order in memory, or span 2**31 or more"
-        if call.output_scale is not None and not converts(self._platform, q.device, call.out_dtype):
+        if call.output_scale is not None and not is_native(
+            self._platform, q.device, call.out_dtype
+        ):
             return f"this GPU does not convert to {call.out_dtype}"
         return _too_old(self._platform, q.device)
 
@@ -75,7 +79,8 @@ def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: tor
     from accel import float8
     from accel.attend.calls import new_result
 
-    has_kernel = not triton_support.missing_reason() and converts(platform, values.device, dtype)
+    has_triton = not triton_support.missing_reason()
+    has_kernel = has_triton and float8.is_native(platform, values.device, dtype)
     if not (has_kernel and values.numel() and _is_plain(values)):
         return float8.quantize(values, scale, dtype)
     from . import launches
@@ -84,12 +89,6 @@ def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: tor
     with triton_support.on_device_of(out):
         launches.quantize(values, scale, out).run()
     return out
-
-
-def converts(platform: Platform, device: torch.device, dtype: torch.dtype) -> bool:
-    from accel import float8
-
-    return dtype is float8.native_dtype(platform, device)
 
 
 def _is_plain(tensor: Tensor) -> bool:

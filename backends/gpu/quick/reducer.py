@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 
-from accel import codecs, dtypes, log
+from accel import codecs, dtypes, float8, log
 from accel.accelerator.terms import Terms
 from accel.faults import Fault, fault_error
 from accel.norm import Norm
@@ -100,7 +99,7 @@ class QuickReducer(Reducer):
         self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
     ) -> None:
         def launch(channel: Channel) -> None:
-            if norm.scale is None or out.dtype is self._float8:
+            if norm.scale is None or float8.is_native(self._terms.platform, out.device, out.dtype):
                 return channel.norm_launch(source, norm, out, total).run()
             normed = torch.empty_like(source)
             channel.norm_launch(source, norm._replace(scale=None), normed, total).run()
@@ -115,12 +114,6 @@ class QuickReducer(Reducer):
         self._windows.close()
         if self._connection is not None:
             self._connection.close()
-
-    @functools.cached_property
-    def _float8(self) -> torch.dtype | None:
-        """The one that the GPU converts to."""
-        assert self._connection is not None
-        return self._terms.platform.fp8_dtype(self._connection.device.where)
 
     def _launch(self, source: torch.Tensor, launch: Callable[[Channel], None]) -> None:
         connection = self._connection
