@@ -103,7 +103,7 @@ class Turns:
 
         That is the order they have on a rank where the task was done before they were attached.
         """
-        task.horizon = self._submitted
+        task.horizon = min(task.horizon, self._submitted)
 
     def wait(self, task: Task, seconds: float | None = None) -> bool:
         """Whether the task is done. With no limit, this thread may be the one to run it."""

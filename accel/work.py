@@ -1,6 +1,7 @@
 """Asynchronous calls, and the `Work` that stands for one."""
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Sequence
@@ -137,8 +138,11 @@ class _OnHost(dist.Work):
             if self._for_cpp:
                 # C++ takes what `set_exception` stores for a value. A callback's error it does see.
                 self._future = future.then(lambda done: done.value())
-                # DDP's hooks chain their callbacks and drop the future.
-                weakref.finalize(self._future, self._turns.seal, self._task).atexit = False
+                # DDP's hooks chain their callbacks and drop the future. A running callback keeps
+                # it alive, so it is also sealed just before the first of them.
+                seal = functools.partial(self._turns.seal, self._task)
+                weakref.finalize(self._future, seal).atexit = False
+                self._future.add_done_callback(lambda _: seal())
             self._task.add_done_callback(lambda task: _pass_on(task, future))
         return self._future
 

@@ -5,6 +5,7 @@ import functools
 import gc
 import os
 import signal
+import threading
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -17,7 +18,7 @@ import torch.distributed._functional_collectives as functional
 import accel
 from accel.testing.conformance import reference
 from accel.testing.conformance.reference import assert_same_bits
-from ranks import Ranks, on, shared_port
+from ranks import Ranks, gathered, on, shared_port
 
 Op = dist.ReduceOp
 OPS = {"sum": Op.SUM, "mean": Op.AVG, "max": Op.MAX, "min": Op.MIN}
@@ -356,3 +357,31 @@ def check_workers_hide_no_death(ranks):
 def test_dataloader_workers_neither_disturb_the_group_nor_hide_a_death(transport):
     with Ranks(2, transport) as ranks:
         check_workers_hide_no_death(ranks)
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_a_callback_that_starts_before_its_future_is_dropped_keeps_its_place(rank):
+    """As in PowerSGD's hook. The calls are of one size, so a swap would raise nothing."""
+    first, inner, later = (torch.full((4,), 10.0**power * (rank + 1)) for power in range(3))
+    has_started, may_go_on = threading.Event(), threading.Event()
+
+    def callback(_):
+        has_started.set()
+        may_go_on.wait(10)
+        dist.all_reduce(inner, async_op=True).get_future().wait()
+
+    if rank:
+        gathered(None)
+        for tensor in (first, inner, later):
+            dist.all_reduce(tensor)
+    else:
+        future = dist.all_reduce(first, async_op=True).get_future()
+        chained = future.then(callback)
+        gathered(None)  # only now can the first call end
+        assert has_started.wait(10)
+        del future
+        work = dist.all_reduce(later, async_op=True)
+        may_go_on.set()
+        chained.wait(), work.wait()
+    assert [tensor[0].item() for tensor in (first, inner, later)] == [3, 30, 300]
