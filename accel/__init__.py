@@ -9,52 +9,52 @@ __version__ = "0.1.0"
 # Importing typing alone would double the time that `import accel` takes.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from .attend.calls import attention as attention
-    from .attend.calls import select_attention_backend as select_attention_backend
-    from .attend.choice import register_attention_backend as register_attention_backend
-    from .attend.interface import AttentionBackend as AttentionBackend
-    from .collectives import all_gather as all_gather
-    from .collectives import all_reduce as all_reduce
-    from .collectives import all_reduce_ as all_reduce_
-    from .collectives import barrier as barrier
-    from .collectives import broadcast_ as broadcast_
-    from .collectives import reduce_scatter as reduce_scatter
-    from .ddp import ddp_hook as ddp_hook
+    from .attn.calls import attention as attention
+    from .attn.calls import select_attention_backend as select_attention_backend
+    from .attn.choice import register_attention_backend as register_attention_backend
+    from .base.network import find_available_port as find_available_port
+    from .c10d.ddp import ddp_hook as ddp_hook
+    from .collectives.api import all_gather as all_gather
+    from .collectives.api import all_reduce as all_reduce
+    from .collectives.api import all_reduce_ as all_reduce_
+    from .collectives.api import barrier as barrier
+    from .collectives.api import broadcast_ as broadcast_
+    from .collectives.api import reduce_scatter as reduce_scatter
+    from .collectives.explanation import explain as explain
+    from .collectives.graphs import graph_capture as graph_capture
+    from .comm.reducer import Reducer as Reducer
     from .devices import DeviceInfo as DeviceInfo
     from .errors import AccelError as AccelError
     from .errors import CollectiveMismatchError as CollectiveMismatchError
     from .errors import CollectiveTimeoutError as CollectiveTimeoutError
     from .errors import PeerLostError as PeerLostError
     from .errors import PlatformError as PlatformError
-    from .explanation import explain as explain
-    from .graphs import graph_capture as graph_capture
-    from .groups import destroy_group as destroy_group
-    from .groups import stateless_group as stateless_group
     from .launcher import launch_info as launch_info
-    from .network import find_available_port as find_available_port
-    from .numerics import pairwise_sum as pairwise_sum
     from .ops import ReduceOp as ReduceOp
-    from .platform import Platform as Platform
+    from .platforms.attention import AttentionBackend as AttentionBackend
+    from .platforms.platform import Platform as Platform
+    from .platforms.queries import is_torch_cuda_available as is_torch_cuda_available
+    from .platforms.queries import is_torch_equal_or_newer as is_torch_equal_or_newer
+    from .platforms.queries import is_torch_npu_available as is_torch_npu_available
+    from .platforms.queries import select_backend as select_backend
+    from .platforms.registry import current_platform as current_platform
+    from .platforms.registry import get_platform as get_platform
+    from .platforms.registry import register_platform as register_platform
     from .problem import Problem as Problem
-    from .processes import spawn as spawn
-    from .queries import is_torch_cuda_available as is_torch_cuda_available
-    from .queries import is_torch_equal_or_newer as is_torch_equal_or_newer
-    from .queries import is_torch_npu_available as is_torch_npu_available
-    from .queries import select_backend as select_backend
-    from .reducer import Reducer as Reducer
-    from .registry import current_platform as current_platform
-    from .registry import get_platform as get_platform
-    from .registry import register_platform as register_platform
-    from .runtime import init as init
-    from .runtime import shutdown as shutdown
+    from .runtime.groups import destroy_group as destroy_group
+    from .runtime.groups import stateless_group as stateless_group
+    from .runtime.job import init as init
+    from .runtime.job import shutdown as shutdown
+    from .runtime.processes import spawn as spawn
+    from .tensors.numerics import pairwise_sum as pairwise_sum
 del TYPE_CHECKING
 
 # Names load on first use, so that `import accel` does not import torch.
 _EXPORTS = {
-    "attend.calls": ["attention", "select_attention_backend"],
-    "attend.choice": ["register_attention_backend"],
-    "attend.interface": ["AttentionBackend"],
-    "collectives": [
+    "attn.calls": ["attention", "select_attention_backend"],
+    "attn.choice": ["register_attention_backend"],
+    "platforms.attention": ["AttentionBackend"],
+    "collectives.api": [
         "all_gather",
         "all_reduce",
         "all_reduce_",
@@ -62,7 +62,7 @@ _EXPORTS = {
         "broadcast_",
         "reduce_scatter",
     ],
-    "ddp": ["ddp_hook"],
+    "c10d.ddp": ["ddp_hook"],
     "devices": ["DeviceInfo"],
     "errors": [
         "AccelError",
@@ -71,25 +71,25 @@ _EXPORTS = {
         "PeerLostError",
         "PlatformError",
     ],
-    "explanation": ["explain"],
-    "graphs": ["graph_capture"],
-    "groups": ["destroy_group", "stateless_group"],
+    "collectives.explanation": ["explain"],
+    "collectives.graphs": ["graph_capture"],
+    "runtime.groups": ["destroy_group", "stateless_group"],
     "launcher": ["launch_info"],
-    "network": ["find_available_port"],
-    "numerics": ["pairwise_sum"],
+    "base.network": ["find_available_port"],
+    "tensors.numerics": ["pairwise_sum"],
     "ops": ["ReduceOp"],
-    "platform": ["Platform"],
+    "platforms.platform": ["Platform"],
     "problem": ["Problem"],
-    "processes": ["spawn"],
-    "queries": [
+    "runtime.processes": ["spawn"],
+    "platforms.queries": [
         "is_torch_cuda_available",
         "is_torch_equal_or_newer",
         "is_torch_npu_available",
         "select_backend",
     ],
-    "reducer": ["Reducer"],
-    "registry": ["current_platform", "get_platform", "register_platform"],
-    "runtime": ["init", "shutdown"],
+    "comm.reducer": ["Reducer"],
+    "platforms.registry": ["current_platform", "get_platform", "register_platform"],
+    "runtime.job": ["init", "shutdown"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 __all__ = sorted(_MODULE_OF)

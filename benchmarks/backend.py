@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 import accel
 from accel.cli import timing
 from accel.cli.bench_options import format_size, parse_sizes, positive
-from accel.runtime import Context
+from accel.runtime.job import Context
 
 VOCABULARY, WIDTH, LAYERS = 8192, 512, 8
 Groups = dict[str, dist.ProcessGroup]

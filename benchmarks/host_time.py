@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.runtime import Context
+from accel.runtime.job import Context
 
 ROUNDS, BATCH = 15, 20
 Call = Callable[[], object]

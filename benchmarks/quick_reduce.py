@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from accel import codecs
+from accel.tensors import codecs
 from streams import StreamRanks
 
 LARGE, SMALL = 32 << 20, 8 << 10  # bfloat16 values

@@ -16,7 +16,7 @@ from torch import Tensor
 import accel
 from accel.cli import timing
 from accel.fusion import all_reduce_rms_norm
-from accel.norm import Norm
+from accel.tensors.norm import Norm
 
 WIDTH, EPS = 4096, 1e-5
 TOKENS = (1, 4, 16, 64)

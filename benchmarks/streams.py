@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 import torch
 
 from accel import ReduceOp
+from accel.backends.gpu.ipc.device import starts_early
+from accel.backends.gpu.ipc.watch import Watch
 from accel.backends.gpu.quick import channel
-from accel.backends.gpu.quick.device import starts_early
-from accel.backends.gpu.quick.watch import Watch
 
 # Streams that share a hardware queue would wait for each other. Read when CUDA starts.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")

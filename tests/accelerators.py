@@ -10,8 +10,8 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import accel
-from accel import accelerator
-from accel.accelerator.ordered import OrderedReducer
+from accel.backends.generic import accelerator
+from accel.backends.generic.ordered import OrderedReducer
 from accel.backends.gpu import GpuPlatform
 from accel.backends.npu import NpuPlatform
 

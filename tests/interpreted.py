@@ -14,7 +14,7 @@ from concurrent import futures
 import torch
 
 import accel
-from accel import accelerator
+from accel.backends.generic import accelerator
 from accel.backends.gpu.attention import fused
 from accel.backends.gpu.quick.reducer import QuickReducer
 
@@ -126,7 +126,9 @@ def install():
     import triton.language as tl
 
     from accel.backends.gpu.attention import launches
-    from accel.backends.gpu.quick import channel, device_norm, device_sync, trial, window
+    from accel.backends.gpu.ipc import device_sync
+    from accel.backends.gpu.quick import channel, device_norm, trial
+    from accel.backends.gpu.sequence import window
 
     _mend_the_interpreter()
     _run_side_by_side(device_norm.add_rms_norm)

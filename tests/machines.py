@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from accel import host
 from accel.backends.cuda import nvml
-from accel.backends.gpu import torch_view
+from accel.backends.gpu.common import torch_view
+from accel.base import host
 
 
 class Card(NamedTuple):

@@ -17,8 +17,8 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 import torch_npu  # noqa: E402
 
-from accel import torch_internals  # noqa: E402
-from accel.attend.interface import AttentionCall  # noqa: E402
+from accel.base import torch_internals  # noqa: E402
+from accel.platforms.attention import AttentionCall  # noqa: E402
 
 
 def detection():

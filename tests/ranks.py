@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import accel
 import accelerators
-from accel import host
+from accel.base import host
 from accel.testing import modules, plugin, steps, verdicts
 
 PATIENCE = 120
@@ -58,7 +58,7 @@ def take_up(transport):
     elif transport:
         assert accel.explain(torch.zeros(1)).reducer == transport
     if transport == "gloo" and ctx.rank % 2 == 0:
-        from accel.backends.cpu.link import Link  # not preloaded: tests hide the extension
+        from accel.backends.cpu.gloo.link import Link  # not preloaded: tests hide the extension
 
         # Ranks spin only where cores are plenty. Half of them always do, so both ways are tested.
         Link.of(dist.group.WORLD).spin_seconds = 0.0005

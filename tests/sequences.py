@@ -4,9 +4,11 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel import transfers
-from accel.accelerator import library_transfers
-from accel.backends.cpu import gloo, gloo_transfers, shm_transfers
+from accel.backends.cpu.net import gloo_transfers
+from accel.backends.cpu.net import reducers as gloo
+from accel.backends.cpu.shm import transfers as shm_transfers
+from accel.backends.generic import library_transfers
+from accel.comm import transfers
 from accel.parallel import products, schedules
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing

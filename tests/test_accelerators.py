@@ -10,8 +10,9 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel import host, store_gather
-from accel.members import Members
+from accel.base import host
+from accel.comm import store_gather
+from accel.comm.members import Members
 from accel.testing.conformance import reference
 from accelerators import NCCL, needs_gpu
 from ranks import Ranks, given, on, shared_port

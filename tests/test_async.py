@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel import routing
+from accel.comm import routing
 from accel.testing.conformance import reference
 from accelerators import ACCELERATORS, NCCL
 from commands import run

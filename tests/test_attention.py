@@ -9,8 +9,9 @@ import torch
 
 import accel
 import interpreted
-from accel import dtypes, registry
-from accel.attend import choice
+from accel.attn import choice
+from accel.platforms import registry
+from accel.tensors import dtypes
 from accelerators import NCCL, needs_gpu, needs_triton
 from ranks import on
 from sequences import draw, here

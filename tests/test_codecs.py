@@ -9,9 +9,10 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel import codecs, lossy
-from accel.backends.cpu.link import Link
+from accel.backends.cpu.gloo.link import Link
+from accel.backends.generic import lossy
 from accel.backends.gpu.quick import reducer as quick
+from accel.tensors import codecs
 from accel.testing.conformance import reference, reference_codecs
 from accel.testing.conformance.reference_codecs import BITS, GAUSSIAN_ERROR, gaussians
 from accelerators import needs_gpu

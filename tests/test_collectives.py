@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel import coalescing, routing
+from accel.collectives import coalescing
+from accel.comm import routing
 from accel.testing.conformance import reference
 from accelerators import ACCELERATORS
 from ranks import gathered, given, on
@@ -198,7 +199,7 @@ def count_calls(call):
         return choose(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("accel.flat.choose", counting)
+        patch.setattr("accel.tensors.flat.choose", counting)
         return call(), count
 
 

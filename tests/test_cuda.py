@@ -10,7 +10,7 @@ import torch
 
 import accel
 from accel.backends.cuda import nvml
-from accel.backends.gpu import torch_view
+from accel.backends.gpu.common import torch_view
 from accelerators import WITH_GPU, needs_gpu
 from commands import run
 from machines import Card
@@ -187,7 +187,7 @@ early = platform.visible_devices(), platform.describe_device(0)
 assert "torch" not in sys.modules
 import torch
 assert platform.fp8_dtype() in (None, torch.float8_e4m3fn) and accel.select_backend() == "nccl"
-from accel.backends.gpu import torch_view
+from accel.backends.gpu.common import torch_view
 from_child = torch_view.gpus()
 if os.fork() == 0:
     print(torch.ones(3, device=platform.set_device(0)).sum().item(), flush=True)

@@ -8,7 +8,8 @@ import pytest
 import torch.distributed as dist
 
 import accel
-from accel import cli, settings
+from accel import cli
+from accel.base import settings
 from accelerators import NCCL
 from commands import ROOT
 from ranks import on

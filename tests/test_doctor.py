@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from accel.backends.gpu import triton_support
+from accel.backends.gpu.common import triton_support
 from accel.cli import doctor, main
 from accelerators import DOUBLES, WITH_GPU, needs_doubles, needs_gpu
 from commands import run, torchrun

@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import accel
-from accel.backends.cpu import _native, native
+from accel.backends.cpu import _native
+from accel.backends.cpu.kernels import native
 from accel.testing.conformance import reference
 
 # None is the torch fallback.

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel import host
+from accel.base import host
 from ranks import on, shared_port
 
 MASK = "ASCEND_RT_VISIBLE_DEVICES"

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import accel
-from accel import registry
+from accel.platforms import registry
 from accel.testing.conformance import reference
 from commands import ROOT, run
 from installs import install_a_vendor

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import accel
-from accel.accelerator import ordered
+from accel.backends.generic import ordered
 from accel.testing.conformance import reference
 from accelerators import needs_gpu
 from ranks import Ranks

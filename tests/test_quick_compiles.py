@@ -9,11 +9,11 @@ import pytest
 import torch
 
 import accel
-from accel import codecs
-from accel.backends.gpu.quick import peer_memory
-from accel.backends.gpu.quick.watch import Watch
+from accel.backends.gpu.ipc import peer_memory
+from accel.backends.gpu.ipc.watch import Watch
 from accel.backends.rocm import memory as hip
-from accel.norm import Norm
+from accel.tensors import codecs
+from accel.tensors.norm import Norm
 from commands import require, run
 
 triton = pytest.importorskip("triton")
@@ -81,8 +81,8 @@ def test_every_variant_compiles_with_system_scope(name, variant):
 def test_the_windows_kernels_compile(name):
     from triton.backends.compiler import GPUTarget
 
-    from accel.backends.gpu.quick import device_window as kernels
     from accel.backends.gpu.quick.channel import launch_settings
+    from accel.backends.gpu.sequence import device_window as kernels
 
     def build(kernel, types, settings):
         constants = {name: value for name, value in settings.items() if name.isupper()}

@@ -9,8 +9,9 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel import lossy, routing
+from accel.backends.generic import lossy
 from accel.backends.gpu.quick.reducer import QuickReducer
+from accel.comm import routing
 from accel.testing.conformance import reference, reference_codecs
 from accel.testing.conformance.reference_codecs import gaussians
 from accelerators import needs_gpu
@@ -65,7 +66,7 @@ class Alone:
     """Stands for a rank's peers, so that the torch codec gives that rank's spans."""
 
     def __init__(self, tensors, bits):
-        from accel import codecs
+        from accel.tensors import codecs
 
         size, self._rank = len(tensors), group.rank()
         spans = [t.view(-1, size, codecs.SPAN)[:, self._rank].float() for t in tensors]

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 import accel
 import interpreted
-from accel import host
+from accel.base import host
 from accel.testing.conformance import reference, reference_codecs
 from accel.testing.conformance.reference_codecs import gaussians
 from commands import run
@@ -114,7 +114,7 @@ def test_the_variables_choose_and_shutdown_frees(rank):
 
 
 def fall_back(rank, defect):
-    from accel.backends.gpu.quick import watchdog
+    from accel.backends.gpu.ipc import watchdog
 
     watchdog.TRIAL_SECONDS = 1
     notices = []
@@ -181,7 +181,7 @@ def wait_without_file_descriptors(rank):
 
 
 def interrupt_a_launch(rank):
-    from accel.backends.gpu.triton_support import Launch
+    from accel.backends.gpu.common.triton_support import Launch
 
     with (
         mock.patch.object(Launch, "run", side_effect=KeyboardInterrupt),
@@ -212,7 +212,7 @@ def test_the_check_of_calls_covers_the_first_with_a_codec(rank):
 
 CRASH = """
 import atexit
-from accel.backends.gpu.quick import connection
+from accel.backends.gpu.ipc import connection
 atexit.register(lambda: print(connection._is_crashing()))
 """
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from accel.norm import Norm
+from accel.tensors.norm import Norm
 from accelerators import WITH_GPU, needs_gpu
 from commands import ROOT, require, run
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import accel
-from accel import registry
+from accel.platforms import registry
 from ranks import on
 
 

@@ -15,9 +15,10 @@ import torch.distributed as dist
 
 import accel
 import interpreted
-from accel import dtypes, routing
 from accel.backends.gpu.quick import norm_plan
+from accel.comm import routing
 from accel.fusion import all_reduce_rms_norm, rms_norm
+from accel.tensors import dtypes
 from accel.testing.conformance import reference
 from accelerators import NCCL, needs_gpu, needs_triton
 from ranks import Ranks, assert_ranks_agree, on

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import accel
-from accel.backends.gpu import torch_view
+from accel.backends.gpu.common import torch_view
 from accel.backends.rocm import kfd
 from machines import Card
 

@@ -15,8 +15,11 @@ import torch.distributed as dist
 
 import accel
 import interpreted
-from accel import host, routing
-from accel.backends.cpu import gloo_transfers, segment, shm_transfers
+from accel.backends.cpu.net import gloo_transfers
+from accel.backends.cpu.shm import segment
+from accel.backends.cpu.shm import transfers as shm_transfers
+from accel.base import host
+from accel.comm import routing
 from accel.parallel import products, schedules
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
@@ -214,7 +217,7 @@ def interpret():
 @on(None)
 def test_peer_memory_in_one_round_and_in_several(rank, world_size):
     ways = interpret()
-    from accel.backends.gpu.quick.window import cell_bytes
+    from accel.backends.gpu.sequence.window import cell_bytes
 
     many = cell_bytes(world_size) // (8 * 4) * 3 // 2 + 1
     compare_both((world_size * many, 8, 3))
@@ -234,7 +237,7 @@ def test_peer_memory_in_one_round_and_in_several(rank, world_size):
 @on(None)
 def test_without_peer_memory_all_ranks_use_the_library(rank):
     ways = interpret()
-    from accel.backends.gpu.quick import watchdog
+    from accel.backends.gpu.ipc import watchdog
 
     watchdog.TRIAL_SECONDS = 1
     for defect in ("has no peer access", "refuses to map", "loses writes"):
@@ -248,7 +251,7 @@ def test_without_peer_memory_all_ranks_use_the_library(rank):
 @on(None)
 def test_the_kernel_adds_any_number_of_ranks_in_the_canonical_order(rank):
     interpreted.install()
-    from accel.backends.gpu.quick import device_window
+    from accel.backends.gpu.sequence import device_window
 
     for size in range(2, 9):
         addends, out = *draw(size, (size, 100)), torch.empty(100)
@@ -258,7 +261,7 @@ def test_the_kernel_adds_any_number_of_ranks_in_the_canonical_order(rank):
 
 def fail_in_a_backward(rank, how, connect=interpret):
     connect()
-    from accel.backends.gpu.quick.window import Window
+    from accel.backends.gpu.sequence.window import Window
 
     operands = [torch.ones(3, 3, requires_grad=True) for _ in range(3)]
     results, meet, turns = leading(operands[0], operands[1:]), Window.meet, itertools.count()
@@ -309,7 +312,7 @@ def test_gpus_on_two_hosts_use_the_library(rank, ways, which, monkeypatch):
 @pytest.mark.distributed([2, 3, 8])
 @on("nccl")
 def test_parts_that_are_larger_than_a_cell(rank, world_size, ways):
-    from accel.backends.gpu.quick.window import cell_bytes
+    from accel.backends.gpu.sequence.window import cell_bytes
 
     rows = cell_bytes(world_size) // (1001 * 4) * 5 // 4
     compare_both((world_size * rows, 1001, world_size))

@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel import host, routing
+from accel.base import host
+from accel.comm import routing
 from accel.launcher import launch_environment
 from accel.testing.conformance import reference
 from ranks import Ranks, gathered, given, on

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel import routing
-from accel.backends.cpu.gloo_tree import Role, schedule
+from accel.backends.cpu.net.gloo_tree import Role, schedule
+from accel.comm import routing
 from accel.testing.conformance import reference
 from ranks import assert_ranks_agree, on
 

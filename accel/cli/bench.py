@@ -13,14 +13,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .. import arguments, codecs
-from ..collectives import all_reduce_
+from ..collectives.api import all_reduce_
+from ..collectives.explanation import explain
 from ..errors import AccelError
-from ..explanation import explain
 from ..launcher import launch_info
 from ..ops import ReduceOp
-from ..processes import spawn
-from ..runtime import Context, init, shutdown
+from ..runtime.job import Context, init, shutdown
+from ..runtime.processes import spawn
+from ..tensors import arguments, codecs
 from . import timing
 from .bench_options import format_size
 

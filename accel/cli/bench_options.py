@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from ..settings import CODECS
+from ..base.settings import CODECS
 
 _UNITS = {"B": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 DTYPES = ("float32", "bfloat16", "float16", "float64", "int32", "int64")

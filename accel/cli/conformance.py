@@ -8,8 +8,9 @@ import tempfile
 from pathlib import Path
 from xml.etree import ElementTree
 
-from .. import registry, settings
+from ..base import settings
 from ..errors import AccelError
+from ..platforms import registry
 from .bench_options import positive
 
 # 3 is no power of two, which a MEAN needs. From 4, a tree differs from a left-to-right sum.

@@ -14,12 +14,14 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .. import __version__, registry, settings, torch_build
-from ..attend.choice import backends_of
-from ..children import run_python
+from .. import __version__
+from ..attn.choice import backends_of
+from ..base import settings, torch_build
+from ..base.children import run_python
 from ..errors import AccelError
 from ..launcher import launch_info
-from ..platform import Platform
+from ..platforms import registry
+from ..platforms.platform import Platform
 from ..problem import Problem
 from .doctor_text import to_text
 
@@ -29,7 +31,7 @@ _IMPORT_TORCH = "import torch, torch.distributed as dist; assert dist.is_availab
     "this build has no torch.distributed"
 )
 _DETECT = """
-from accel import registry
+from accel.platforms import registry
 for name in {!r}:
     print("\\ndetecting", name, flush=True)
     registry.unusable_reason(name)

@@ -5,15 +5,15 @@ import json
 import torch
 import torch.distributed as dist
 
-from .. import dtypes
-from ..collectives import all_reduce
+from ..collectives.api import all_reduce
+from ..collectives.explanation import explain
 from ..errors import AccelError
-from ..explanation import explain
 from ..launcher import launch_info
 from ..ops import ReduceOp
-from ..processes import spawn
-from ..registry import current_platform
-from ..runtime import Context, init, shutdown
+from ..platforms.registry import current_platform
+from ..runtime.job import Context, init, shutdown
+from ..runtime.processes import spawn
+from ..tensors import dtypes
 from . import timing
 
 _MOST_RANKS = 8

@@ -6,10 +6,12 @@ from collections.abc import Callable, Mapping
 
 import torch
 
-from .. import __version__, host, numerics
-from ..collectives import all_reduce, all_reduce_
+from .. import __version__
+from ..base import host
+from ..collectives.api import all_reduce, all_reduce_
 from ..errors import AccelError
 from ..ops import ReduceOp
+from ..tensors import numerics
 
 _BATCH_SECONDS = 0.02
 _MOST_CALLS = 10_000

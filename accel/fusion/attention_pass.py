@@ -10,9 +10,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .. import dtypes, torch_internals
-from ..arguments import is_number
-from ..attend import calls, traced  # noqa: F401 - which registers the operator
+from ..attn import calls, traced  # noqa: F401 - which registers the operator
+from ..base import torch_internals
+from ..tensors import dtypes
+from ..tensors.arguments import is_number
 from . import nodes, quantization_pattern, rewrites
 from .nodes import NoMatch, Writer, aten, require, value
 from .quantization_pattern import Quantization

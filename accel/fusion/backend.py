@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from .. import torch_internals
+from ..base import torch_internals
 from . import attention_pass, rewrites, rms_norm_pass
 
 _HOOK = "post_grad_custom_post_pass"

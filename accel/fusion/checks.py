@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import arguments, flat, float8
-from ..arguments import is_number
-from ..norm import DTYPES, Norm
+from ..tensors import arguments, flat, float8
+from ..tensors.arguments import is_number
+from ..tensors.norm import DTYPES, Norm
 
 _MOST_EPS = torch.finfo(torch.float32).max
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from .. import torch_internals
+from ..base import torch_internals
 
 aten = torch.ops.aten
 

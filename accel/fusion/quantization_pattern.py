@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from .. import dtypes, float8
-from ..arguments import is_number
+from ..tensors import dtypes, float8
+from ..tensors.arguments import is_number
 from . import nodes
 from .nodes import CAST, DIV, MUL, aten, is_call, require, sole_user, value
 

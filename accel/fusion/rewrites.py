@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch.fx import Graph
 
-from .. import torch_internals
+from ..base import torch_internals
 
 _PREFIX = "accel fusion "
 

@@ -8,14 +8,16 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
-from .. import flat, float8, plans, registry
-from ..arguments import needs_gradient
-from ..norm import DTYPES, Norm
+from ..base.torch_internals import untraced
+from ..collectives import plans
+from ..comm.reduction import Reduction
+from ..comm.refusal import Preparing
+from ..comm.routing import Route, route_for
 from ..ops import Collective, ReduceOp
-from ..reduction import Reduction
-from ..refusal import Preparing
-from ..routing import Route, route_for
-from ..torch_internals import untraced
+from ..platforms import registry
+from ..tensors import flat, float8
+from ..tensors.arguments import needs_gradient
+from ..tensors.norm import DTYPES, Norm
 from . import checks, rewrites
 
 #: The results, and whether a fused kernel made them.

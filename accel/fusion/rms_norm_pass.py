@@ -10,7 +10,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from .. import dtypes, torch_internals
+from ..base import torch_internals
+from ..tensors import dtypes
 from . import rewrites, rms_norm_pattern, traced  # noqa: F401 - which registers the operator
 from .nodes import Writer, is_call, next_is, sole_user, value
 from .rms_norm_pattern import Match

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Node
 
-from ..arguments import is_number
-from ..norm import DTYPES
+from ..tensors.arguments import is_number
+from ..tensors.norm import DTYPES
 from . import nodes, quantization_pattern
 from .nodes import ADD, CAST, MUL, NoMatch, aten, is_call, require, sole_user, value
 

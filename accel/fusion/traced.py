@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import arguments, traced
-from ..norm import Norm
+from ..collectives import traced
+from ..tensors import arguments
+from ..tensors.norm import Norm
 from . import checks, rms_norm
 
 # What the compiler traces.

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from .. import log
+from ..base import log
 from ..errors import AccelError
 from . import mpi, slurm, torchrun
 from .info import LaunchInfo as LaunchInfo

@@ -2,8 +2,8 @@
 
 import os
 
-from .. import host
-from ..network import LOOPBACK
+from ..base import host
+from ..base.network import LOOPBACK
 from .info import LaunchInfo, integer, local_rank, master_port, place, text
 
 

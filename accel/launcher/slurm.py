@@ -3,7 +3,7 @@
 import itertools
 import re
 
-from .. import host
+from ..base import host
 from ..errors import AccelError
 from .info import LaunchInfo, integer, local_rank, master_port, place, text
 

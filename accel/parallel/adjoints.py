@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .. import plans
+from ..collectives import plans
+from ..comm.routing import Route
 from ..ops import ReduceOp
-from ..routing import Route
 from . import terms
 
 

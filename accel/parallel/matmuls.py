@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
-from ..arguments import autocast_dtype
-from ..routing import Route, route_for
-from ..torch_internals import untraced
+from ..base.torch_internals import untraced
+from ..comm.routing import Route, route_for
+from ..tensors.arguments import autocast_dtype
 from . import adjoints, schedules, terms
 
 

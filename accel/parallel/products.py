@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from ..transfers import EVERYTHING, Multiply
+from ..comm.transfers import EVERYTHING, Multiply
 
 # Each further matmul reads the weight again, which must be quick beside the span's transfer.
 HIDDEN_PER_ROW = 8

@@ -12,11 +12,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from .. import arguments
+from ..base.torch_internals import hidden_from_checkpointing
+from ..comm.routing import Route
+from ..comm.transfers import Pass, Transfers, transfers_for
 from ..errors import AccelError, PlatformError
-from ..routing import Route
-from ..torch_internals import hidden_from_checkpointing
-from ..transfers import Pass, Transfers, transfers_for
+from ..tensors import arguments
 from . import products, terms
 
 # Trying a smaller block would make malloc give back pages that the results could have reused.

@@ -12,11 +12,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import arguments, collectives, settings
+from ..base import settings
+from ..collectives import api as collectives
+from ..collectives.shortcuts import PLAIN_TYPES
+from ..comm.members import Members
+from ..comm.routing import Route
 from ..errors import AccelError, CollectiveMismatchError
-from ..members import Members
-from ..routing import Route
-from ..shortcuts import PLAIN_TYPES
+from ..tensors import arguments
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 LEADING, TRAILING, TRAILING_BACKWARD, _LEADING_BACKWARD = range(4)

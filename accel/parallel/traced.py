@@ -7,8 +7,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .. import traced
-from ..routing import Route, route_for
+from ..collectives import traced
+from ..comm.routing import Route, route_for
 from . import schedules, terms
 
 _LISTS = (list, tuple)  # torch 2.9 cannot trace a union

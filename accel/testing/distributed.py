@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import pytest
 
-from .. import registry
+from ..platforms import registry
 from . import fixtures, modules, parcels, steps, verdicts
 from .marks import Distributed, Misuse
 from .pool import Pool

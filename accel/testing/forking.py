@@ -20,7 +20,7 @@ from collections.abc import Iterator, Sequence
 
 import pytest
 
-from .. import torch_internals
+from ..base import torch_internals
 from . import hardware, worker
 from .nursery import END, FORK, GREET, MESSAGE
 from .options import ignore_the_users_pytest

@@ -3,8 +3,9 @@
 import sys
 from typing import NamedTuple
 
-from .. import registry, settings, torch_build
-from ..platform import Platform
+from ..base import settings, torch_build
+from ..platforms import registry
+from ..platforms.platform import Platform
 
 # torch's device types for which accel has no platform of its own.
 _OTHER_TYPES = ("xpu", "mps", "hpu", "mtia")

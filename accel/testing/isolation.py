@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 
-from .. import queries
+from ..platforms import queries
 
 
 def restoring(device_module: Any) -> contextlib.ExitStack:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import pytest
 
-from .. import registry
+from ..platforms import registry
 from . import hardware, options
 from .hardware import Hardware
 from .needs import Needs, as_names

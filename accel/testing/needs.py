@@ -5,9 +5,10 @@ from typing import Any
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from .. import queries, registry, torch_build
+from ..base import torch_build
 from ..devices import Capability
-from ..platform import Platform
+from ..platforms import queries, registry
+from ..platforms.platform import Platform
 
 # Matrix units that take one of a pair take the other.
 _FP8_TWINS = {"float8_e4m3fn": "float8_e5m2", "float8_e4m3fnuz": "float8_e5m2fnuz"}

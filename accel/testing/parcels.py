@@ -12,7 +12,7 @@ from typing import Any
 import pytest
 import torch
 
-from ..processes import dump_tensors, load_tensors
+from ..runtime.processes import dump_tensors, load_tensors
 from . import modules
 
 # A copy of one of these would observe and control nothing.

@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .. import __version__, registry, settings, torch_build
+from .. import __version__
+from ..base import settings, torch_build
 from ..errors import AccelError
 from ..launcher import launch_info
+from ..platforms import registry
 from . import fixtures, hardware, marks, options
 
 if TYPE_CHECKING:
@@ -118,7 +120,7 @@ def accel_ctx(request: pytest.FixtureRequest) -> object:
     plan = marks.plan_for(request.node)
     if plan is None:
         raise marks.Misuse("accel_ctx needs pytest.mark.distributed on the test")
-    from ..runtime import init
+    from ..runtime.job import init
 
     return fixtures.OnRanks("accel_ctx", init if plan.init else launch_info)
 

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 
 import pytest
 
-from .. import registry
+from ..platforms import registry
 from . import options
 from .nursery import Nursery
 from .team import Team

@@ -12,10 +12,13 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from .. import collectives, registry, runtime, torch_internals
+from ..base import torch_internals
+from ..collectives import api as collectives
 from ..errors import AccelError
 from ..launcher import launch_info
-from ..platform import Platform
+from ..platforms import registry
+from ..platforms.platform import Platform
+from ..runtime import job as runtime
 from . import fixtures, isolation, modules, parcels, worker
 
 

@@ -10,8 +10,8 @@ from typing import Any, NoReturn
 
 import pytest
 
-from ..members import name_ranks
-from ..processes import is_secondary
+from ..comm.members import name_ranks
+from ..runtime.processes import is_secondary
 from . import steps, verdicts
 from .team import Team
 from .worker import Outcome

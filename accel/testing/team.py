@@ -9,8 +9,9 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from multiprocessing.connection import Pipe, wait
 
-from .. import host, network, rendezvous
+from ..base import host, network
 from ..launcher import launch_environment
+from ..runtime import rendezvous
 from . import parcels, worker
 from .nursery import Nursery
 from .worker import Outcome

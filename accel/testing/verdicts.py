@@ -5,8 +5,8 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
-from ..members import name_ranks
-from ..processes import describe_exit, is_secondary
+from ..comm.members import name_ranks
+from ..runtime.processes import describe_exit, is_secondary
 from .worker import Outcome
 
 _FRAME = re.compile(r'  File "(.*)", line (\d+) in (.*)')

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 import torch
 
-from .. import collectives  # noqa: F401 - imported once, in the nursery
+from ..collectives import api as collectives  # noqa: F401 - imported once, in the nursery
 from . import parcels
 
 #: How many descriptors `serve` takes.

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from accel import host, settings
+from accel.base import host, settings
 from accel.devices import DeviceInfo
-from accel.platform import Platform
+from accel.platforms.platform import Platform
 from accel.problem import Problem
 
 if TYPE_CHECKING:
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.distributed import ProcessGroup, Store
 
-    from accel.attend.interface import AttentionBackend
-    from accel.norm import Norm
-    from accel.reducer import Reducer
+    from accel.comm.reducer import Reducer
+    from accel.platforms.attention import AttentionBackend
+    from accel.tensors.norm import Norm
 
 
 class CpuPlatform(Platform):
@@ -58,17 +58,17 @@ class CpuPlatform(Platform):
         return [FlashAttention(), *super().attention_backends()]
 
     def add_rms_norm(self, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
-        from . import extension
+        from .kernels import extension
 
         instruction_set = extension.pick_instruction_set("auto")  # all give the same bits
         if instruction_set is None:
             return norm.apply(total)
-        from . import native_norm
+        from .kernels import native_norm
 
         return native_norm.add_rms_norm(instruction_set, total, norm)
 
     def select_backend(self) -> str:
-        from . import process_group
+        from accel.c10d import process_group
 
         process_group.register()
         return process_group.NAME
@@ -76,16 +76,16 @@ class CpuPlatform(Platform):
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         from torch.distributed import ProcessGroupGloo
 
-        from accel import runtime
+        from accel.runtime import job as runtime
 
-        from . import sockets
+        from .gloo import sockets
 
         return sockets.watch_new(
             lambda: ProcessGroupGloo(store, rank, size, timeout), runtime.timeout_seconds
         )
 
     def details(self) -> Mapping[str, str]:
-        from . import extension
+        from .kernels import extension
 
         details = {"cores": str(len(host.usable_cores()))}
         if extension.missing_reason:

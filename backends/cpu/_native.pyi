@@ -3,7 +3,7 @@ from typing import Protocol, TypeAlias
 
 import torch
 
-from .native import TorchTable
+from .kernels.native import TorchTable
 
 class Kernel: ...
 class NormKernel: ...

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from accel.attend.interface import AttentionBackend, AttentionCall
+from accel.platforms.attention import AttentionBackend, AttentionCall
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,7 @@ class FlashAttention(AttentionBackend):
         return None
 
     def run(self, call: AttentionCall) -> Tensor:
-        from accel import torch_internals
+        from accel.base import torch_internals
 
         q, k, v = (t if _is_in_order(t) else t.contiguous() for t in call[:3])
         run = torch_internals.attention_kernel("flash_attention_for_cpu")

@@ -2,11 +2,12 @@
 
 import torch
 
-from accel import lossy, routing
+from accel.comm import routing
+from accel.comm.reducer import Call, Reducer
 from accel.errors import AccelError
-from accel.reducer import Call, Reducer
 
-from .link import Link, Tag
+from ..generic import lossy
+from .gloo.link import Link, Tag
 
 
 class LossyReducer(lossy.LossyReducer):

@@ -11,17 +11,18 @@ import torch
 from torch.distributed import ProcessGroup
 
 import accel
-from accel import host, log, routing, settings
+from accel.base import host, log, settings
+from accel.comm import routing
+from accel.comm.members import Members
+from accel.comm.reducer import METHODS, Call, Reducer
 from accel.errors import AccelError
-from accel.members import Members
-from accel.reducer import METHODS, Call, Reducer
 
-from . import extension
-from .gloo import GlooReducer, HostsReducer, LinkReducer, board_bytes
-from .link import Link
+from .gloo.link import Link
+from .kernels import extension
 from .lossy import LossyReducer
-from .placement import Placement
-from .segment import Address, Segment
+from .net.placement import Placement
+from .net.reducers import GlooReducer, HostsReducer, LinkReducer, board_bytes
+from .shm.segment import Address, Segment
 
 _warned = False
 
@@ -179,8 +180,8 @@ def _try_shm(
     cores: float,
     instruction_set: str,
 ) -> Reducer | _Fallback:
-    from .board import Board  # these need the extension
-    from .shm import ShmReducer, Watcher
+    from .net.board import Board  # these need the extension
+    from .shm.reducer import ShmReducer, Watcher
 
     members, ranks = link.members, placement.host_of(link.members.rank)
     others = [index for index, rank in enumerate(ranks) if offers[rank].pid != os.getpid()]

@@ -4,14 +4,15 @@ import ctypes
 import os
 from collections.abc import Mapping, Sequence
 
-from accel import host, torch_build
+from accel.base import host, torch_build
 from accel.devices import Capability, DeviceInfo
 from accel.errors import PlatformError
 from accel.problem import Problem
 
-from ..gpu import GpuPlatform, torch_view
-from ..gpu.quick.peer_memory import PeerMemory
-from ..gpu.torch_view import Gpu
+from ..gpu import GpuPlatform
+from ..gpu.common import torch_view
+from ..gpu.common.torch_view import Gpu
+from ..gpu.ipc.peer_memory import PeerMemory
 from . import mask, nvml
 from .memory import CudaMemory
 

@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_void_p
 from typing import Any, ClassVar
 
-from ..gpu.quick.peer_memory import IpcHandle, PeerMemory
+from ..gpu.ipc.peer_memory import IpcHandle, PeerMemory
 
 
 class CudaMemory(PeerMemory):

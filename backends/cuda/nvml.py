@@ -4,7 +4,7 @@ import ctypes
 import functools
 from typing import Any, NamedTuple
 
-from ..gpu.torch_view import Gpu
+from ..gpu.common.torch_view import Gpu
 
 _NO_PERMISSION = 4
 _TEXT_BYTES = 96

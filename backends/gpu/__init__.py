@@ -8,11 +8,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from accel import host
+from accel.base import host
 from accel.errors import PlatformError
-from accel.platform import Platform
+from accel.platforms.platform import Platform
 
-from . import torch_view
+from .common import torch_view
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     import torch
     from torch.distributed import ProcessGroup, Store
 
-    from accel.attend.interface import AttentionBackend
-    from accel.reducer import Reducer
+    from accel.comm.reducer import Reducer
+    from accel.platforms.attention import AttentionBackend
 
-    from .quick.device import Device
-    from .quick.peer_memory import PeerMemory
+    from .ipc.device import Device
+    from .ipc.peer_memory import PeerMemory
 
 
 class GpuPlatform(Platform):
@@ -49,9 +49,8 @@ class GpuPlatform(Platform):
     def reducers(self, group: ProcessGroup) -> Sequence[Reducer]:
         import torch
 
-        from accel import accelerator
-        from accel.accelerator.ordered import OrderedReducer
-
+        from ..generic import accelerator
+        from ..generic.ordered import OrderedReducer
         from .quick.reducer import QuickReducer
 
         device = functools.partial(self._quick_reduce_device, torch.cuda.current_device())
@@ -78,14 +77,14 @@ class GpuPlatform(Platform):
         """Raises PlatformError if quick-reduce does not serve that device."""
 
     def _quick_reduce_device(self, index: int) -> Device:
-        from .quick.device import Device
+        from .ipc.device import Device
 
         return Device(index, self.peer_memory(index))
 
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         import torch.distributed as dist
 
-        from accel import torch_internals
+        from accel.base import torch_internals
 
         if not dist.is_nccl_available():
             raise PlatformError("this build of torch has no NCCL: use backend='gloo'")

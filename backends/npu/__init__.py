@@ -6,10 +6,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, ClassVar
 
-from accel import host
+from accel.base import host
 from accel.devices import DeviceInfo
 from accel.errors import PlatformError
-from accel.platform import Platform
+from accel.platforms.platform import Platform
 from accel.problem import Problem, with_cure
 
 from . import adapter, mask
@@ -17,8 +17,8 @@ from . import adapter, mask
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from accel.attend.interface import AttentionBackend
-    from accel.norm import Norm
+    from accel.platforms.attention import AttentionBackend
+    from accel.tensors.norm import Norm
 
 _PCI_VENDOR, _PCI_ACCELERATOR_CLASS = 0x19E5, 0x12
 

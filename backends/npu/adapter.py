@@ -7,7 +7,7 @@ import os
 import sys
 from importlib import metadata
 
-from accel import torch_build
+from accel.base import torch_build
 from accel.problem import Problem
 
 _AUTOLOAD = "TORCH_DEVICE_BACKEND_AUTOLOAD"

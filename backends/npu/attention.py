@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from accel.attend.interface import AttentionBackend, AttentionCall
+from accel.platforms.attention import AttentionBackend, AttentionCall
 
 if TYPE_CHECKING:
     import torch

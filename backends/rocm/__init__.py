@@ -3,13 +3,14 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from accel import host, torch_build
+from accel.base import host, torch_build
 from accel.devices import DeviceInfo
 from accel.errors import PlatformError
 from accel.problem import Problem
 
-from ..gpu import GpuPlatform, torch_view
-from ..gpu.quick.peer_memory import PeerMemory
+from ..gpu import GpuPlatform
+from ..gpu.common import torch_view
+from ..gpu.ipc.peer_memory import PeerMemory
 from . import kfd, mask
 from .memory import HipMemory
 

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from accel import host
+from accel.base import host
 
 DEVICE_FILE = "dev/kfd"
 _NODES = "sys/class/kfd/kfd/topology/nodes"

@@ -5,10 +5,10 @@ import re
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any, ClassVar
 
-from accel import host
+from accel.base import host
 from accel.errors import PlatformError
 
-from ..gpu.quick.peer_memory import IpcHandle, PeerMemory
+from ..gpu.ipc.peer_memory import IpcHandle, PeerMemory
 
 #: hipDeviceMallocUncached. Ordinary memory is coherent between GPUs only between kernels.
 UNCACHED = 3

@@ -2,7 +2,7 @@ from collections.abc import Callable
 
 import pytest
 
-from accel.runtime import Context
+from accel.runtime.job import Context
 
 from . import machine
 from .trials import Trial

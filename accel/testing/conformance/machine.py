@@ -6,8 +6,10 @@ import functools
 import json
 import platform as python
 
-from accel import __version__, host, registry, settings, torch_build
-from accel.children import run_python
+from accel import __version__
+from accel.base import host, settings, torch_build
+from accel.base.children import run_python
+from accel.platforms import registry
 from accel.problem import Problem, with_cure
 
 # A vendor's package may print, as it loads and as it exits.

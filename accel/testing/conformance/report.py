@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from accel import registry
+from accel.platforms import registry
 
 from . import machine
 from .trials import REDUCER

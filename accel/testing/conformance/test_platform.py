@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.children import run_python
-from accel.runtime import Context
+from accel.base.children import run_python
+from accel.runtime.job import Context
 
 pytestmark = pytest.mark.distributed(world_size=1, init=False)
 

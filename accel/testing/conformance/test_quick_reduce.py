@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import accel
-from accel import codecs
+from accel.tensors import codecs
 
 from . import reference, reference_codecs
 from .trials import Trial, assert_repeats

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 import accel
-from accel.runtime import Context
+from accel.runtime.job import Context
 
 from . import reference
 

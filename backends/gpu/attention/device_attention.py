@@ -6,7 +6,7 @@ Results are laid out as [batch, length, heads, head size].
 import triton
 import triton.language as tl
 
-from ..quick import device_math as math
+from ..common import device_math as math
 
 
 @triton.jit(do_not_specialize=["length", "keys"])

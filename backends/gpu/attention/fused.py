@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from accel.attend.interface import AttentionBackend, AttentionCall
-from accel.platform import Platform
+from accel.platforms.attention import AttentionBackend, AttentionCall
+from accel.platforms.platform import Platform
 
-from .. import triton_support
+from ..common import triton_support
 
 if TYPE_CHECKING:
     import torch
@@ -33,7 +33,7 @@ class TritonAttention(AttentionBackend):
         return triton_support.missing_reason()
 
     def declines(self, call: AttentionCall) -> str | None:
-        from accel.float8 import is_native
+        from accel.tensors.float8 import is_native
 
         q, k, v = call[:3]
         if call.needs_gradient:
@@ -64,7 +64,7 @@ class TritonAttention(AttentionBackend):
         return None
 
     def run(self, call: AttentionCall) -> Tensor:
-        from accel.attend.calls import new_result
+        from accel.attn.calls import new_result
 
         from . import launches
 
@@ -76,8 +76,8 @@ class TritonAttention(AttentionBackend):
 
 def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """In one kernel, where there can be one."""
-    from accel import float8
-    from accel.attend.calls import new_result
+    from accel.attn.calls import new_result
+    from accel.tensors import float8
 
     has_triton = not triton_support.missing_reason()
     has_kernel = has_triton and float8.is_native(platform, values.device, dtype)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from accel.attend.interface import AttentionCall
+from accel.platforms.attention import AttentionCall
 
-from ..triton_support import Launch
+from ..common.triton_support import Launch
 from . import device_attention
 
 _QUANTIZED_AT_ONCE = 2048

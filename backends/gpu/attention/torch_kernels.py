@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING
 
-from accel.attend.interface import AttentionBackend, AttentionCall
-from accel.platform import Platform
+from accel.platforms.attention import AttentionBackend, AttentionCall
+from accel.platforms.platform import Platform
 
 if TYPE_CHECKING:
     import torch
@@ -99,7 +99,7 @@ def _aligned(tensor: Tensor) -> Tensor:
 
 
 def _run(kernel: str, q: Tensor, k: Tensor, v: Tensor, *options: object, scale: float) -> Tensor:
-    from accel import torch_internals
+    from accel.base import torch_internals
 
     run = torch_internals.attention_kernel(kernel)
     found: Tensor = run(_aligned(q), _aligned(k), _aligned(v), *options, scale=scale)[0]

@@ -6,14 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from accel import codecs
-from accel.norm import Norm
 from accel.ops import ReduceOp
+from accel.tensors import codecs
+from accel.tensors.norm import Norm
 
-from ..triton_support import Launch
+from ..common.triton_support import Launch
+from ..ipc.watch import Watch
 from . import device_mail, device_norm, one_shot, two_shot
 from .norm_plan import MOST_WORDS, NormPlan, norm_plan
-from .watch import Watch
 
 #: A lossless call of up to this many bytes takes one exchange.
 ONE_SHOT_BYTES = 64 << 10

@@ -11,8 +11,8 @@ exchange in between, and so have finished reading it.
 import triton
 import triton.language as tl
 
-from . import device_math as math
-from . import device_sync as sync
+from ..common import device_math as math
+from ..ipc import device_sync as sync
 
 #: For each program: its count of exchanges, whether it has given up, and a note for other programs.
 CONTROL_BYTES = tl.constexpr(128)

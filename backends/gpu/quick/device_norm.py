@@ -7,9 +7,9 @@ squares. Every rank norms every row: their residuals and weights need not be the
 import triton
 import triton.language as tl
 
+from ..common import device_math as math
+from ..ipc import device_sync as sync
 from . import device_mail as mail
-from . import device_math as math
-from . import device_sync as sync
 
 
 @triton.jit(do_not_specialize=["rank"])

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
+from ..common import device_math as math
 from . import device_mail as mail
-from . import device_math as math
 
 
 @triton.jit(

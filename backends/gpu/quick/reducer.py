@@ -7,19 +7,20 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from accel import codecs, dtypes, float8, log
-from accel.accelerator.terms import Terms
-from accel.faults import Fault, fault_error
-from accel.norm import Norm
+from accel.base import log
+from accel.comm.faults import Fault, fault_error
+from accel.comm.reducer import Call, Reducer
+from accel.comm.transfers import Pass, Transfers
 from accel.ops import ReduceOp
-from accel.reducer import Call, Reducer
-from accel.transfers import Pass, Transfers
+from accel.tensors import codecs, dtypes, float8
+from accel.tensors.norm import Norm
 
+from ...generic.terms import Terms
+from ..ipc.connection import Connection, Unavailable
+from ..ipc.device import Device
+from ..ipc.watch import Watch
+from ..sequence.peer_transfers import Windows
 from . import norm_plan, trial
-from .connection import Connection, Unavailable
-from .device import Device
-from .peer_transfers import Windows
-from .watch import Watch
 
 if TYPE_CHECKING:
     from .channel import Channel, Hardware

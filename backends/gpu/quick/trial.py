@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from accel import numerics
-from accel.members import Members
+from accel.comm.members import Members
 from accel.ops import ReduceOp
+from accel.tensors import numerics
 
 if TYPE_CHECKING:
-    from ..triton_support import Launch
+    from ..common.triton_support import Launch
     from .channel import Channel
 
 #: One for each kernel. Each is used more than once, so that a stale cell shows.

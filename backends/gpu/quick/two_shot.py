@@ -13,11 +13,11 @@ readers have raised the flag of the other phase.
 import triton
 import triton.language as tl
 
-from accel import codecs
+from accel.tensors import codecs
 
-from . import device_math as math
-from . import device_sync as sync
-from .device_math import ROW
+from ..common import device_math as math
+from ..common.device_math import ROW
+from ..ipc import device_sync as sync
 
 _SPAN = tl.constexpr(codecs.SPAN)
 #: For each program: a flag per sender, its own count of steps, and whether it has given up.

@@ -1,0 +1,91 @@
+"""Checks the arguments of attention."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..errors import PlatformError
+from ..platforms.attention import AttentionCall
+from ..tensors import arguments, float8
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def call_for(
+    q: Any, k: Any, v: Any, is_causal: Any, scale: Any, output_scale: Any, out_dtype: Any
+) -> AttentionCall:
+    for name, tensor in (("q", q), ("k", k), ("v", v)):
+        arguments.check_operand(name, tensor, "attend to")
+    q, k, v = as_autocast(q, k, v)
+    if error := problem(q, k, v, is_causal, scale):
+        raise error[0](error[1].format(q=q, k=k, v=v, is_causal=is_causal, scale=scale))
+    if output_scale is not None:
+        out_dtype = float8.dtype_for(q.device, out_dtype)
+        output_scale = float8.scale_for(q, output_scale, "output_scale")
+    elif out_dtype is None or out_dtype is q.dtype:
+        out_dtype = q.dtype
+    else:
+        raise ValueError(f"out_dtype={out_dtype} needs output_scale: without it, it is q's dtype")
+    scale = q.shape[3] ** -0.5 if scale is None else float(scale)
+    tracked = arguments.needs_gradient(q, k, v, output_scale)
+    return AttentionCall(q, k, v, is_causal, scale, output_scale, out_dtype, tracked)
+
+
+def as_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """As torch's own attention casts them."""
+    if (dtype := arguments.autocast_dtype(q.device.type)) is None:
+        return q, k, v
+    q, k, v = (t.to(dtype) if t.dtype in _DTYPES[:3] else t for t in (q, k, v))
+    return q, k, v
+
+
+def problem(
+    q: Tensor, k: Tensor, v: Tensor, is_causal: Any, scale: Any
+) -> tuple[type[Exception], str] | None:
+    """An error's type, and its text with fields for the arguments. The compiler can trace it."""
+    shapes = "not {q.shape}, {k.shape} and {v.shape}"
+    if q.ndim != 4 or k.ndim != 4 or v.ndim != 4:
+        return ValueError, "q, k and v must be [batch, heads, length, head size], " + shapes
+    if q.dtype not in _DTYPES or k.dtype != q.dtype or v.dtype != q.dtype:
+        return TypeError, (
+            "q, k and v must all be float16, bfloat16, float32 or float64,"
+            " not {q.dtype}, {k.dtype} and {v.dtype}"
+        )
+    if k.device != q.device or v.device != q.device:
+        return TypeError, "q, k and v are on {q.device}, {k.device} and {v.device}"
+    (batch, heads, _, size), keys = q.shape, k.shape
+    if keys[0] != batch or keys[3] != size or size == 0:
+        return ValueError, "q and k must have one batch, and one head size above 0, " + shapes
+    if keys[:3] != v.shape[:3]:
+        return ValueError, "k and v may differ only in head size, " + shapes
+    if keys[1] == 0 or heads % keys[1] != 0:
+        return ValueError, "the heads of k and v must divide those of q, " + shapes
+    if not isinstance(is_causal, bool):
+        return TypeError, "is_causal must be True or False, not {is_causal!r}"
+    if scale is not None and not arguments.is_number(scale):
+        return TypeError, "scale must be a Python number, not {scale!r}"
+    if scale is not None and not 0 < scale < math.inf:
+        return ValueError, "scale must be positive and finite, not {scale}"
+    return None
+
+
+def check_backend(backend: object) -> None:
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend must be a name, such as 'math', not {backend!r}")
+
+
+def checked_result(result: object, call: AttentionCall, backend: str) -> Tensor:
+    """Compiled code would misread any other."""
+    q = call.q
+    shape, dtypes = (*q.shape[:3], call.v.shape[3]), (call.out_dtype, q.dtype)
+    if not isinstance(result, Tensor):
+        found = type(result).__name__
+    elif result.shape != shape or result.dtype not in dtypes or result.device != q.device:
+        found = f"{result.dtype} {tuple(result.shape)} on {result.device}"
+    else:
+        return result
+    raise PlatformError(
+        f"attention backend {backend!r} returned {found}, not {dtypes[0]} {shape} on {q.device}"
+    )

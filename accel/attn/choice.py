@@ -1,0 +1,85 @@
+"""Each platform's backends, and the choice among them. Importing this does not import torch."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..base import settings
+from ..errors import PlatformError
+from ..platforms import registry
+from ..platforms.attention import AttentionBackend, AttentionCall
+from ..platforms.platform import Platform
+
+_registered: collections.defaultdict[str, list[AttentionBackend]] = collections.defaultdict(list)
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The backend that runs a call, and why each earlier one declined."""
+
+    backend: str
+    declined: dict[str, str]
+
+    def __str__(self) -> str:
+        reasons = [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
+        return "\n".join([f"attention runs on {self.backend}", *reasons])
+
+
+def register_attention_backend(platform: str, backend: AttentionBackend) -> None:
+    """Adds a backend to the platform with that name, ahead of those that it has."""
+    if not isinstance(backend, AttentionBackend):
+        raise TypeError(f"expected an instance of accel.AttentionBackend, not {backend!r}")
+    name = getattr(backend, "name", None)
+    if not isinstance(name, str) or not name or name != name.strip().lower() or name == "auto":
+        raise ValueError(f"a backend needs a lower-case name other than 'auto', not {name!r}")
+    found = registry.get_platform(platform)
+    if any(other.name == name for other in backends_of(found)):
+        raise PlatformError(f"platform {found.name!r} already has an attention backend {name!r}")
+    _registered[found.name].insert(0, backend)
+    backends_of.cache_clear()
+
+
+@functools.cache
+def backends_of(platform: Platform) -> Sequence[AttentionBackend]:
+    return *_registered[platform.name], *platform.attention_backends()
+
+
+def choose(
+    platform: Platform, call: AttentionCall, wanted: str | None
+) -> tuple[AttentionBackend, dict[str, str]]:
+    """`wanted` is the user's `backend=`."""
+    name = settings.attention_backend() if wanted is None else wanted.lower()
+    if name != "auto":
+        asked = f"{settings.ATTENTION_BACKEND}={name}" if wanted is None else f"backend={wanted!r}"
+        return _forced(platform, call, name, asked), {}
+    declined: dict[str, str] = {}
+    slower = None
+    for backend in backends_of(platform):
+        if (reason := _why_not(backend, call)) is None:
+            if (reason := backend.is_slower(call)) is None:
+                return backend, declined
+            slower = slower or (backend, dict(declined))
+        declined[backend.name] = reason
+    if slower is not None:
+        return slower
+    reasons = [f"{name}: {reason}" for name, reason in declined.items()]
+    raise PlatformError("; ".join(["no attention backend can run this call", *reasons]))
+
+
+def _forced(platform: Platform, call: AttentionCall, name: str, asked: str) -> AttentionBackend:
+    by_name = {backend.name: backend for backend in backends_of(platform)}
+    if name not in by_name:
+        raise PlatformError(
+            f"{asked}: platform {platform.name!r} has no such attention backend:"
+            f" use one of auto, {', '.join(by_name)}"
+        )
+    if (reason := _why_not(by_name[name], call)) is not None:
+        raise PlatformError(f"{asked} cannot run this call: {reason}")
+    return by_name[name]
+
+
+def _why_not(backend: AttentionBackend, call: AttentionCall) -> str | None:
+    return backend.unusable_reason() or backend.declines(call)

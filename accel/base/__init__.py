@@ -1,0 +1,1 @@
+"""Settings, logging, facts about the host, and compatibility with torch's versions."""

@@ -1,0 +1,127 @@
+"""Every ACCEL_* variable, declared and validated."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..errors import AccelError
+
+CODECS = ("fp", "int8", "int6", "int4")
+_LARGEST_SIZE = 1 << 50
+PLATFORM, QUICK_REDUCE = "ACCEL_PLATFORM", "ACCEL_QUICK_REDUCE"
+ATTENTION_BACKEND = "ACCEL_ATTENTION_BACKEND"
+_VARIABLES = (
+    PLATFORM,
+    ATTENTION_BACKEND,
+    "ACCEL_CHECK_CALLS",
+    QUICK_REDUCE,
+    "ACCEL_QUICK_REDUCE_MIN_BYTES",
+    "ACCEL_QUICK_REDUCE_MAX_BYTES",
+    "ACCEL_QUICK_REDUCE_LOSSY_BYTES",
+    "ACCEL_CPU_TRANSPORT",
+    "ACCEL_CPU_ISA",
+    "ACCEL_CPU_CHUNK_BYTES",
+    "DISABLE_FUSED_SEQUENCE_PARALLEL",  # xformers' name
+)
+
+
+@dataclass(frozen=True)
+class CpuSettings:
+    transport: str
+    isa: str
+    chunk_bytes: int | None
+
+
+class QuickReduce(NamedTuple):
+    #: None if it is off.
+    codec: str | None
+    min_bytes: int
+    max_bytes: int | None
+    #: Smaller tensors go lossless.
+    lossy_bytes: int
+    why_off: str = "ACCEL_QUICK_REDUCE is off, and the call names no codec"
+
+    def __str__(self) -> str:
+        sizes = f"from {self.min_bytes} to {self.max_bytes or 'any'} bytes"
+        return f"{self.codec} {sizes}, lossy from {self.lossy_bytes}" if self.codec else "off"
+
+
+def forced_platform() -> str | None:
+    """The registry knows the valid names, and checks this one."""
+    return _read(PLATFORM) or None
+
+
+def attention_backend() -> str:
+    """Each platform knows its own, and checks this name."""
+    return _read(ATTENTION_BACKEND) or "auto"
+
+
+def checks_calls() -> bool:
+    return _choice("ACCEL_CHECK_CALLS", ("0", "1")) == "1"
+
+
+def fuses_sequence_parallel() -> bool:
+    return _choice("DISABLE_FUSED_SEQUENCE_PARALLEL", ("0", "1")) == "0"
+
+
+def quick_reduce() -> QuickReduce:
+    codec = _choice(QUICK_REDUCE, ("off", *CODECS))
+    least = _integer("ACCEL_QUICK_REDUCE_MIN_BYTES", 0, _LARGEST_SIZE)
+    most = _integer("ACCEL_QUICK_REDUCE_MAX_BYTES", 0, _LARGEST_SIZE)
+    lossy = _integer("ACCEL_QUICK_REDUCE_LOSSY_BYTES", 0, _LARGEST_SIZE)
+    if codec == "off":
+        return QuickReduce(None, 0, None, 0)
+    return QuickReduce(codec, least or 0, most, 2 << 20 if lossy is None else lossy)
+
+
+def cpu() -> CpuSettings:
+    return CpuSettings(
+        transport=_choice("ACCEL_CPU_TRANSPORT", ("auto", "shm", "gloo")),
+        isa=_choice("ACCEL_CPU_ISA", ("auto", "avx512", "avx2", "portable")),
+        chunk_bytes=_integer("ACCEL_CPU_CHUNK_BYTES", 64, 8 << 20),
+    )
+
+
+def problems() -> list[str]:
+    """What is wrong with the variables that are set, for `accel doctor`."""
+    found = [
+        f"{name} is not a setting of accel's"
+        for name in os.environ
+        if name.startswith("ACCEL_") and name not in _VARIABLES
+    ]
+    for read in (checks_calls, fuses_sequence_parallel, quick_reduce, cpu):
+        try:
+            read()
+        except AccelError as error:
+            found.append(str(error))
+    return found
+
+
+def in_force() -> dict[str, str]:
+    return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
+
+
+def _read(variable: str) -> str:
+    assert variable in _VARIABLES
+    return os.environ.get(variable, "").strip().lower()
+
+
+def _choice(variable: str, valid: Sequence[str]) -> str:
+    value = _read(variable) or valid[0]
+    if value not in valid:
+        raise _invalid(variable, f"one of {', '.join(valid)}")
+    return value
+
+
+def _integer(variable: str, least: int, most: int) -> int | None:
+    value = _read(variable)
+    if not value:
+        return None
+    if not value.isdecimal() or not least <= int(value) <= most:
+        raise _invalid(variable, f"a whole number from {least} to {most}")
+    return int(value)
+
+
+def _invalid(variable: str, valid: str) -> AccelError:
+    return AccelError(f"{variable}={os.environ[variable]!r} is not valid: use {valid}")

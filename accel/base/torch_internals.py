@@ -1,0 +1,390 @@
+"""Every use of a private torch API."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import sys
+import weakref
+from collections.abc import Callable, Iterable, Mapping
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed import ProcessGroup, distributed_c10d
+from torch.utils import _python_dispatch
+
+from ..errors import PlatformError
+from . import network
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_untraced: dict[object, object] = {}
+# Of the groups that accel has assembled. Older torch cannot be asked.
+_stores: "weakref.WeakKeyDictionary[ProcessGroup, dist.Store]" = weakref.WeakKeyDictionary()
+_named: "weakref.WeakValueDictionary[str, ProcessGroup]" = weakref.WeakValueDictionary()
+_group_numbers = itertools.count()
+
+#: Takes a tuple of tensors. The public `increment_version` costs twice as much.
+bump_versions = torch._C._increment_version
+
+#: `dist.group.WORLD`, without the two Python calls behind that.
+default_group = functools.partial(getattr, distributed_c10d._world, "_default_pg")
+
+
+def untraced(function: Function) -> Function:
+    """`function`, kept from torch.compile, without the seconds it takes to import the compiler."""
+    if "torch._dynamo" not in sys.modules:
+        return function
+    if function not in _untraced:
+        _untraced[function] = torch.compiler.disable(function)
+    return cast(Function, _untraced[function])
+
+
+def constant_to_compiler(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, likewise without importing the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def never_traced(function: Function) -> Function:
+    """`untraced`, for a method that traced code may call."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        return untraced(function)(*arguments, **options)
+
+    return cast(Function, call)
+
+
+def hidden_from_checkpointing(function: Function) -> Function:
+    """Selective checkpointing may replay any operator's result, which breaks writes to `out=`."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        modes = _python_dispatch._get_current_dispatch_mode_stack()
+        if not any(type(mode).__module__ == "torch.utils.checkpoint" for mode in modes):
+            return function(*arguments)
+        with _python_dispatch._disable_current_modes():
+            return function(*arguments)
+
+    return cast(Function, call)
+
+
+def register_in_flight(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
+    """Lets compiled code wait for an eager call, where the user has asked torch for that."""
+    c10d = torch._C._distributed_c10d
+    if c10d._allow_inflight_collective_as_graph_input():
+        for tensor in tensors:
+            c10d._register_work(tensor, work)
+
+
+def keep_in_order(operator: Any) -> None:
+    """Tells torch.compile to neither drop nor reorder the calls of a custom operator."""
+    from torch._higher_order_ops import effects
+    from torch._inductor import lowering
+    from torch._inductor.virtualized import V
+
+    overload, effect = operator._opoverload, effects._EffectType.ORDERED
+    effects._register_effectful_op(overload, effect)
+    torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)  # which torch 2.9 forgets
+
+    # Inductor files that order under a buffer's name, and looks it up under an operation's.
+    def lower(*arguments: Any, **options: Any) -> Any:
+        first, previous = len(V.graph.operations), V.graph.effectful_ops.get(effect)
+        result = lowering.fallback_handler(overload, False)(*arguments, **options)
+        if previous is not None and hasattr(V.graph, "additional_star_deps"):
+            for made in V.graph.operations[first:]:
+                V.graph.additional_star_deps[made.get_operation_name()].add(previous.get_name())
+        return result
+
+    lowering.register_lowering(overload, type_promotion_kind=None)(lower)
+
+
+def is_tracing_checkpoint() -> bool:
+    """For a function that torch.compile runs as it traces: whether it is within `checkpoint`."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    enclosing = InstructionTranslator.current_tx().output.current_tracer.source_fn_stack
+    return any("checkpoint" in str(name) for name, _ in enclosing)
+
+
+def graph_pass_type() -> Any:
+    """Inductor caches the graphs of a pass that is one of these."""
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+
+    return CustomGraphPass
+
+
+def inductor_counters() -> "collections.Counter[str]":
+    from torch._dynamo.utils import counters
+
+    return counters["inductor"]
+
+
+def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """From torch.compile's arguments, checked as its own backend checks them."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def inductor_setting(name: str) -> Any:
+    from torch._inductor import config
+
+    return getattr(config, name)
+
+
+def compile_with_inductor(module: Any, inputs: Any, settings: dict[str, Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return cast(Callable[..., Any], compile_fx(module, inputs, config_patches=settings))
+
+
+def is_compiling_for_inference() -> bool:
+    """For a pass: whether its graph is neither a backward nor a forward that has one."""
+    from torch._functorch._aot_autograd.logging_utils import get_aot_graph_name
+
+    return "inference" in get_aot_graph_name()
+
+
+def mode_of(stand_in: Any) -> contextlib.AbstractContextManager[object]:
+    """In which to make tensors like that of a compiler's graph."""
+    return cast(contextlib.AbstractContextManager[object], stand_in.fake_mode)
+
+
+def with_effects() -> Any:
+    """In a graph, `with_effects(token, operator, *arguments)` gives a token and the results."""
+    return torch.ops.higher_order.with_effects
+
+
+def make_token() -> Any:
+    return torch.ops.prims._make_token.default
+
+
+def functional_all_reduce() -> tuple[Any, Any]:
+    """torch's operator, and the one that waits for it."""
+    operators = torch.ops._c10d_functional
+    return operators.all_reduce.default, operators.wait_tensor.default
+
+
+def attention_kernel(name: str) -> Any:
+    """One of those behind `scaled_dot_product_attention`. Its own switches are for all threads."""
+    return getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default
+
+
+def named_arguments(node: Any) -> dict[str, Any]:
+    """Of an operator's call in a graph, with the defaults."""
+    defaults = {formal.name: formal.default_value for formal in node.target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
+
+
+def is_collective(node: Any) -> bool:
+    """Whether a graph's node begins one of torch's."""
+    is_theirs = "c10d" in getattr(node.target, "namespace", "")
+    return is_theirs and node.target is not functional_all_reduce()[1]
+
+
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values live somewhere else, as DTensor's and vmap's do."""
+    overrides = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return overrides or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def settled(tensor: torch.Tensor) -> torch.Tensor:
+    """The result of a functional collective, waited for and unwrapped. Any other tensor itself."""
+    module = sys.modules.get("torch.distributed._functional_collectives")
+    is_pending = module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
+    return tensor.wait() if is_pending else tensor  # type: ignore[attr-defined]
+
+
+def premul_factor(op: Any) -> Any:
+    return op.__getstate__()[1]
+
+
+def is_cut_off_by_fork(device_type: str) -> bool:
+    """Whether this process was forked from one that had started that device's driver."""
+    return bool(getattr(getattr(torch, device_type, None), "_is_in_bad_fork", bool)())
+
+
+def groups_made() -> tuple[int, int]:
+    """Changes with each `new_group`, also on ranks that are not its members."""
+    world = distributed_c10d._world
+    return world.group_count, len(world.pg_map)
+
+
+def gpu_properties() -> list[Any]:
+    """From the runtime, which this starts. torch's own count may follow a mask that came later."""
+    if not torch.cuda.is_initialized() and not torch.cuda.is_available():
+        return []
+    torch.cuda.init()
+    count = torch._C._cuda_getDeviceCount()
+    return [torch.cuda._get_device_properties(index) for index in range(count)]  # type: ignore[attr-defined]
+
+
+def is_in_world(group: ProcessGroup) -> bool:
+    return group in distributed_c10d._world.pg_map
+
+
+def name_group(group: ProcessGroup) -> None:
+    """For one outside torch's world, whose own table of names ends with the world."""
+    name = f"accel-{next(_group_numbers)}"
+    group._set_group_name(name)  # type: ignore[arg-type]
+    _named[name] = group
+
+
+def group_named(name: str) -> ProcessGroup | None:
+    with contextlib.suppress(RuntimeError):
+        return _named.get(name) or distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
+    return None
+
+
+def global_ranks(group: ProcessGroup) -> list[int] | None:
+    ranks = distributed_c10d._world.pg_group_ranks.get(group)
+    return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
+
+
+def backend_of(group: ProcessGroup, device_type: str) -> Any | None:
+    device = torch.device(device_type)
+    return group._get_backend(device) if device in group._device_types else None
+
+
+def any_backend_of(group: ProcessGroup, device_type: str) -> Any | None:
+    """For that device type if there is one, and otherwise for another."""
+    types = [device_type, *(device.type for device in group._device_types)]
+    return next(filter(None, (backend_of(group, name) for name in types)), None)
+
+
+def store_of(group: ProcessGroup) -> dist.Store:
+    entry = distributed_c10d._world.pg_map.get(group)
+    store = entry[1] if entry else _stores.get(group)
+    if store is None and hasattr(group, "get_group_store"):
+        store = group.get_group_store()
+    if store is None:
+        raise PlatformError("this group has no store through which accel could set it up")
+    return store
+
+
+def timeout_of(backend: Any) -> tuple[timedelta, bool]:
+    """The timeout, and whether it is just torch's default."""
+    options = getattr(_unwrapped(backend), "options", None)
+    default = distributed_c10d._get_default_timeout(backend and backend.name())
+    timeout = getattr(options, "_timeout", default)
+    return timeout, timeout == default
+
+
+def set_world_timeout(timeout: timedelta) -> None:
+    world = default_group()
+    for device in world._device_types:
+        backend = _unwrapped(world._get_backend(device))
+        if hasattr(backend, "_set_default_timeout"):
+            backend._set_default_timeout(timeout)
+
+
+def _unwrapped(backend: Any) -> Any:
+    """TORCH_DISTRIBUTED_DEBUG=DETAIL wraps every backend."""
+    return getattr(backend, "wrapped_pg", backend)
+
+
+def with_timeout(options: Any, timeout: timedelta) -> Any:
+    options._timeout = timeout
+    return options
+
+
+def create_registered_backend(
+    name: str, store: dist.Store, rank: int, size: int, timeout: timedelta
+) -> Any:
+    """Makes a backend that a vendor's package has registered with torch, as torch would."""
+    plugin = dist.Backend._plugins.get(name.upper())
+    if plugin is None:
+        raise PlatformError(f"no backend {name!r} is registered with torch.distributed")
+    if not plugin.extended_api:
+        return plugin.creator_fn(store, rank, size, timeout)
+    options = distributed_c10d._DistributedBackendOptions()  # type: ignore[attr-defined]
+    options.store, options.timeout = store, timeout
+    options.group_rank, options.group_size = rank, size
+    options.global_ranks_in_group = list(range(size))
+    options.group_id = store.compare_set("group id", "", network.unique_name()).decode()
+    return plugin.creator_fn(options, None)
+
+
+def assemble_group(store: dist.Store, backend: Any, name: str, device_type: str) -> ProcessGroup:
+    """A ProcessGroup around `backend` that torch's world knows nothing of."""
+    group = ProcessGroup(store, backend.rank(), backend.size())
+    attach_backend(group, backend, name, device_type)
+    _stores[group] = store
+    return group
+
+
+def attach_backend(group: ProcessGroup, backend: Any, name: str, device_type: str) -> None:
+    kind = dist.Backend.backend_type_map.get(name, ProcessGroup.BackendType.CUSTOM)
+    group._set_default_backend(kind)
+    for served in {device_type, *dist.Backend.backend_capability.get(name, ())}:
+        group._register_backend(torch.device(served), kind, backend)
+
+
+def disassemble_group(group: ProcessGroup) -> None:
+    """Ends the communicators of a group from `assemble_group`, once. The CPU's need no ending."""
+    if _stores.pop(group, None) is not None and backend_of(group, "cpu") is None:
+        backend = any_backend_of(group, "cpu")
+        end = getattr(backend, "_shutdown", None) or getattr(backend, "shutdown", None)
+        if end is not None:
+            end()
+
+
+def all_reduce_options(op: Any) -> Any:
+    options = distributed_c10d.AllreduceOptions()
+    options.reduceOp = op
+    return _on_callers_stream(options)
+
+
+def all_gather(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:
+    options = _on_callers_stream(distributed_c10d.AllgatherOptions())  # type: ignore[attr-defined]
+    _finish(backend._allgather_base(out, source, options))
+
+
+def reduce_scatter(backend: Any, out: torch.Tensor, source: torch.Tensor, op: Any) -> None:
+    options = _on_callers_stream(distributed_c10d.ReduceScatterOptions())
+    options.reduceOp = op
+    _finish(backend._reduce_scatter_base(out, source, options))
+
+
+def broadcast(backend: Any, tensor: torch.Tensor, root: int) -> None:
+    options = _on_callers_stream(distributed_c10d.BroadcastOptions())
+    options.rootRank = root
+    _finish(backend.broadcast([tensor], options))
+
+
+def all_to_all(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:
+    options = _on_callers_stream(distributed_c10d.AllToAllOptions())
+    _finish(backend.alltoall_base(out, source, [], [], options))
+
+
+def _on_callers_stream(options: Any) -> Any:
+    if hasattr(options, "asyncOp"):
+        options.asyncOp = False
+    return options
+
+
+def _finish(work: dist.Work | None) -> None:
+    if work is not None:
+        work.wait()
+
+
+class _WatchedEntry(tuple[Any, ...]):
+    on_drop: Callable[[], None]
+
+    def __del__(self) -> None:
+        self.on_drop()
+
+
+def call_on_destroy(group: ProcessGroup, callback: Callable[[], None]) -> None:
+    """Runs `callback` when `destroy_process_group` removes `group` from torch's world.
+
+    torch has no hook for that, but it drops the group's entry in its table. One callback a group.
+    """
+    table = distributed_c10d._world.pg_map
+    entry = table.get(group)
+    if entry is None:
+        return
+    if not isinstance(entry, _WatchedEntry):
+        entry = table[group] = _WatchedEntry(entry)
+    entry.on_drop = callback

@@ -1,0 +1,1 @@
+"""The torch.distributed front end: the backend named "accel", and the DDP hook."""

@@ -1,0 +1,268 @@
+"""The torch.distributed backend "accel". What a method here does not take, gloo does."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup, Work
+
+from ..base import torch_internals
+from ..base.torch_internals import never_traced
+from ..collectives.shortcuts import PLAIN_TYPES
+from ..comm import routing, work
+from ..comm.refusal import Preparing
+from ..errors import PlatformError
+from ..ops import Collective, ReduceOp
+from ..platforms import registry
+from ..tensors import arguments, flat
+from . import torch_plans
+
+NAME = "accel"
+
+_OPS = {theirs: ours for ours, theirs in arguments.TORCH_OPS.items()}
+_SERVED = {*_OPS, dist.ReduceOp.PREMUL_SUM}
+
+
+def register() -> None:
+    if NAME not in dist.Backend.backend_list:
+        devices = dist.Backend.backend_capability[registry.get_platform("cpu").dist_backend]
+        dist.Backend.register_backend(NAME, AccelGroup, devices=list(devices))
+
+
+class AccelGroup(ProcessGroup):
+    """torch takes a backend written in Python only as a whole group, with gloo inside it."""
+
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        super().__init__(rank, size)  # type: ignore[call-arg]
+        cpu, self._rank, self._size = registry.get_platform("cpu"), rank, size
+        self._store, self._gloo = store, cpu.create_backend(store, rank, size, timeout)
+        torch_internals.attach_backend(self, self._gloo, cpu.dist_backend, cpu.device_type)
+        # A rank that destroyed the group at once would fail a peer that is still connecting.
+        self._gloo.barrier(dist.BarrierOptions()).wait()
+
+    def getBackendName(self) -> str:
+        return NAME
+
+    def get_group_store(self) -> dist.Store:
+        return self._store
+
+    def abort(self) -> None:
+        routing.route_for(self).abort()
+
+    def split_group(self, *arguments: Any, **options: Any) -> ProcessGroup:
+        raise PlatformError(f"a group of the backend {NAME} cannot be split: use new_group")
+
+    # In Python, or torch.compile could not call them in older versions of torch.
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    # Reductions. Like torch's own methods, most take a tensor for a list, and an op for options.
+
+    @never_traced
+    def allreduce(
+        self, tensors: Any, opts: Any = None, timeout: Any = None, op: Any = None
+    ) -> Work:
+        tensors = _listed(tensors)
+        if type(opts) is not dist.AllreduceOptions:
+            opts = _options(dist.AllreduceOptions, reduceOp=op if opts is None else opts)
+        kind, route = opts.reduceOp.op, routing.routes.get(id(self))
+        if (
+            route is not None
+            and kind in _OPS
+            and not getattr(opts, "asyncOp", True)
+            and len(tensors) == 1
+            and type(tensors[0]) in PLAIN_TYPES
+            and route.shortcut(tensors[0].data, _OPS[kind], True, True) is not None
+        ):
+            return work.Finished(tensors)
+        if kind not in _SERVED:
+            return self._gloo.allreduce(tensors, opts)
+        return self._perform(torch_plans.all_reduce, opts, tensors, opts.reduceOp)
+
+    @never_traced
+    def allreduce_coalesced(self, tensors: list[Tensor], opts: Any = None) -> Work:
+        opts = opts or dist.AllreduceCoalescedOptions()
+        if opts.reduceOp.op not in _SERVED:
+            return self._gloo.allreduce_coalesced(tensors, opts)
+        return self._perform(torch_plans.all_reduce_coalesced, opts, tensors, opts.reduceOp)
+
+    @never_traced
+    def reduce(
+        self, tensors: Any, opts: Any = None, op: Any = None, timeout: Any = None, root: int = 0
+    ) -> Work:
+        tensors = _listed(tensors)
+        if not isinstance(opts, dist.ReduceOptions):
+            opts = _options(dist.ReduceOptions, rootRank=opts or root, reduceOp=op)
+        if opts.reduceOp.op not in _SERVED:
+            return self._gloo.reduce(tensors, opts)
+        return self._perform(torch_plans.reduce, opts, tensors, opts.reduceOp, opts.rootRank)
+
+    @never_traced
+    def reduce_scatter(
+        self, outs: Any, parts: Any, opts: Any = None, timeout: Any = None, op: Any = None
+    ) -> Work:
+        if isinstance(outs, Tensor):
+            outs, parts = [outs], [parts]
+        if not isinstance(opts, dist.ReduceScatterOptions):
+            opts = _options(dist.ReduceScatterOptions, reduceOp=op if opts is None else opts)
+        if opts.reduceOp.op not in _SERVED:
+            return self._gloo.reduce_scatter(outs, parts, opts)
+        return self._perform(torch_plans.reduce_scatter_list, opts, outs, parts, opts.reduceOp)
+
+    @never_traced
+    def reduce_scatter_single(self, out: Tensor, source: Tensor, opts: Any = None) -> Work:
+        op = opts and _OPS.get(opts.reduceOp.op)
+        if op and self._ran_at_once(opts, Collective.REDUCE_SCATTER, op, 0, source, out):
+            return work.Finished([out])
+        return self.reduce_scatter_single_coalesced([out], [source], opts)
+
+    @never_traced
+    def reduce_scatter_single_coalesced(
+        self, outs: list[Tensor], sources: list[Tensor], opts: Any = None
+    ) -> Work:
+        opts = opts or dist.ReduceScatterOptions()
+        if opts.reduceOp.op not in _SERVED:
+            for out, source in zip(outs, sources, strict=True):
+                torch_internals.reduce_scatter(self._gloo, out, source, opts.reduceOp)
+            return work.Finished(outs)
+        return self._perform(torch_plans.reduce_scatter, opts, outs, sources, opts.reduceOp)
+
+    # The others.
+
+    @never_traced
+    def allgather(self, outs: Any, tensors: Any, opts: Any = None, timeout: Any = None) -> Work:
+        if isinstance(tensors, Tensor):
+            outs, tensors = [outs], [tensors]
+        return self._perform(torch_plans.all_gather_list, opts, tensors, outs)
+
+    @never_traced
+    def all_gather_single(self, out: Tensor, source: Tensor, opts: Any = None) -> Work:
+        if self._ran_at_once(opts, Collective.ALL_GATHER, ReduceOp.SUM, 0, source, out):
+            return work.Finished([out])
+        return self._perform(torch_plans.all_gather, opts, [out], [source])
+
+    @never_traced
+    def all_gather_single_coalesced(
+        self, outs: list[Tensor], sources: list[Tensor], opts: Any = None
+    ) -> Work:
+        return self._perform(torch_plans.all_gather, opts, outs, sources)
+
+    @never_traced
+    def broadcast(self, tensors: Any, opts: Any = None, timeout: Any = None, root: int = 0) -> Work:
+        root = opts.rootRank if isinstance(opts, dist.BroadcastOptions) else opts or root
+        tensors = _listed(tensors)
+        if len(tensors) == 1 and self._ran_at_once(
+            opts, Collective.BROADCAST, ReduceOp.SUM, root, *tensors * 2
+        ):
+            return work.Finished(tensors)
+        return self._perform(torch_plans.broadcast, opts, tensors, root)
+
+    @never_traced
+    def barrier(self, opts: Any = None, timeout: timedelta | None = None) -> Work:
+        limit = opts if isinstance(opts, timedelta) else getattr(opts, "timeout", timeout)
+        return self._perform(torch_plans.barrier, opts, [], limit)
+
+    @never_traced
+    def alltoall(self, outs: list[Tensor], sources: list[Tensor], *options: Any) -> Work:
+        """Through gloo's single-tensor form. torch spares gloo the list form, but only by name."""
+        sizes = [[tensor.numel() for tensor in tensors] for tensors in (outs, sources)]
+        outgoing = torch.cat([source.detach().reshape(-1) for source in sources])
+        incoming = outgoing.new_empty(sum(sizes[0]))
+        self._gloo.alltoall_base(incoming, outgoing, *sizes, dist.AllToAllOptions()).wait()
+        for out, part in zip(outs, incoming.split(sizes[0]), strict=True):
+            flat.write_back(part, out.data)
+        return work.Finished(outs)
+
+    # Left to torch, these would enter gloo with the GIL held, and wait for a lock that gloo's
+    # thread holds while it waits for the GIL to free the last call's tensors.
+
+    @never_traced
+    def all_to_all_single(self, *arguments: Any, **options: Any) -> Work:
+        return _in_gloo(self._gloo.alltoall_base, arguments, options)
+
+    @never_traced
+    def gather(self, *arguments: Any, **options: Any) -> Work:
+        return _in_gloo(self._gloo.gather, arguments, options)
+
+    @never_traced
+    def scatter(self, *arguments: Any, **options: Any) -> Work:
+        return _in_gloo(self._gloo.scatter, arguments, options)
+
+    # Their names before torch 2.13.
+    alltoall_base = all_to_all_single
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+
+    def _ran_at_once(
+        self,
+        opts: Any,
+        collective: Collective,
+        op: ReduceOp,
+        root: int,
+        source: Tensor,
+        out: Tensor,
+    ) -> bool:
+        route = routing.routes.get(id(self))
+        run = None if route is None or getattr(opts, "asyncOp", True) else route.shortcut_into
+        return run is not None and root >= 0 and run(collective, op, root, source, out)
+
+    def _perform(
+        self, planner: Callable[..., work.Plan], opts: Any, tensors: list[Tensor], *rest: Any
+    ) -> Work:
+        route, async_op = routing.route_for(self), bool(getattr(opts, "asyncOp", True))
+        with Preparing(route, tensors, async_op):
+            plan = planner(route, tensors, *rest)
+            if plan.tensors and not plan.tensors[0].is_cpu:
+                self._check_is_only_backend()
+        if async_op:
+            started = work.start(route, plan, for_cpp=True)
+            torch_internals.register_in_flight(plan.tensors, started)
+            return started
+        return work.Finished(route.run(plan.job))
+
+    def _check_is_only_backend(self) -> None:
+        """torch drops the other backends of "cpu:accel,cuda:nccl", and says nothing."""
+        named = dist.get_backend_config(self) if torch_internals.is_in_world(self) else ""
+        if any(entry and not entry.endswith(f":{NAME}") for entry in named.split(",")):
+            raise PlatformError(
+                f"torch cannot combine the backend {NAME} with another, as in {named!r}:"
+                f" give the CPU a group of its own, with new_group(backend={NAME!r})"
+            )
+
+
+def _in_gloo(method: Callable[..., Work], arguments: Any, options: dict[str, Any]) -> Work:
+    arguments = _unwrapped(arguments)
+    started = method(*arguments, **{name: _unwrapped(value) for name, value in options.items()})
+    torch_internals.register_in_flight(filter(torch.is_tensor, arguments[:1]), started)
+    return started
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unwrapped(each) for each in value]
+    if not isinstance(value, Tensor):
+        return value
+    if torch_internals.is_wrapper(value := torch_internals.settled(value)):
+        raise TypeError(f"gloo cannot take a {type(value).__name__}, which only wraps its values")
+    return value
+
+
+def _listed(tensors: Tensor | Sequence[Tensor]) -> list[Tensor]:
+    return [tensors] if isinstance(tensors, Tensor) else list(tensors)
+
+
+def _options(kind: Callable[[], Any], **fields: object) -> Any:
+    options = kind()
+    for name, value in fields.items():
+        if value is not None:
+            setattr(options, name, value)
+    return options

@@ -1,0 +1,244 @@
+"""torch.distributed's calls as accel's. Each writes where it is told, and returns that list.
+
+As with gloo, autograd sees nothing: not even a version counter changes.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ..base import torch_internals
+from ..collectives import coalescing, plans
+from ..comm import movement
+from ..comm.members import check_whole_number
+from ..comm.reduction import Reduction
+from ..comm.refusal import Preparing
+from ..comm.routing import Route
+from ..comm.work import Plan
+from ..ops import Collective, ReduceOp
+from ..runtime import job as runtime
+from ..tensors import arguments, dtypes, flat
+from . import sparse
+
+T = TypeVar("T")
+
+
+class _Op:
+    """One of torch's ops on a route."""
+
+    def __init__(self, route: Route, op: Any, collective: Collective, root: int = 0) -> None:
+        is_premul = op == dist.ReduceOp.PREMUL_SUM
+        self._factor = torch_internals.premul_factor(op) if is_premul else None
+        ours = ReduceOp.SUM if is_premul else arguments.parse_op(op)
+        self.reduction = Reduction(route, ours, True, collective=collective, root=root)
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        tensor = _alias(tensor)
+        arguments.check_reducible(tensor, self.reduction.op)
+        if arguments.is_integer_mean(tensor.dtype, self.reduction.op):
+            raise TypeError(f"the AVG of {tensor.dtype} is not a whole number: use SUM, and divide")
+        return tensor
+
+    def scaled(self, tensor: Tensor) -> Tensor:
+        return tensor if self._factor is None else (tensor * self._factor).to(tensor.dtype)
+
+    def into(self, source: Tensor, out: Tensor) -> None:
+        self.reduction.into(self.scaled(source), out)
+
+
+def all_reduce(route: Route, tensors: list[Tensor], op: Any) -> Plan:
+    how = _Op(route, op, Collective.ALL_REDUCE)
+    if _only(tensors).is_sparse and op.op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+        how.operand(tensors[0].coalesce().values()[:0])
+        return _plan(tensors, tensors, lambda: sparse.all_reduce_(how.reduction, tensors[0]))
+    target = _writable(how.operand(tensors[0]))
+    return _plan(tensors, [target], lambda: how.into(target, target))
+
+
+def all_reduce_coalesced(route: Route, tensors: list[Tensor], op: Any) -> Plan:
+    how = _Op(route, op, Collective.ALL_REDUCE)
+    targets = [_writable(how.operand(tensor)) for tensor in tensors]
+
+    def job() -> None:
+        sources = [how.scaled(target) for target in targets]
+        coalescing.all_reduce(how.reduction, "a list", sources, targets)
+
+    return _plan(tensors, targets, job)
+
+
+def reduce(route: Route, tensors: list[Tensor], op: Any, root: int) -> Plan:
+    check_whole_number("the destination", root, 0, route.size - 1)
+    how = _Op(route, op, Collective.REDUCE, root)
+    source = how.operand(_only(tensors))
+    out = _writable(source) if route.rank == root else source.new_empty(source.shape)
+    return _plan(tensors, [source, out], lambda: how.into(source, out))
+
+
+def reduce_scatter(route: Route, outs: list[Tensor], sources: list[Tensor], op: Any) -> Plan:
+    how = _Op(route, op, Collective.REDUCE_SCATTER)
+    wholes = [how.operand(source) for source in sources]
+    parts = [_writable(how.operand(out)) for out in outs]
+    _check_parts(route, parts, wholes)
+
+    def job() -> None:
+        for part, whole in zip(parts, wholes, strict=True):
+            how.into(whole.clone() if _straddles(route, part, whole) else whole, part)
+
+    return _plan(outs, [*wholes, *parts], job)
+
+
+def reduce_scatter_list(
+    route: Route, outs: list[Tensor], sources: list[list[Tensor]], op: Any
+) -> Plan:
+    how = _Op(route, op, Collective.REDUCE_SCATTER)
+    out = _writable(how.operand(_only(outs)))
+    parts = [how.operand(part) for part in _only(sources)]
+    _check_list(route, parts, out)
+
+    def job() -> None:
+        if all(part.numel() == out.numel() for part in parts):
+            with Preparing(route, out):
+                whole = torch.cat([flat.to_read(part, torch.uint8) for part in parts])
+            return how.into(whole.view(out.dtype), out)
+        with Preparing(route, out):
+            results = [part.new_empty(part.shape) for part in parts]
+        everywhere = how.reduction._replace(collective=Collective.ALL_REDUCE)
+        coalescing.all_reduce(everywhere, "a list", list(map(how.scaled, parts)), results)
+        flat.write_back(results[route.rank].view(-1), out)
+
+    return _plan(outs, [*parts, out], job)
+
+
+def all_gather(route: Route, outs: list[Tensor], sources: list[Tensor]) -> Plan:
+    wholes = [_writable(_movable(out)) for out in outs]
+    parts = [_movable(source) for source in sources]
+    _check_parts(route, parts, wholes)
+
+    def job() -> None:
+        for part, whole in zip(parts, wholes, strict=True):
+            source = part.clone() if _straddles(route, part, whole) else part
+            movement.all_gather(route, source, whole)
+
+    return _plan(outs, [*wholes, *parts], job)
+
+
+def all_gather_list(route: Route, sources: list[Tensor], outs: list[list[Tensor]]) -> Plan:
+    source = _movable(_only(sources))
+    parts = [_writable(_movable(part)) for part in _only(outs)]
+    _check_list(route, parts, source)
+    if any(part.numel() != source.numel() for part in parts):
+        return _plan(outs[0], [source, *parts], lambda: _gather_unevenly(route, source, parts))
+    whole = source.new_empty(route.size, source.numel())
+
+    def job() -> None:
+        movement.all_gather(route, source, whole)
+        for row, part in zip(whole, parts, strict=True):
+            flat.write_back(row, part)
+
+    return _plan(outs[0], [source, whole, *parts], job)
+
+
+def _gather_unevenly(route: Route, source: Tensor, parts: list[Tensor]) -> None:
+    """Padded, and with the sizes that each rank expects checked first."""
+    sizes = [part.numel() for part in parts]
+    coalescing.all_reduce(Reduction(route, ReduceOp.SUM, True), f"all_gather of {sizes}", [], [])
+    padded = source.new_empty(route.size, max(sizes))
+    padded[route.rank, : source.numel()] = source.reshape(-1)
+    movement.all_gather(route, padded[route.rank], padded)
+    for row, part in zip(padded, parts, strict=True):
+        flat.write_back(row[: part.numel()], part)
+
+
+def broadcast(route: Route, tensors: list[Tensor], root: int) -> Plan:
+    check_whole_number("the source", root, 0, route.size - 1)
+    target = _movable(_only(tensors))
+    if route.rank != root:
+        _writable(target)
+    return _plan(tensors, [target], functools.partial(movement.broadcast, route, target, root))
+
+
+def barrier(route: Route, _: object, timeout: timedelta | None) -> Plan:
+    meet = plans.barrier(route, None).job
+
+    def job() -> None:
+        # torch's options say "none" with a negative time.
+        token = runtime.call_timeout.set(timeout if timeout and timeout > timedelta(0) else None)
+        try:
+            meet()
+        finally:
+            runtime.call_timeout.reset(token)
+
+    return _plan([], [], job)
+
+
+def _plan(result: list[Tensor], tensors: Sequence[Tensor], job: Callable[[], object]) -> Plan:
+    result = list(result)
+    return Plan(lambda: (job(), result)[1], tensors)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """The same memory, with a version counter of its own."""
+    tensor = torch_internals.settled(tensor)
+    return tensor if torch_internals.is_wrapper(tensor) else tensor.data
+
+
+def _movable(tensor: Tensor) -> Tensor:
+    tensor = _alias(tensor)
+    if tensor.dtype not in dtypes.NAMES and not tensor.is_quantized:
+        tensor = tensor.view(dtypes.SIGNED_OF_SIZE[tensor.itemsize])
+    arguments.check_tensor(tensor, "send")
+    return tensor
+
+
+def _writable(tensor: Tensor) -> Tensor:
+    arguments.check_writable(tensor)
+    return tensor
+
+
+def _only(items: Sequence[T]) -> T:
+    if len(items) != 1:
+        raise ValueError(f"the accel backend takes one tensor per rank, not {len(items)}")
+    return items[0]
+
+
+def _check_parts(route: Route, parts: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
+    for part, whole in zip(parts, wholes, strict=True):
+        _check_alike(part, whole)
+        if whole.numel() != route.size * part.numel():
+            raise ValueError(
+                f"one tensor must have {route.size} times the elements of the other, one part for"
+                f" each rank, but their shapes are {tuple(whole.shape)} and {tuple(part.shape)}"
+            )
+
+
+def _check_list(route: Route, parts: Sequence[Tensor], own: Tensor) -> None:
+    if len(parts) != route.size:
+        raise ValueError(
+            f"the list must have a tensor for each of {route.size} ranks: {len(parts)}"
+        )
+    for part in parts:
+        _check_alike(part, own)
+    if parts[route.rank].numel() != own.numel():
+        raise ValueError(
+            f"the list's tensor for this rank has shape {tuple(parts[route.rank].shape)}, which"
+            f" does not match {tuple(own.shape)}"
+        )
+
+
+def _check_alike(one: Tensor, other: Tensor) -> None:
+    if (one.dtype, one.device) != (other.dtype, other.device):
+        raise TypeError(
+            f"input and output must be alike, not {one.dtype} on {one.device} and {other.dtype} on"
+            f" {other.device}"
+        )
+
+
+def _straddles(route: Route, part: Tensor, whole: Tensor) -> bool:
+    """Whether `part` lies in `whole` other than as this rank's own. Strided ones get copied."""
+    offset = part.data_ptr() - whole.data_ptr()
+    return -part.nbytes < offset < whole.nbytes and offset != route.rank * part.nbytes

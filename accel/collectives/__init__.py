@@ -1,0 +1,1 @@
+"""The public collectives, in eager mode and under torch.compile."""

@@ -1,0 +1,64 @@
+"""Says how a call would run."""
+
+from dataclasses import dataclass
+
+import torch
+from torch.distributed import ProcessGroup
+
+from ..comm import movement
+from ..comm.reducer import METHODS
+from ..comm.routing import choose, route_for
+from ..ops import Collective, ReduceOp
+from ..tensors.arguments import OpLike
+from . import plans
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """The reducer that runs a call, and why each better one declined."""
+
+    reducer: str
+    declined: dict[str, str]
+    codec: str | None = None
+    collective: str = "all_reduce"
+
+    def __str__(self) -> str:
+        reasons = [f"  {name} declined: {reason}" for name, reason in self.declined.items()]
+        codec = f", with codec {self.codec}" if self.codec else ""
+        return "\n".join([f"{self.collective} runs on {self.reducer}{codec}", *reasons])
+
+
+def explain(
+    data: object,
+    group: ProcessGroup | None = None,
+    *,
+    op: OpLike = ReduceOp.SUM,
+    codec: str | None = None,
+    deterministic: bool | None = None,
+    collective: str = "all_reduce",
+) -> Explanation:
+    """Which reducer a collective would use for a tensor, array or number, and why not a better one.
+
+    Like any first use of a group that accel did not make, the first is collective.
+    """
+    if collective not in METHODS:
+        raise ValueError(f"unknown collective {collective!r}: use one of {', '.join(METHODS)}")
+    kind, route = Collective(METHODS.index(collective)), route_for(group)
+    if isinstance(data, list | tuple | dict):
+        raise TypeError("explain takes one tensor, array or number at a time")
+    if codec is not None and kind is not Collective.ALL_REDUCE:
+        raise ValueError(f"{collective} takes no codec")
+
+    reduction = plans.reduction_for(route, op, codec, deterministic)._replace(collective=kind)
+    if kind is not Collective.ALL_REDUCE:
+        data = plans.as_tensor(data, collective)
+    operand = plans.operand_for(data, reduction)
+    if not isinstance(operand, torch.Tensor):
+        call, operand = reduction.call_for_numbers([operand])
+    elif kind in (Collective.ALL_GATHER, Collective.BROADCAST):
+        call = movement.call_for(kind, operand)
+    else:
+        call = reduction.call_for(operand)
+    with route.turns:
+        reducer, declined = choose(call, route.reducers(operand.device))
+        return Explanation(reducer.name, declined, reducer.codec_for(call), collective)

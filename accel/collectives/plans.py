@@ -1,0 +1,203 @@
+"""For each public collective: checks the arguments, makes room for the result, plans the call."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..base import torch_internals
+from ..comm import movement
+from ..comm.members import check_whole_number
+from ..comm.reduction import Reduction
+from ..comm.refusal import Preparing
+from ..comm.routing import Route
+from ..comm.side_stream import SideStream
+from ..comm.work import Plan, start
+from ..errors import AccelError
+from ..ops import Collective, ReduceOp
+from ..tensors import arguments, arrays, codecs, nesting, scalars
+from ..tensors.arguments import OpLike
+from . import coalescing, gradients
+
+Planner = Callable[..., Plan]
+
+
+def perform(planner: Planner, route: Route, data: object, async_op: bool, *options: object) -> Any:
+    with Preparing(route, data, async_op):
+        arguments.check_async_op(async_op)
+        plan = planner(route, data, *options)
+    return start(route, plan) if async_op else route.run(plan.job)
+
+
+def all_reduce(
+    route: Route, data: object, op: OpLike, codec: str | None, deterministic: bool | None
+) -> Plan:
+    reduction = reduction_for(route, op, codec, deterministic)
+    leaves = nesting.leaves(data)
+    operands = [operand_for(leaf, reduction) for leaf in leaves]
+    tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
+    adjoint = functools.partial(_reduce_gradients, reduction)
+    outs = [reduction.new_result(tensor, tensor.shape) for tensor in tensors]
+    outs = gradients.attach(tensors, outs, adjoint)
+    # Now, since the caller may refill a list or dict while an asynchronous call waits its turn.
+    shell = nesting.rebuild(data, iter(leaves))
+
+    def job() -> object:
+        if isinstance(shell, nesting.NESTS):
+            numbers = coalescing.all_reduce(reduction, nesting.outline(shell), operands, outs)
+        elif tensors:
+            reduction.into(tensors[0], outs[0])
+            return _like(data, outs[0])
+        else:
+            numbers = reduction.of_numbers(operands)  # type: ignore[arg-type]
+        results = {True: iter(outs), False: iter(numbers)}
+        kinds = (isinstance(operand, torch.Tensor) for operand in operands)
+        return nesting.rebuild(shell, map(_like, leaves, (next(results[kind]) for kind in kinds)))
+
+    return Plan(job, (*tensors, *outs))
+
+
+def all_reduce_(
+    route: Route, data: object, op: OpLike, codec: str | None, deterministic: bool | None
+) -> Plan:
+    reduction = reduction_for(route, op, codec, deterministic)
+    tensor = as_tensor(data, "all_reduce_", ": use accel.all_reduce")
+    arguments.check_reducible(tensor, reduction.op, reduction.codec)
+    arguments.check_fits_in_place(tensor.dtype, reduction.op)
+    return _in_place(data, tensor, lambda: reduction.into(tensor, tensor))
+
+
+def reduce_scatter(route: Route, data: object, op: OpLike, deterministic: bool | None) -> Plan:
+    reduction = reduction_for(route, op, None, deterministic)
+    reduction = reduction._replace(collective=Collective.REDUCE_SCATTER)
+    tensor = as_tensor(data, "reduce_scatter")
+    arguments.check_reducible(tensor, reduction.op)
+    out = reduction.new_result(tensor, arguments.scattered_shape(tensor.shape, route.size))
+
+    def adjoint(gradient: torch.Tensor) -> list[torch.Tensor]:
+        _check_has_gradient(reduction)
+        share = gradient / route.size if reduction.op is ReduceOp.MEAN else gradient
+        return [perform(all_gather, route, share, False)]
+
+    return _into(data, tensor, gradients.attach([tensor], [out], adjoint)[0], reduction.into)
+
+
+def all_gather(route: Route, data: object) -> Plan:
+    tensor = as_tensor(data, "all_gather")
+    arguments.check_tensor(tensor, "gather")
+    shape = tensor.shape
+    out = torch.empty(
+        arguments.gathered_shape(shape, route.size), dtype=tensor.dtype, device=tensor.device
+    )
+
+    def adjoint(gradient: torch.Tensor) -> list[torch.Tensor]:
+        return [perform(reduce_scatter, route, gradient, False, ReduceOp.SUM, None).view(shape)]
+
+    gather = functools.partial(movement.all_gather, route)
+    return _into(data, tensor, gradients.attach([tensor], [out], adjoint)[0], gather)
+
+
+def broadcast_(route: Route, data: object, root: int) -> Plan:
+    check_whole_number("group_src", root, 0, route.size - 1)
+    tensor = as_tensor(data, "broadcast_")
+    arguments.check_tensor(tensor, "broadcast")
+    call = functools.partial(movement.broadcast, route, tensor, root)
+    if route.rank == root:
+        return Plan(lambda: (call(), data)[1], (tensor,))
+    return _in_place(data, tensor, call)
+
+
+def barrier(route: Route, _: object) -> Plan:
+    device = route.accelerator
+    has_streams = device is not None and SideStream.is_offered_by(device)
+    stream = torch.get_device_module(device).current_stream(device) if has_streams else None
+
+    def job() -> None:
+        if stream is not None:
+            stream.synchronize()
+        movement.barrier(route)
+
+    return Plan(job)
+
+
+def reduction_for(
+    route: Route, op: OpLike, codec: str | None, deterministic: bool | None
+) -> Reduction:
+    op, deterministic = arguments.parse_op(op), arguments.check_deterministic(deterministic)
+    codec = arguments.parse_codec(codec, op, deterministic)
+    return Reduction(route, op, deterministic or codec == codecs.LOSSLESS, codec)
+
+
+def operand_for(leaf: object, reduction: Reduction) -> torch.Tensor | scalars.Number:
+    # First, because np.float64 is a float: one rank's np.mean() must meet another's 0.
+    if isinstance(leaf, int | float | complex):
+        scalars.check(leaf, reduction.op)
+        return leaf
+    if isinstance(leaf, np.ndarray | np.generic):
+        leaf = arrays.to_tensor(leaf)
+    if not isinstance(leaf, torch.Tensor):
+        raise TypeError(
+            f"cannot reduce a {type(leaf).__name__}: pass tensors, NumPy arrays, Python numbers,"
+            " or lists, tuples and dicts of them"
+        )
+    arguments.check_reducible(leaf, reduction.op, reduction.codec)
+    return leaf
+
+
+def as_tensor(data: object, name: str, hint: str = "") -> torch.Tensor:
+    if isinstance(data, torch.Tensor):
+        return data
+    if isinstance(data, np.ndarray):
+        return arrays.to_tensor(data)
+    raise TypeError(f"{name} needs a tensor or a NumPy array, not {type(data).__name__}{hint}")
+
+
+def _into(
+    data: object,
+    tensor: torch.Tensor,
+    out: torch.Tensor,
+    call: Callable[[torch.Tensor, torch.Tensor], None],
+) -> Plan:
+    def job() -> object:
+        call(tensor, out)
+        return _like(data, out)
+
+    return Plan(job, (tensor, out))
+
+
+def _in_place(data: object, tensor: torch.Tensor, call: Callable[[], None]) -> Plan:
+    if isinstance(data, np.ndarray):
+        arrays.check_writable(data)
+    arguments.check_writable(tensor)
+
+    def job() -> object:
+        call()
+        torch_internals.bump_versions((tensor,))
+        if isinstance(data, np.ndarray):
+            arrays.write_back(tensor, data)
+        return data
+
+    return Plan(job, (tensor,))
+
+
+def _like(leaf: object, result: Any) -> object:
+    """`result` in the type that `leaf` was given in."""
+    if not isinstance(leaf, np.ndarray | np.generic):
+        return result
+    if isinstance(result, torch.Tensor):
+        return arrays.from_tensor(result, like=leaf)
+    return np.asarray(result)[()]
+
+
+def _reduce_gradients(reduction: Reduction, *values: torch.Tensor) -> list[torch.Tensor]:
+    _check_has_gradient(reduction)
+    options = reduction.op, reduction.codec, reduction.deterministic
+    data = values[0] if len(values) == 1 else values
+    return nesting.leaves(perform(all_reduce, reduction.route, data, False, *options))
+
+
+def _check_has_gradient(reduction: Reduction) -> None:
+    if reduction.op in (ReduceOp.MAX, ReduceOp.MIN):
+        raise AccelError(f"{reduction.collective.label} with {reduction.op.name} has no gradient")

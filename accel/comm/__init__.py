@@ -1,0 +1,1 @@
+"""One process group's state: the order of its calls, its failures and its reducers."""

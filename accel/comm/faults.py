@@ -1,0 +1,27 @@
+"""The ways a group fails, and the error that each rank raises for them."""
+
+import enum
+from collections.abc import Sequence
+
+from ..errors import AccelError, CollectiveTimeoutError, PeerLostError
+from .members import Members
+
+
+class Fault(enum.IntEnum):
+    LOST = 1
+    INTERRUPTED = 2
+    TIMED_OUT = 3
+    CUT_OFF = 4
+
+
+def fault_error(
+    fault: Fault, culprits: Sequence[int], members: Members, timeout: float
+) -> AccelError:
+    what = {
+        Fault.LOST: "died or left the group",
+        Fault.INTERRUPTED: "broke off a collective, by Ctrl-C or another exception",
+        Fault.TIMED_OUT: f"kept a collective waiting for more than {timeout:g} s",
+        Fault.CUT_OFF: f"could not be reached for {timeout / 2:g} s: a host or a link is down",
+    }[fault]
+    kind = CollectiveTimeoutError if fault is Fault.TIMED_OUT else PeerLostError
+    return kind(f"{members.name(culprits)} {what}; this group can no longer be used", culprits)

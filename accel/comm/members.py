@@ -1,0 +1,74 @@
+"""Who is in a group, and how long they wait for each other."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+
+from torch.distributed import ProcessGroup
+
+from ..base import torch_internals
+from ..errors import AccelError
+
+DEFAULT_TIMEOUT = timedelta(seconds=600)
+_LONGEST_TIMEOUT = timedelta(days=3650)
+
+
+@dataclass(frozen=True)
+class Members:
+    """A group's ranks. Unlike the group, this can be kept without keeping its connections open."""
+
+    rank: int
+    size: int
+    #: None for a group outside torch's world.
+    global_ranks: Sequence[int] | None
+
+    @classmethod
+    def of(cls, group: ProcessGroup) -> "Members":
+        return cls(group.rank(), group.size(), torch_internals.global_ranks(group))
+
+    @property
+    def peers(self) -> list[int]:
+        """The other ranks, starting with the next, so that not all turn to rank 0 first."""
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def name(self, ranks: Sequence[int]) -> str:
+        """Names group ranks, adding their global ranks where those differ."""
+        in_world = [self.global_ranks[rank] for rank in ranks] if self.global_ranks else ranks
+        if list(in_world) == list(ranks):
+            return name_ranks(ranks)
+        return f"{name_ranks(ranks)} (global {name_ranks(in_world)})"
+
+    def summarise(self, by_rank: Sequence[str | None]) -> str:
+        """Who said what, leaving out those who said nothing."""
+        ranks_of: dict[str, list[int]] = {}
+        for rank, text in enumerate(by_rank):
+            if text:
+                ranks_of.setdefault(text, []).append(rank)
+        return "; ".join(f"{self.name(ranks)}: {text}" for text, ranks in ranks_of.items())
+
+    def check_versions(self, by_rank: Sequence[str]) -> None:
+        if len(set(by_rank)) > 1:
+            versions = self.summarise([f"accel {version}" for version in by_rank])
+            raise AccelError(f"ranks run different versions: {versions}")
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'' if len(ranks) == 1 else 's'} {', '.join(map(str, ranks))}"
+
+
+def parse_timeout(timeout: float | timedelta) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"timeout must be seconds or a timedelta, not {timeout!r}")
+    if math.isnan(seconds) or seconds < 0.001:
+        raise ValueError(f"timeout must be at least a millisecond, not {timeout!r}")
+    return timedelta(seconds=min(seconds, _LONGEST_TIMEOUT.total_seconds()))
+
+
+def check_whole_number(name: str, value: int, least: int, most: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if value < least or (most is not None and value > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")

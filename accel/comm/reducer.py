@@ -1,0 +1,126 @@
+"""What a reducer is given, and what it does."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+
+from ..ops import Collective
+
+if TYPE_CHECKING:
+    import torch
+
+    from ..ops import ReduceOp
+    from ..tensors.norm import Norm
+    from .signature import Signature
+    from .transfers import Pass, Transfers
+
+Shortcut: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
+ShortcutInto: TypeAlias = "Callable[[Collective, ReduceOp, int, torch.Tensor, torch.Tensor], bool]"
+ShortcutNorm: TypeAlias = "Callable[[torch.Tensor, Norm, torch.Tensor, torch.Tensor], bool | None]"
+
+#: By Collective, the method of a reducer that serves it.
+METHODS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast")
+
+
+class Call(NamedTuple):
+    """One collective, in the form that reducers serve.
+
+    `op` and `dtype` are those of the arithmetic: complex values arrive as pairs of reals, bool as
+    uint8, and an integer MEAN as an int64 SUM. What is only moved arrives as uint8. `numel` is the
+    source's. Every field is the same on all ranks of a correct program, so a reducer may decline on
+    any of them.
+    """
+
+    op: ReduceOp
+    dtype: torch.dtype
+    numel: int
+    deterministic: bool
+    #: What the user asked for. Reducers that check agreement compare this between ranks.
+    signature: Signature
+    #: What the call names: "fp", which comes with `deterministic`, or a lossy codec.
+    codec: str | None = None
+    collective: Collective = Collective.ALL_REDUCE
+    #: Whether the tensor holds several of the user's, whose values a codec must not mix.
+    is_packed: bool = False
+
+    @property
+    def root(self) -> int:
+        """The rank that a broadcast is from."""
+        return self.signature.root
+
+    @property
+    def is_lossy(self) -> bool:
+        return self.codec is not None and not self.deterministic
+
+
+class Reducer(abc.ABC):
+    """One way to reduce, on one group. The first reducer that does not decline a call runs it."""
+
+    name: str
+
+    #: The methods that it has. It is not offered other collectives.
+    collectives: Collection[str] = ("all_reduce",)
+
+    #: For a platform's first reducer. `shortcut(data, op, deterministic, in_place)` checks and runs
+    #: a common call from the user's raw arguments, or returns None having done nothing. It is
+    #: offered any device's tensors, and unlike the methods it is called outside the group's lock.
+    shortcut: Shortcut | None = None
+    #: Likewise for the other collectives: `shortcut_into(collective, op, root, source, out)` takes
+    #: unchecked tensors of the plain types, and returns whether it ran the call.
+    shortcut_into: ShortcutInto | None = None
+    #: Likewise for `all_reduce_rms_norm`, of the right shapes and dtypes. It returns None, or else
+    #: whether it was fused. Private.
+    shortcut_norm: ShortcutNorm | None = None
+
+    #: Whether it declines every call that names no codec. Then the next reducer's shortcut is used.
+    leaves_plain_calls = False
+
+    def concerns(self, call: Call) -> bool:
+        """Whether it is for such calls at all. If not, it is passed over without a reason."""
+        return not call.is_lossy
+
+    def codec_for(self, call: Call) -> str | None:
+        """The codec with which it would run `call`, if any."""
+        return None
+
+    def declines(self, call: Call) -> str | None:
+        """Why this reducer will not run `call`, or None if it will."""
+        return None
+
+    @abc.abstractmethod
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        """Reduces flat, contiguous `source` into `out`: the same tensor, or a disjoint one."""
+
+    def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        """`source` has a part the size of `out` for each rank. `out` may be this rank's."""
+        raise NotImplementedError
+
+    def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        """`out` has a part the size of `source` for each rank. `source` may be this rank's."""
+        raise NotImplementedError
+
+    def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        """From `call.root`, in place: `out` is `source`."""
+        raise NotImplementedError
+
+    def fuses(self, call: Call, width: int) -> bool:
+        """Whether it takes that SUM and a norm of its rows. All ranks ask together. Private."""
+        return False
+
+    def all_reduce_rms_norm(
+        self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        """Of contiguous tensors. `out` and `total` get what `norm.apply` returns."""
+        raise NotImplementedError
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        """Its own way to serve a sequence-parallel matmul. All ranks ask together. Private."""
+        return None
+
+    def run(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        getattr(self, METHODS[call.collective])(call, source, out)
+
+    def close(self) -> None:  # noqa: B027 - most reducers hold nothing
+        """Frees what the reducer holds, without waiting for other ranks."""

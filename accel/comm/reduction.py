@@ -1,0 +1,109 @@
+"""Reductions of checked tensors and numbers, in the form that reducers serve."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from ..errors import AccelError
+from ..ops import Collective, ReduceOp
+from ..platforms import registry
+from ..tensors import dtypes, flat, numerics, scalars
+from ..tensors.arguments import is_integer_mean
+from ..tensors.float_mode import DefaultFloatMode
+from .reducer import Call
+from .refusal import Preparing
+from .routing import NOTHING, Route
+from .signature import NUMBERS, Signature
+
+_CPU = torch.device("cpu")
+# Reducers have no reduce to one rank: the others drop their result. A norm may follow apart.
+_AS_ALL_REDUCE = (Collective.REDUCE, Collective.ALL_REDUCE_RMS_NORM)
+
+
+class Reduction(NamedTuple):
+    """One op on one group. The caller of a method that communicates has the route's turn."""
+
+    route: Route
+    op: ReduceOp
+    deterministic: bool
+    codec: str | None = None
+    collective: Collective = Collective.ALL_REDUCE
+    layout: int = 0
+    root: int = 0
+    is_packed: bool = False
+
+    def new_result(self, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+        dtype = result_dtype(tensor.dtype, self.op)
+        return torch.empty(shape, dtype=dtype, device=tensor.device)
+
+    def into(self, tensor: torch.Tensor, out: torch.Tensor) -> None:
+        if is_integer_mean(tensor.dtype, self.op):
+            self._integer_mean(tensor, out)
+        else:
+            flat.run(self.route, self.call_for(tensor), tensor, out)
+
+    def of_numbers(self, numbers: Sequence[scalars.Number]) -> list[scalars.Number]:
+        call, table = self.call_for_numbers(numbers)
+        flat.run(self.route, call, table, table)
+        return scalars.reduce_table(table, self.op, len(numbers)) if numbers else []
+
+    def call_for(self, tensor: torch.Tensor) -> Call:
+        op, dtype, numel = self.op, tensor.dtype, tensor.numel()
+        signature = self._signature(dtypes.NAMES[dtype], numel)
+        if is_integer_mean(dtype, op):
+            op, dtype, numel = ReduceOp.SUM, torch.int64, numel * (2 if dtype.itemsize == 8 else 1)
+        elif dtype is torch.bool:
+            op, dtype = ReduceOp.MIN if op is ReduceOp.MIN else ReduceOp.MAX, torch.uint8
+        elif dtype.is_complex:
+            dtype, numel = dtype.to_real(), 2 * numel
+        served = Collective.ALL_REDUCE if self.collective in _AS_ALL_REDUCE else self.collective
+        return Call(
+            op, dtype, numel, self.deterministic, signature, self.codec, served, self.is_packed
+        )
+
+    def call_for_numbers(self, numbers: Sequence[scalars.Number]) -> tuple[Call, torch.Tensor]:
+        table = scalars.to_table(numbers, self.route.rank, self.route.size) if numbers else NOTHING
+        signature = self._signature(NUMBERS, len(numbers))
+        return Call(ReduceOp.SUM, torch.int64, table.numel(), self.deterministic, signature), table
+
+    def _signature(self, kind: str, numel: int) -> Signature:
+        return Signature(self.op, kind, numel, self.layout, self.root, self.collective, self.codec)
+
+    def _integer_mean(self, tensor: torch.Tensor, out: torch.Tensor) -> None:
+        """The exact sum, rounded to float64 and divided. 64-bit values are summed in halves."""
+        with Preparing(self.route, tensor):
+            is_wide, is_signed = tensor.dtype.itemsize == 8, tensor.dtype.is_signed
+            arithmetic = tensor.device if _has_float64(tensor.device) else _CPU
+            values = tensor.reshape(-1, 1).to(arithmetic).to(torch.int64, copy=True)
+            if is_wide:
+                high = values >> 32 if is_signed else values >> 32 & 0xFFFFFFFF
+                values = torch.cat([values & 0xFFFFFFFF, high], dim=1)
+            values = values.to(tensor.device)
+            scatters = self.collective is Collective.REDUCE_SCATTER
+            sums = values.new_empty(out.numel(), values.shape[1]) if scatters else values
+        flat.run(self.route, self.call_for(tensor), values, sums)
+
+        halves = sums.to(arithmetic).t()
+        block = numerics.block_for(halves)
+        means = []
+        with DefaultFloatMode():
+            for low, *upper in zip(*(half.split(block) for half in halves), strict=True):
+                total = low.double() + upper[0].double() * 2.0**32 if upper else low.double()
+                means.append(total / numerics.divisor(self.route.size, total))
+        # As integers: a device without float64 may narrow what it is sent.
+        with torch.inference_mode():
+            out.view(torch.int64).copy_(torch.cat(means).view(torch.int64).view(out.shape))
+
+
+def result_dtype(dtype: torch.dtype, op: ReduceOp) -> torch.dtype:
+    return torch.float64 if is_integer_mean(dtype, op) else dtype
+
+
+@functools.cache
+def _has_float64(device: torch.device) -> bool:
+    with contextlib.suppress(AccelError):
+        return device == _CPU or "float64" in registry.platform_for(device.type).library_dtypes
+    return False

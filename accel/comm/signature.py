@@ -1,0 +1,94 @@
+"""What ranks compare to learn that they are making the same call."""
+
+import enum
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..errors import CollectiveMismatchError
+from ..ops import Collective, ReduceOp
+from ..tensors import codecs, dtypes
+from .members import Members
+
+NUMBERS = "Python numbers"
+_REFUSED = "refused"
+
+_CODECS = (None, *codecs.NAMES)
+_OPS = tuple(ReduceOp)
+_KINDS = (_REFUSED, NUMBERS, dtypes.SATURATING_E4M3, *dtypes.PLAIN_NAMES.values())
+_ROOTS = {Collective.BROADCAST: "from", Collective.REDUCE: "to"}
+
+
+class Place(enum.IntEnum):
+    """Where the values are reduced."""
+
+    HOST = 0
+    DEVICE = 1
+    DEVICE_DETERMINISTIC = 2
+
+
+class Signature(NamedTuple):
+    op: ReduceOp
+    #: A dtype's name, or NUMBERS.
+    kind: str
+    numel: int
+    #: For part of a list, tuple or dict, a 32-bit digest of the whole and of its place in it.
+    #: For a norm, the width of its rows.
+    layout: int = 0
+    #: The rank that a broadcast is from, or a reduce is to. These have no layout.
+    root: int = 0
+    collective: Collective = Collective.ALL_REDUCE
+    codec: str | None = None
+    place: Place = Place.HOST
+
+    def pack(self) -> tuple[int, int]:
+        """Two integers below 2**63."""
+        what = _OPS.index(self.op) | _KINDS.index(self.kind) << 8
+        how = self.place | _CODECS.index(self.codec) << 2 | self.collective << 5
+        return what | (self.layout or self.root) << 16 | how << 48, self.numel
+
+    @classmethod
+    def unpack(cls, what: int, numel: int) -> "Signature":
+        op, kind = _OPS[what & 0xFF], _KINDS[what >> 8 & 0xFF]
+        detail, how = what >> 16 & 0xFFFFFFFF, what >> 48
+        collective, codec = Collective(how >> 5), _CODECS[how >> 2 & 7]
+        layout, root = (0, detail) if collective in _ROOTS else (detail, 0)
+        return cls(op, kind, numel, layout, root, collective, codec, Place(how & 3))
+
+    def __str__(self) -> str:
+        if self.kind == _REFUSED:
+            return "a call with a bad argument, or no memory for it; see the error raised there"
+        name = self.collective.label
+        if self.collective is Collective.BARRIER:
+            return name
+        if self.collective not in (Collective.ALL_GATHER, Collective.BROADCAST):
+            name += f" {self.op.name}"
+        if self.collective in _ROOTS:
+            name += f" {_ROOTS[self.collective]} rank {self.root}"
+        elements = f"{self.numel} element{'' if self.numel == 1 else 's'}"
+        within = f", as part {self.layout:08x} of a list, tuple or dict" if self.layout else ""
+        if self.collective is Collective.ALL_REDUCE_RMS_NORM:
+            within = f", in rows of {self.layout}"
+        where = ("", ", on the device", ", on the device, deterministic")[self.place]
+        codec = f", with codec {self.codec}" if self.codec else ""
+        return f"{name} of {self.kind}, {elements}{within}{codec}{where}"
+
+
+BARRIER = Signature(ReduceOp.SUM, NUMBERS, 0, collective=Collective.BARRIER)
+#: Sent by a rank whose own arguments are bad, so that its peers do not wait for it.
+REFUSAL = Signature(ReduceOp.SUM, _REFUSED, 0)
+
+
+def mismatch_error(members: Members, packed: Sequence[Sequence[int]]) -> CollectiveMismatchError:
+    """Lists who called what, from each rank's packed signature. Blames all but the largest camp."""
+    camps: dict[Signature, list[int]] = {}
+    for rank, words in enumerate(packed):
+        camps.setdefault(Signature.unpack(*words), []).append(rank)
+    largest = max((ranks for call, ranks in camps.items() if call != REFUSAL), key=len)
+    lines = [f"  {members.name(ranks)}: {call}" for call, ranks in camps.items()]
+    kinds = {call.collective for call in camps if call != REFUSAL}
+    if kinds == {Collective.ALL_REDUCE, Collective.ALL_REDUCE_RMS_NORM}:
+        lines.append("With accel.fusion's pass, all ranks must compile the same code.")
+    return CollectiveMismatchError(
+        "\n".join(["ranks made different calls, and no tensor was changed:", *lines]),
+        (rank for rank in range(members.size) if rank not in largest),
+    )

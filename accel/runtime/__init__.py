@@ -1,0 +1,1 @@
+"""Starts and ends jobs, process groups and local processes."""

@@ -1,0 +1,167 @@
+"""Running a function on several ranks of this host."""
+
+import contextlib
+import io
+import multiprocessing
+import os
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+from typing import Any, TypeVar
+
+import torch
+
+from ..base import network
+from ..comm.members import check_whole_number
+from ..errors import AccelError, CollectiveMismatchError, CollectiveTimeoutError, PeerLostError
+from ..launcher import launch_environment
+from . import job as runtime
+from . import rendezvous
+
+T = TypeVar("T")
+
+# After one rank fails, how long the others have to report. One of them may be the cause.
+_GRACE_SECONDS = 1.0
+
+
+@dataclass
+class _Failure:
+    summary: str
+    pickled_error: bytes = b""
+    #: Whether the rank only reports another's failure.
+    secondary: bool = False
+
+
+def spawn(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
+    """Runs `fn(ctx, *args)` in `world_size` new, initialised processes.
+
+    Returns their results by rank. `fn`, `args` and the results must be picklable. If a rank fails,
+    the others are ended and an AccelError carries its traceback.
+    """
+    check_whole_number("world_size", world_size, 1)
+    if not callable(fn):
+        raise TypeError(f"spawn takes a function first, not {fn!r}")
+    try:
+        job = dump_tensors((fn, args))
+    except Exception as error:
+        raise TypeError(
+            f"spawn needs a module-level function and picklable arguments: {error}"
+        ) from error
+
+    # Served from here, on a port that the system picks, so that no other job can take it.
+    server = rendezvous.serve(network.LOOPBACK, 0)
+    starter = multiprocessing.get_context("spawn")
+    processes: list[BaseProcess] = []
+    pipes: list[Connection] = []
+    try:
+        for rank in range(world_size):
+            ours, theirs = starter.Pipe()
+            pipes.append(ours)
+            environment = launch_environment(rank, world_size, network.LOOPBACK, server.port)
+            process = starter.Process(target=_run_rank, args=(environment, theirs))
+            with theirs:
+                process.start()
+            processes.append(process)
+        # Not as an argument: start() would block for ever on a large one if the rank died early.
+        for pipe in pipes:
+            with contextlib.suppress(OSError):
+                pipe.send_bytes(job)
+        results = _collect(processes, pipes)
+        for started in processes:
+            started.join()
+        return results
+    finally:
+        for started in processes:
+            started.kill()
+            started.join()
+        for pipe in pipes:
+            pipe.close()
+        del server
+
+
+def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> list[Any]:
+    outcomes: dict[int, Any] = {}
+    failures: dict[int, _Failure] = {}
+    deadline = float("inf")
+    while len(outcomes) < len(pipes) and time.monotonic() < deadline:
+        waiting = [rank for rank in range(len(pipes)) if rank not in outcomes]
+        wait([pipes[rank] for rank in waiting], timeout=0.1)
+        for rank in waiting:
+            # A dead rank's own children may be holding its pipe open.
+            if not processes[rank].is_alive() or pipes[rank].poll():
+                outcomes[rank] = _receive(processes[rank], pipes[rank])
+                if isinstance(outcomes[rank], _Failure):
+                    failures[rank] = outcomes[rank]
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+    if not failures:
+        return [outcomes[rank] for rank in range(len(pipes))]
+
+    culprit = min(failures, key=lambda rank: failures[rank].secondary)
+    cause = None
+    with contextlib.suppress(Exception):  # many exceptions do not survive pickling
+        cause = load_tensors(failures[culprit].pickled_error)
+    raise AccelError(f"rank {culprit} {failures[culprit].summary}", [culprit]) from cause
+
+
+def _receive(process: BaseProcess, pipe: Connection) -> Any:
+    with contextlib.suppress(EOFError, OSError):
+        if pipe.poll():
+            return load_tensors(pipe.recv_bytes())
+    process.join(_GRACE_SECONDS)
+    return _Failure(f"{describe_exit(process.exitcode)} before it returned a result")
+
+
+def describe_exit(code: int | None) -> str:
+    if code is not None and code < 0:
+        return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+    return f"exited with code {code}"
+
+
+def is_secondary(error: BaseException | None) -> bool:
+    """Whether it may only report what another rank did."""
+    return isinstance(error, CollectiveMismatchError | CollectiveTimeoutError | PeerLostError)
+
+
+def _run_rank(environment: Mapping[str, str], pipe: Connection) -> None:
+    os.environ.update(environment)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, torch.get_num_threads() // int(environment["WORLD_SIZE"])))
+    try:
+        fn, args = load_tensors(pipe.recv_bytes())
+        outcome = dump_tensors(fn(runtime.init(), *args))
+    except BaseException as error:
+        failure = _Failure(f"failed:\n\n{traceback.format_exc()}", secondary=is_secondary(error))
+        with contextlib.suppress(Exception):
+            failure.pickled_error = dump_tensors(error)
+        outcome = dump_tensors(failure)
+    # The parent may end this process as soon as it hears of a failure.
+    sys.stdout.flush()
+    sys.stderr.flush()
+    pipe.send_bytes(outcome)
+    runtime.shutdown()
+
+
+def dump_tensors(value: object) -> bytes:
+    """multiprocessing would only lend a tensor's memory, and plain pickle fails on float8."""
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return buffer.getvalue()
+
+
+def load_tensors(data: bytes) -> Any:
+    """Only ever given what a parent and its own children send each other."""
+    return torch.load(io.BytesIO(data), weights_only=False)
+
+
+def _exit_with_parent() -> None:
+    parent = multiprocessing.parent_process()
+    if parent is not None:
+        parent.join()
+        os._exit(1)

@@ -1,0 +1,103 @@
+"""Makes torch's default process group from what the launcher says."""
+
+import collections
+import itertools
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from ..base import network
+from ..comm import store_gather
+from ..comm.members import Members
+from ..errors import AccelError, PlatformError
+from ..launcher import LaunchInfo
+from ..platforms import registry
+from ..platforms.platform import Platform
+from ..platforms.sharing import device_fingerprint, ranks_that_share
+from . import rendezvous
+
+# A launcher's store outlives a shutdown, so each new world needs keys of its own.
+_generations = itertools.count()
+
+
+def is_on_one_host(launch: LaunchInfo) -> bool:
+    if launch.world_size == 1 or launch.local_world_size is not None:
+        return launch.world_size in (1, launch.local_world_size)
+    return network.is_loopback(launch.master_addr or "")
+
+
+def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.TCPStore | None:
+    """Returns the rendezvous store on the rank that serves it. The device is already set."""
+    rank, size, one_host = launch.rank, launch.world_size, is_on_one_host(launch)
+    server = None
+    store: dist.Store
+    try:
+        if size == 1:
+            store, backend = dist.HashStore(), platform.select_backend()
+        else:
+            host, port = _master(launch)
+            if not launch.serves_store:
+                host = network.LOOPBACK if one_host else host
+                server = _serve(host, port) if rank == 0 else None
+            prefix = f"accel/{launch.attempt}/{next(_generations) if launch.serves_store else 0}"
+            store = rendezvous.join(host, port, rank, size, timeout, prefix)
+            shared = _compare_devices(platform, store, Members(rank, size, None), timeout)
+            backend = (
+                registry.get_platform("cpu").dist_backend if shared else platform.select_backend()
+            )
+
+        variables = loopback_variables(platform) if one_host else {}
+        with network.confined(variables):
+            dist.init_process_group(
+                backend, store=store, rank=rank, world_size=size, timeout=timeout
+            )
+        network.confine(variables)
+        return server
+    finally:
+        # A traceback would keep the port taken, and a retry would fail.
+        del server
+
+
+def loopback_variables(platform: Platform) -> dict[str, str]:
+    """The CPU's too: a group of any platform may carry CPU data."""
+    return {**registry.get_platform("cpu").loopback_environment, **platform.loopback_environment}
+
+
+def check_same_platform(names: list[str], members: Members) -> None:
+    """Ranks with different backends would wait for each other until the timeout."""
+    usual = collections.Counter(names).most_common(1)[0][0]
+    if odd := [rank for rank, name in enumerate(names) if name != usual]:
+        raise PlatformError(
+            f"ranks found different platforms ({members.summarise(names)}):"
+            " `accel doctor` on each host says why",
+            odd,
+        )
+
+
+def _compare_devices(
+    platform: Platform, store: dist.Store, members: Members, timeout: timedelta
+) -> bool:
+    """Whether any ranks share a device."""
+    offer = platform.name, device_fingerprint(platform)
+    offers = store_gather.gather(store, "name a device", members, offer, timeout.total_seconds())
+    check_same_platform([name for name, _ in offers], members)
+    return bool(ranks_that_share([device for _, device in offers]))
+
+
+def _serve(host: str, port: int) -> dist.TCPStore:
+    try:
+        return rendezvous.serve(host, port)
+    except AccelError as error:
+        raise AccelError(f"{error}; set MASTER_PORT to a free one") from error.__cause__
+
+
+def _master(launch: LaunchInfo) -> tuple[str, int]:
+    if launch.master_addr is None or launch.master_port is None:
+        missing = "MASTER_ADDR" if launch.master_addr is None else "MASTER_PORT"
+        raise AccelError(
+            f"the launcher started {launch.world_size} ranks but {missing} is not set:"
+            " every rank needs it to reach rank 0"
+        )
+    if not 0 < launch.master_port < 65536:
+        raise AccelError(f"MASTER_PORT={launch.master_port} must be from 1 to 65535")
+    return launch.master_addr, launch.master_port

@@ -1,0 +1,1 @@
+"""Checks and arithmetic on one rank's tensors. Nothing here communicates."""

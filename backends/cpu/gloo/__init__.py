@@ -1,0 +1,1 @@
+"""Point-to-point messages over gloo, with timeouts and failure detection."""

@@ -1,0 +1,1 @@
+"""Python bindings to the C++ kernels in `csrc/`."""

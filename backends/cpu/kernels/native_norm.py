@@ -1,0 +1,71 @@
+"""The C++ kernel for a residual add, an RMSNorm and its quantisation."""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from accel.comm.signature import Signature
+from accel.ops import Collective, ReduceOp
+from accel.tensors import dtypes
+from accel.tensors.norm import Norm
+
+from .. import _native
+from . import native
+
+_FUSED_BYTES = 256 << 10
+
+
+class Norms:
+    """Sums with their norms on one channel."""
+
+    def __init__(self, channel: "_native.Channel", instruction_set: str, size: int) -> None:
+        self._channel, self._instruction_set = channel, instruction_set
+        self._size, self._slot_bytes = size, channel.slot(0, 0)[1]
+
+    def fuses(self, numel: int, width: int, itemsize: int) -> bool:
+        # Each rank reads all of every other's values. In an all-reduce, it reads under two tensors.
+        is_cheap = self._size == 2 or self._size * numel * itemsize <= _FUSED_BYTES
+        return is_cheap and width * itemsize <= self._slot_bytes
+
+    def shortcut(self, source: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool | None:
+        weight, eps, residual, scale, out_dtype, rounds_first = norm
+        dtype, width = source.dtype, norm.width
+        plan = _plan(self._instruction_set, dtype, out_dtype, width)
+        is_fused = self.fuses(source.numel(), width, dtype.itemsize)
+        options = eps, 1.0 if scale is None else scale.item(), rounds_first, is_fused
+        has_run = self._channel.shortcut_norm(plan, source, residual, weight, out, total, *options)
+        return is_fused if has_run else None
+
+
+def job(instruction_set: str, norm: Norm, out: Tensor, total: Tensor) -> "_native.NormJob":
+    residual = 0 if norm.residual is None else norm.residual.data_ptr()
+    return (
+        _kernel(instruction_set, total.dtype, out.dtype),
+        (total.data_ptr(), residual, norm.weight.data_ptr(), out.data_ptr()),
+        (total.numel() // norm.width, norm.width),
+        norm.eps,
+        1.0 if norm.scale is None else norm.scale.item(),
+        norm.rounds_first,
+    )
+
+
+def add_rms_norm(instruction_set: str, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    out = torch.empty_like(total, dtype=norm.out_dtype)
+    _native.add_rms_norm(job(instruction_set, norm, out, total))
+    return out, total
+
+
+@functools.lru_cache
+def _plan(
+    instruction_set: str, dtype: torch.dtype, out: torch.dtype, width: int
+) -> "_native.PlanWithNorm":
+    kind = Collective.ALL_REDUCE_RMS_NORM
+    word, _ = Signature(ReduceOp.SUM, dtypes.NAMES[dtype], 0, width, collective=kind).pack()
+    sums = word, native.kernel(instruction_set, dtype, ReduceOp.SUM), dtype.itemsize
+    return sums, _kernel(instruction_set, dtype, out), width
+
+
+@functools.cache
+def _kernel(instruction_set: str, dtype: torch.dtype, out: torch.dtype) -> "_native.NormKernel":
+    return _native.norm_kernel(instruction_set, dtypes.PLAIN_NAMES[dtype], dtypes.PLAIN_NAMES[out])

@@ -1,0 +1,1 @@
+"""Collective algorithms over a gloo link, for ranks that cannot all share memory."""

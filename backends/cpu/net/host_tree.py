@@ -1,0 +1,51 @@
+"""The exchange that opens every call between hosts: only their leaders use the network."""
+
+import struct
+
+import torch
+
+from accel.comm.reducer import Call
+
+from ..kernels.native import ReduceInto, copy_bytes
+from .board import Board
+from .gloo_tree import Tree
+from .partials import Partials
+
+# The signature's two words, padded so that the values behind it are aligned.
+_HEADER = struct.Struct("<2q16x")
+HEADER_BYTES = _HEADER.size
+
+
+class HostTree:
+    """As `Tree`, for a regular placement. `tree` is the one among the leaders."""
+
+    def __init__(self, tree: Tree, board: Board, leader: int, me: int, reduce: ReduceInto) -> None:
+        self._tree, self._board, self._reduce = tree, board, reduce
+        self._leader, self._leads = leader, leader == me
+        self.carries = tree.carries
+
+    def exchange(self, call: Call, source: torch.Tensor | None, out: torch.Tensor) -> bool:
+        board, header = self._board, _HEADER.pack(*call.signature.pack())
+        payload = slice(HEADER_BYTES, HEADER_BYTES + (0 if source is None else source.nbytes))
+        outbox = board.outbox()
+        outbox.numpy().data[:HEADER_BYTES] = header
+        if source is not None:
+            copy_bytes(outbox[payload], source)
+        slots = board.meet().values()
+
+        if self._leads:
+            agreed = all(slot.numpy().data[:HEADER_BYTES] == header for slot in slots)
+            total = None
+            if agreed and source is not None and call.numel:
+                parts = [slot[payload].view(call.dtype) for slot in slots]
+                total = Partials(call, self._reduce).join(parts)
+            answer = board.outbox()
+            result = answer[payload].view(call.dtype)
+            answer.numpy()[0] = self._tree.exchange(call, total, result, agreed)
+
+        answer = board.meet()[self._leader]
+        if not answer.numpy()[0]:
+            return False
+        if source is not None:
+            copy_bytes(out, answer[payload])
+        return True

@@ -1,0 +1,56 @@
+"""Partial results: what some of the ranks add up to, not yet rounded or divided."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from accel.comm.reducer import Call
+from accel.ops import ReduceOp
+from accel.tensors import dtypes, numerics
+
+from ..kernels.native import ReduceInto
+
+
+class Partials:
+    """The arithmetic of one call."""
+
+    def __init__(self, call: Call, reduce: ReduceInto) -> None:
+        self._call, self._reduce = call, reduce
+        self._op = ReduceOp.SUM if call.op is ReduceOp.MEAN else call.op
+        # A maximum is one of its operands, and so is exact in their dtype.
+        self._wide = dtypes.accumulator(call.dtype) if self._op is ReduceOp.SUM else call.dtype
+
+    def dtype_for(self, block: range) -> torch.dtype:
+        """A single rank's values travel as they are."""
+        return self._wide if len(block) > 1 else self._call.dtype
+
+    def join(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+        """A new tensor with the partial result of `parts`, which are neighbours in the tree."""
+        total = torch.empty(parts[0].numel(), dtype=self._wide, device="cpu")
+        self._reduce(self._op, [self._widened(part) for part in parts], total)
+        return total
+
+    def finish(self, terms: Mapping[range, torch.Tensor], size: int, out: torch.Tensor) -> None:
+        """The final values, from the partial results of blocks that cover all `size` ranks."""
+        if len(terms) == size:
+            return self._reduce(self._call.op, [terms[range(r, r + 1)] for r in range(size)], out)
+        sides = [self._fold(terms, half) for half in numerics.halves(range(size))]
+        if self._wide is out.dtype and self._op is self._call.op:
+            return self._reduce(self._op, sides, out)
+        blocks = self.join(sides).split(numerics.BLOCK), out.split(numerics.BLOCK)
+        for total, part in zip(*blocks, strict=True):
+            numerics.finish_into(self._call.op, total, size, part)
+
+    def _fold(self, terms: Mapping[range, torch.Tensor], ranks: range) -> torch.Tensor:
+        if ranks in terms:
+            return terms[ranks]
+        return self.join([self._fold(terms, half) for half in numerics.halves(ranks)])
+
+    def _widened(self, values: torch.Tensor) -> torch.Tensor:
+        if values.dtype is self._wide:
+            return values
+        wide = torch.empty(values.numel(), dtype=self._wide, device="cpu")
+        blocks = values.split(numerics.BLOCK), wide.split(numerics.BLOCK)
+        for narrow, part in zip(*blocks, strict=True):
+            numerics.widen_into(narrow, part)
+        return wide

@@ -1,0 +1,143 @@
+"""The shared-memory reducer. The algorithms are in csrc/all_reduce.cpp and csrc/one_way.cpp."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from accel.comm import turns
+from accel.comm.faults import Fault, fault_error
+from accel.comm.members import Members
+from accel.comm.reducer import METHODS, Call, Reducer
+from accel.comm.signature import mismatch_error
+from accel.comm.transfers import Pass, Transfers
+from accel.ops import Collective, ReduceOp
+from accel.tensors.norm import Norm
+
+from .. import _native
+from ..kernels import native, native_norm
+from .segment import Segment
+from .transfers import SharedSequences
+
+_LONG_STEP_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """Looks after a channel's long waits, and words its errors."""
+
+    segment: Segment
+    members: Members
+    #: The ranks whose death shows. A process cannot see its own locks, so threads are left out.
+    other_processes: Sequence[int]
+    timeout: Callable[[], float]
+
+    def tick(self, channel: _native.Channel, seconds_waited: float) -> None:
+        if not seconds_waited:
+            return
+        gone = [rank for rank in self.other_processes if not self.segment.is_held_by(rank)]
+        # Asked second: a rank that leaves once this barrier is complete has done no harm.
+        absent = channel.absent()
+        if absent and gone:
+            channel.condemn(Fault.LOST, gone)
+        elif absent and seconds_waited > self.timeout():
+            channel.condemn(Fault.TIMED_OUT, absent)
+
+    def raise_mismatch(self, channel: _native.Channel) -> None:
+        signatures = [channel.signature(rank) for rank in range(self.members.size)]
+        raise mismatch_error(self.members, signatures)
+
+    def raise_fault(self, channel: _native.Channel) -> None:
+        fault, culprits = channel.verdict()
+        raise fault_error(Fault(fault), culprits, self.members, self.timeout())
+
+
+class ShmReducer(Reducer):
+    name = "shm"
+    collectives = METHODS
+
+    def __init__(
+        self, watcher: Watcher, chunk_bytes: int | None, cores: float, instruction_set: str
+    ) -> None:
+        """`cores` is per rank. Raises OSError if the memory cannot be had."""
+        rank, size = watcher.members.rank, watcher.members.size
+        self._cores, crowded = cores, cores < 1
+        usual = chunk_bytes or _default_chunk_bytes(size, crowded)
+        chunks = usual, chunk_bytes or max(usual, _LONG_STEP_BYTES)
+        address = watcher.segment.map(_native.segment_bytes(size, chunks), rank)
+        table = native.torch_table(instruction_set)
+        self._instruction_set = instruction_set
+        self._sequences: SharedSequences | None = None
+        self.channel = _native.Channel(
+            address, rank, size, chunks, crowded, instruction_set, table, watcher,
+            Fault.INTERRUPTED,
+        )  # fmt: skip
+        self._norms = native_norm.Norms(self.channel, instruction_set, size)
+        self.shortcut = self.channel.shortcut
+        self.shortcut_into = functools.partial(_shortcut_into, self.channel, instruction_set)
+        self.shortcut_norm = self._norms.shortcut
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        # As in DDP's backward, where torch's threads hold every core meanwhile.
+        shares_cores = turns.is_background() and torch.get_num_threads() >= self._cores
+        self.channel.all_reduce(self._reduction(call, source, out), shares_cores)
+
+    def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        self.channel.reduce_scatter(self._reduction(call, source, out))
+
+    def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        self.channel.all_gather(_movement(call, source, out))
+
+    def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        self.channel.broadcast(_movement(call, source, out), call.root)
+
+    def fuses(self, call: Call, width: int) -> bool:
+        return self._norms.fuses(call.numel, width, call.dtype.itemsize)
+
+    def all_reduce_rms_norm(
+        self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        then = native_norm.job(self._instruction_set, norm, out, total)
+        self.channel.sum_and_norm(self._reduction(call, source, total), then)
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        self._sequences = self._sequences or SharedSequences(
+            native.reduce_with(self._instruction_set)
+        )
+        return self._sequences.transfers(of)
+
+    def close(self) -> None:
+        self.channel.close()
+        self._sequences = None
+
+    def _reduction(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
+        kernel = native.kernel(self._instruction_set, call.dtype, call.op)
+        return call.signature.pack(), kernel, source.data_ptr(), out.data_ptr(), out.nbytes
+
+
+def _shortcut_into(
+    channel: _native.Channel,
+    instruction_set: str,
+    collective: Collective,
+    op: ReduceOp,
+    root: int,
+    source: torch.Tensor,
+    out: torch.Tensor,
+) -> bool:
+    plan = native.plan(instruction_set, collective, op, root, source.dtype)
+    if plan is None or out.dtype is not source.dtype:
+        return False
+    return channel.shortcut_into(collective, root, plan, source, out)
+
+
+def _movement(call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
+    return call.signature.pack(), None, source.data_ptr(), out.data_ptr(), source.nbytes
+
+
+def _default_chunk_bytes(size: int, crowded: bool) -> int:
+    # Measured. Several chunks are live at once and should stay in a core's own cache. When ranks
+    # share cores, each barrier costs a round of context switches, and fewer barriers matter more.
+    if crowded:
+        return 1 << 20
+    return 256 << 10 if size < 4 else max(128 << 10, size * 4096)

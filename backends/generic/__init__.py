@@ -1,0 +1,1 @@
+"""The reducers and the attention backend that every platform inherits."""

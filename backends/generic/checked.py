@@ -1,0 +1,53 @@
+"""ACCEL_CHECK_CALLS: the hosts compare each call before the devices begin it."""
+
+import torch
+
+from accel.comm.reducer import Call, Reducer
+from accel.comm.routing import announce
+from accel.comm.signature import REFUSAL, Place
+from accel.comm.transfers import Pass, Transfers
+from accel.tensors.norm import Norm
+
+
+class Checked(Reducer):
+    """An empty reduction on the CPU carries the signature, and names a dead or absent rank too."""
+
+    def __init__(self, reducer: Reducer, host: Reducer) -> None:
+        self.name, self.collectives = reducer.name, reducer.collectives
+        self._reducer, self._host = reducer, host
+
+    def concerns(self, call: Call) -> bool:
+        return self._reducer.concerns(call)
+
+    def codec_for(self, call: Call) -> str | None:
+        return self._reducer.codec_for(call)
+
+    def declines(self, call: Call) -> str | None:
+        return self._reducer.declines(call)
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if call.signature == REFUSAL:
+            return announce(REFUSAL, [self._host])
+        self._compare(call)
+        self._reducer.run(call, source, out)
+
+    reduce_scatter = all_gather = broadcast = all_reduce
+
+    def fuses(self, call: Call, width: int) -> bool:
+        return self._reducer.fuses(call, width)
+
+    def all_reduce_rms_norm(
+        self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> None:
+        self._compare(call)
+        self._reducer.all_reduce_rms_norm(call, source, norm, out, total)
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        return self._reducer.transfers(of)
+
+    def close(self) -> None:
+        self._reducer.close()
+
+    def _compare(self, call: Call) -> None:
+        place = Place.DEVICE_DETERMINISTIC if call.deterministic else Place.DEVICE
+        announce(call.signature._replace(place=place), [self._host])

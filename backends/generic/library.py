@@ -1,0 +1,177 @@
+"""The vendor's own collectives, and the little that makes them mean what the CPU's do."""
+
+from typing import Any
+
+import torch
+
+from accel.base import torch_internals
+from accel.collectives.shortcuts import PLAIN_TYPES
+from accel.comm.reducer import METHODS, Call, Reducer
+from accel.comm.transfers import Pass, Transfers
+from accel.ops import Collective, ReduceOp
+from accel.tensors import dtypes, numerics
+from accel.tensors.arguments import OP_BY_ID, TORCH_OPS, is_integer_mean
+
+from .library_transfers import library_transfers
+from .ordered import OrderedReducer
+from .terms import Terms
+
+_MOVEMENTS = (Collective.ALL_GATHER, Collective.BROADCAST)
+
+
+class LibraryReducer(Reducer):
+    collectives = METHODS
+
+    def __init__(self, terms: Terms) -> None:
+        platform, size = terms.platform, terms.route.size
+        self.name = platform.dist_backend
+        self._backend, self._obstacle, self._size = terms.backend, terms.obstacle, size
+        self._device_type, self._ordered = platform.device_type, OrderedReducer(terms)
+        self._options = {op: torch_internals.all_reduce_options(TORCH_OPS[op]) for op in ReduceOp}
+        # AVG multiplies by a reciprocal, and only a power of two has an exact one.
+        self._divides = not platform.library_averages or size.bit_count() > 1
+        if self._divides:
+            self._options[ReduceOp.MEAN] = self._options[ReduceOp.SUM]
+
+        reducible = {getattr(torch, name) for name in platform.library_dtypes}
+        self._carriers = {
+            (dtype, op): carrier
+            for dtype in reducible
+            for op in ReduceOp
+            if (carrier := _carrier(dtype, op)) in reducible and not is_integer_mean(dtype, op)
+        }
+        if terms.obstacle is None:
+            self.shortcut = self._run_if_plain
+
+    def declines(self, call: Call) -> str | None:
+        if self._obstacle or not call.numel or call.collective in _MOVEMENTS:
+            return self._obstacle
+        if (call.dtype, call.op) not in self._carriers:
+            return f"it has no exact {call.op.name} of {dtypes.PLAIN_NAMES[call.dtype]}"
+        if call.deterministic and call.dtype.is_floating_point:
+            return "its order and rounding are its own, and the call is deterministic"
+        return None
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if call.numel:
+            # Inference mode lets this write to any tensor, as the CPU's reducers do.
+            with torch.inference_mode():
+                self._reduce(source, call.op, self._carriers[call.dtype, call.op], out)
+
+    def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if not call.numel:
+            return
+        op, carrier = call.op, self._carriers[call.dtype, call.op]
+        with torch.inference_mode():
+            part = out if carrier is call.dtype else out.new_empty(out.numel(), dtype=carrier)
+            theirs = self._options[op].reduceOp
+            torch_internals.reduce_scatter(self._backend, part, _carry(source, op, carrier), theirs)
+            if op is ReduceOp.MEAN and self._divides:
+                part.div_(numerics.divisor(self._size, part))
+            if part is not out:
+                out.copy_(_restore(part, call.dtype))
+
+    def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if call.numel:
+            with torch.inference_mode():
+                torch_internals.all_gather(self._backend, out, source)
+
+    def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        if call.numel:
+            with torch.inference_mode():
+                torch_internals.broadcast(self._backend, out, call.root)
+
+    def transfers(self, of: Pass) -> Transfers | None:
+        serves = self._obstacle is None and (of.dtype, ReduceOp.SUM) in self._carriers
+        return library_transfers(of, self._ordered) if serves else None
+
+    def _run_if_plain(
+        self, data: Any, spelling: object, deterministic: object, in_place: bool
+    ) -> torch.Tensor | None:
+        if type(data) not in PLAIN_TYPES or torch.compiler.is_dynamo_compiling():
+            return None
+        op = OP_BY_ID.get(id(spelling))
+        if op is None or (carrier := self._carriers.get((data.dtype, op))) is None:
+            return None
+        if deterministic is None:
+            deterministic = torch.are_deterministic_algorithms_enabled()
+        if deterministic is not False or not _is_plain(data, self._device_type):
+            return None
+        if not in_place:
+            return None if data.requires_grad else self._reduce(data, op, carrier, None)
+        if data.is_inference() and not torch.is_inference_mode_enabled():
+            return None
+        values = data.detach() if data.requires_grad else data
+        self._reduce(values, op, carrier, values)
+        torch_internals.bump_versions((data,))
+        return data  # type: ignore[no-any-return]
+
+    def _reduce(
+        self, source: torch.Tensor, op: ReduceOp, carrier: torch.dtype, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        """Into `out`, or else a new tensor."""
+        dtype = source.dtype
+        if carrier is dtype:
+            if out is not source:
+                out = source.clone() if out is None else out.copy_(source)
+            return self._call_library(out, op)
+
+        result = _restore(self._call_library(_carry(source, op, carrier), op), dtype)
+        return result.to(dtype) if out is None else out.copy_(result)
+
+    def _call_library(self, tensor: torch.Tensor, op: ReduceOp) -> torch.Tensor:
+        work = self._backend.allreduce([tensor], self._options[op])
+        if work is not None:
+            work.wait()
+        if op is ReduceOp.MEAN and self._divides:
+            tensor.div_(numerics.divisor(self._size, tensor))
+        return tensor
+
+
+def _is_plain(tensor: torch.Tensor, device_type: str) -> bool:
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:  # sparse, or wrapped by vmap
+        return False
+    return (
+        tensor.device.type == device_type
+        and tensor.is_contiguous()
+        and not (tensor.is_nested or tensor.is_neg())
+        # A view of freed storage has its offset for an address, and an empty tensor has none.
+        and address != tensor.storage_offset() * tensor.itemsize
+        and tensor.numel() > 0
+    )
+
+
+def _carrier(dtype: torch.dtype, op: ReduceOp) -> torch.dtype:
+    """The dtype in which the library is given the values."""
+    if not dtype.is_floating_point or op is ReduceOp.SUM:
+        return dtype
+    wide = dtypes.accumulator(dtype)
+    if op is ReduceOp.MEAN:
+        # The sum must not overflow where the mean would not. bfloat16 has float32's range.
+        return dtype if dtype is torch.bfloat16 else wide
+    # Libraries drop NaN from a maximum of floats, so they compare integers.
+    return dtypes.SIGNED_OF_SIZE[wide.itemsize]
+
+
+def _carry(values: torch.Tensor, op: ReduceOp, carrier: torch.dtype) -> torch.Tensor:
+    """`values` in the carrier's dtype: a new tensor, unless that is their own."""
+    if carrier is values.dtype:
+        return values
+    wide = values.to(dtypes.accumulator(values.dtype))
+    if carrier is wide.dtype:
+        return wide
+    keys, limits = _reorder(wide.view(carrier)), torch.iinfo(carrier)
+    return keys.masked_fill_(wide.isnan(), limits.max if op is ReduceOp.MAX else limits.min)
+
+
+def _restore(carried: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Undoes `_carry` for floats, but for the rounding to `dtype`."""
+    is_keys = not carried.is_floating_point()
+    return _reorder(carried).view(dtypes.accumulator(dtype)) if is_keys else carried
+
+
+def _reorder(bits: torch.Tensor) -> torch.Tensor:
+    """Between floats' bits and integers in the floats' order, either way. Both ends are NaN."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)

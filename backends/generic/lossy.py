@@ -1,0 +1,69 @@
+"""all_reduce with a lossy codec, over anything that moves bytes. It is quick-reduce's reference."""
+
+from typing import Protocol
+
+import torch
+
+from accel.comm.reducer import Call, Reducer
+from accel.ops import ReduceOp
+from accel.tensors import codecs, numerics
+
+#: How many values of a tensor are worked on at once, which bounds the scratch memory.
+PIECE = {True: 1 << 19, False: 1 << 23}  # by whether it is on the CPU
+
+
+class Exchange(Protocol):
+    """`rows` and `out` have a row of bytes for each rank."""
+
+    def all_to_all(self, out: torch.Tensor, rows: torch.Tensor) -> None: ...
+
+    def all_gather(self, out: torch.Tensor, row: torch.Tensor) -> None: ...
+
+
+class LossyReducer(Reducer):
+    """Every span goes to its owner, encoded. The owner adds, encodes and sends to all."""
+
+    name = "codec"
+    leaves_plain_calls = True
+
+    def __init__(self, exchange: Exchange, rank: int, size: int, has_float64: bool = True) -> None:
+        self._exchange, self._rank, self._size = exchange, rank, size
+        self._has_float64 = has_float64
+
+    def concerns(self, call: Call) -> bool:
+        return call.is_lossy
+
+    def codec_for(self, call: Call) -> str | None:
+        return call.codec
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        assert call.codec is not None
+        cycle = self._size * codecs.SPAN
+        piece = max(1, PIECE[source.is_cpu] // cycle) * cycle
+        # Inference mode lets this write to any tensor, as the other reducers do.
+        with torch.inference_mode():
+            for start in range(0, call.numel, piece):
+                part = source[start : start + piece]
+                if self._size > 1:
+                    part = self._reduce(part, call.op, codecs.BITS[call.codec])
+                out[start : start + piece] = part
+
+    def _reduce(self, values: torch.Tensor, op: ReduceOp, bits: int) -> torch.Tensor:
+        rank, size, count = self._rank, self._size, values.numel()
+        # A short last block is filled with the last value, which does not widen its range.
+        wide = values.float()
+        filled = torch.cat([wide, wide[-1:].expand(-count % (size * codecs.SPAN))])
+        by_owner = filled.view(-1, size, codecs.SPAN).transpose(0, 1).reshape(size, -1)
+
+        outgoing = codecs.encode(by_owner, bits, self._has_float64).view(size, -1)
+        incoming = torch.empty_like(outgoing)
+        self._exchange.all_to_all(incoming, outgoing)
+        total = by_owner[rank]
+        for turn in range(1, size):
+            total = total + codecs.decode(incoming[(rank + turn) % size], bits)
+        if op is ReduceOp.MEAN:
+            total = total / numerics.divisor(size, total)
+
+        self._exchange.all_gather(incoming, codecs.encode(total, bits, self._has_float64).view(-1))
+        results = codecs.decode(incoming, bits, values.dtype)
+        return results.view(size, -1, codecs.SPAN).transpose(0, 1).reshape(-1)[:count]

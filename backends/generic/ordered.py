@@ -1,0 +1,81 @@
+"""The CPU's bits, worked out on the device. The vendor's library only moves bytes."""
+
+import torch
+
+from accel.base import torch_internals
+from accel.comm.reducer import Call, Reducer
+from accel.ops import ReduceOp
+from accel.tensors import dtypes, numerics
+
+from .terms import Terms
+
+#: A tensor is reduced in pieces of this size, which bounds the scratch memory.
+PIECE_BYTES = 64 << 20
+#: While all ranks' tensors together are this small, one exchange beats two.
+GATHER_BYTES = 4 << 20
+_ALIGNMENT_BYTES = 16
+
+
+class OrderedReducer(Reducer):
+    """Each rank reduces one span of every rank's tensor in the canonical order, and shares it.
+
+    That sends as many bytes as a ring does.
+    """
+
+    name = "ordered"
+    collectives = ("all_reduce", "reduce_scatter")
+
+    def __init__(self, terms: Terms) -> None:
+        self._backend, self._obstacle, self._size = terms.backend, terms.obstacle, terms.route.size
+
+    def declines(self, call: Call) -> str | None:
+        return self._obstacle
+
+    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        itemsize = call.dtype.itemsize
+        unit = self._size * _ALIGNMENT_BYTES // itemsize
+        piece = max(1, PIECE_BYTES // itemsize // unit) * unit
+        divisible = 0 if self._size * out.nbytes <= GATHER_BYTES else call.numel // unit * unit
+        with torch.inference_mode():
+            for start in range(0, divisible, piece):
+                part = slice(start, min(start + piece, divisible))
+                self._by_spans(call.op, source[part], out[part])
+            if divisible < call.numel:
+                self._by_gathering(call.op, source[divisible:], out[divisible:])
+
+    def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        step = max(1, PIECE_BYTES // self._size // call.dtype.itemsize)
+        with torch.inference_mode():
+            spans = source.view(torch.uint8).view(self._size, out.nbytes)
+            for start in range(0, out.numel(), step):
+                mine = out[start : start + step]
+                outgoing = spans.narrow(1, start * out.itemsize, mine.nbytes).contiguous().view(-1)
+                incoming = torch.empty_like(outgoing)
+                torch_internals.all_to_all(self._backend, incoming, outgoing)
+                self._reduce_rows(call.op, incoming, mine)
+
+    def _by_spans(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
+        spans = source.new_empty(source.nbytes, dtype=torch.uint8)
+        torch_internals.all_to_all(self._backend, spans, source.view(torch.uint8))
+        mine = out.new_empty(out.numel() // self._size)
+        self._reduce_rows(op, spans, mine)
+        torch_internals.all_gather(self._backend, out.view(torch.uint8), mine.view(torch.uint8))
+
+    def _by_gathering(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
+        everyone = source.new_empty(self._size * source.nbytes, dtype=torch.uint8)
+        torch_internals.all_gather(self._backend, everyone, source.view(torch.uint8))
+        self._reduce_rows(op, everyone, out)
+
+    def _reduce_rows(self, op: ReduceOp, by_rank: torch.Tensor, out: torch.Tensor) -> None:
+        """A level of the tree at a time, so that the kernels launched grow with its depth only."""
+        rows = by_rank.view(out.dtype).view(self._size, -1).to(dtypes.accumulator(out.dtype))
+        # A row left over at some level is the sum of ranks to the right of all that remain.
+        left_over = []
+        while len(rows) > 1:
+            if len(rows) % 2:
+                left_over.append(rows[-1])
+            rows = numerics.combine(op, rows[:-1:2], rows[1::2])
+        total, *rest = *left_over, rows[0]
+        for left in rest:
+            total = numerics.combine(op, left, total)
+        numerics.finish_into(op, total, self._size, out)

@@ -1,0 +1,108 @@
+"""Ranks agree, once per group, on how its device tensors are reduced."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.distributed import ProcessGroup
+
+import accel
+from accel.base import log, settings, torch_internals
+from accel.comm import routing, store_gather
+from accel.comm.members import Members
+from accel.errors import AccelError
+from accel.platforms.platform import Platform
+from accel.platforms.sharing import device_fingerprint, ranks_that_share
+from accel.runtime import job as runtime
+
+
+@dataclass(frozen=True)
+class Terms:
+    platform: Platform
+    route: routing.Route
+    #: The group's backend for the device. Calling it directly saves microseconds.
+    backend: Any
+    #: Why the vendor's library cannot be used on this group, or None if it can.
+    obstacle: str | None
+    checks_calls: bool
+    quick_reduce: settings.QuickReduce
+    members: Members
+    #: In seconds.
+    timeout: Callable[[], float]
+    #: `gather(action, value)` gives every rank's value, through the store.
+    gather: Callable[[str, object], list[Any]]
+
+
+class _Offer(NamedTuple):
+    version: str
+    error: str | None
+    checks_calls: bool
+    device: str | None
+    quick_reduce: Sequence[Any] = ()
+
+
+def agree(platform: Platform, group: ProcessGroup) -> Terms:
+    """Through the store: the library would hang on a missing rank, or fail on a shared device."""
+    members, store = Members.of(group), torch_internals.store_of(group)
+    clock = torch_internals.any_backend_of(group, platform.device_type)
+    timeout = functools.partial(runtime.timeout_seconds, clock)
+
+    def gather(action: str, value: object) -> list[Any]:
+        return store_gather.gather(store, action, members, value, timeout())
+
+    replies = gather(f"begin to reduce {platform.device_type} tensors", _make_offer(platform))
+    members.check_versions([reply[0] for reply in replies])
+    offers = [_Offer(*reply) for reply in replies]
+    if errors := members.summarise([offer.error for offer in offers]):
+        raise AccelError(errors, (rank for rank, offer in enumerate(offers) if offer.error))
+    backend = torch_internals.backend_of(group, platform.device_type)
+    return Terms(
+        platform,
+        routing.route_for(group),
+        backend,
+        _obstacle(platform, backend, members, offers),
+        any(offer.checks_calls for offer in offers),
+        _common_quick_reduce(members, offers),
+        members,
+        timeout,
+        gather,
+    )
+
+
+def _make_offer(platform: Platform) -> _Offer:
+    """Problems go into the offer: raising here would leave the peers waiting."""
+    try:
+        checks_calls, device = settings.checks_calls(), device_fingerprint(platform)
+        quick_reduce = settings.quick_reduce()
+    except Exception as error:
+        return _Offer(accel.__version__, str(error) or repr(error), False, None)
+    return _Offer(accel.__version__, None, checks_calls, device, quick_reduce)
+
+
+def _common_quick_reduce(members: Members, offers: Sequence[_Offer]) -> settings.QuickReduce:
+    chosen = [settings.QuickReduce(*offer.quick_reduce) for offer in offers]
+    if len(set(chosen)) == 1:
+        return chosen[0]
+    reason = f"its settings differ between ranks: {members.summarise(list(map(str, chosen)))}"
+    if members.rank == 0:
+        log.warn_once(f"accel does without quick-reduce: {reason}")
+    return chosen[0]._replace(codec=None, why_off=reason)
+
+
+def _obstacle(
+    platform: Platform, backend: Any, members: Members, offers: Sequence[_Offer]
+) -> str | None:
+    library = platform.dist_backend
+    if sharing := ranks_that_share([offer.device for offer in offers]):
+        obstacle = f"{members.name(sharing)} share a device, which {library} does not allow"
+    elif backend is None or backend.name() != library:
+        obstacle = f"the group has no {library} backend"
+    else:
+        return None
+    notice = f"accel reduces {platform.device_type} tensors through host memory: {obstacle}"
+    if sharing and members.rank == 0:
+        log.warn_once(notice)
+    else:
+        log.logger.info(notice)
+    return obstacle

@@ -1,0 +1,1 @@
+"""Helpers that all of the GPU code shares."""

@@ -1,0 +1,149 @@
+"""Ranks map each other's buffers and try the kernels. If any rank fails, all do, for one reason."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import torch
+
+from accel.base import host
+from accel.errors import PlatformError
+
+from ...generic.terms import Terms
+from .watch import Watch
+from .watchdog import Process, Watchdog, this_process
+
+if TYPE_CHECKING:
+    from ..quick.channel import Hardware
+    from .device import Device
+
+_SIZES = range(2, 9)
+_LONGEST_REASON = 300
+
+
+class Unavailable(Exception):
+    """Raised on all ranks at the same point."""
+
+
+class _Offer(NamedTuple):
+    host: str
+    process: Process
+    device: str
+    processors: int
+
+
+class Connection(abc.ABC):
+    #: What the buffers are for.
+    purpose: ClassVar[str]
+    watchdog: Watchdog
+
+    def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
+        if (size := terms.members.size) not in _SIZES:
+            raise Unavailable(f"it serves {_SIZES[0]} to {_SIZES[-1]} ranks, not {size}")
+        self._terms, self._pid = terms, os.getpid()
+        self._undo = contextlib.ExitStack()
+        try:
+            with contextlib.ExitStack() as aside:
+                offers = self._together("offer a GPU", lambda: self._offer(open_device, aside))
+                self._connect([_Offer(*offer) for offer in offers])
+        except BaseException:
+            self.close()
+            raise
+        terms.route.polls.append(self.watchdog.report)
+
+    @abc.abstractmethod
+    def _buffer_bytes(self, size: int, hardware: Hardware) -> int: ...
+
+    @abc.abstractmethod
+    def _open(self, buffers: Sequence[int], watch: Watch, hardware: Hardware) -> Callable[[], bool]:
+        """Takes up the buffers, which are zero. Returns a self-test whose kernels are loaded."""
+
+    def check_device(self, device: torch.device) -> None:
+        if device != self.device.where:
+            raise ValueError(
+                f"this group's peer memory for {self.purpose} is on {self.device.where},"
+                f" not {device}"
+            )
+
+    def close(self) -> None:
+        """Waits for the work that is queued on the GPU, which may be using the buffers."""
+        # A forked child cannot use the GPU, and a rank that is crashing must not wait for peers.
+        if os.getpid() == self._pid and not _is_crashing():
+            self._undo.close()
+        elif hasattr(self, "watchdog"):
+            self.watchdog.patience = 0.001
+        self._undo.pop_all()
+
+    def _offer(self, open_device: Callable[[], Device], aside: contextlib.ExitStack) -> _Offer:
+        self.device = open_device()
+        aside.enter_context(self.device.aside())
+        return _Offer(host.identity(), this_process(), self.device.uuid, self.device.processors)
+
+    def _connect(self, offers: Sequence[_Offer]) -> None:
+        if (hosts := len({offer.host for offer in offers})) > 1:
+            raise Unavailable(f"the ranks are on {hosts} hosts")
+        handles = self._together("allocate a buffer", lambda: self._allocate(offers))
+        self._together("map the buffers", lambda: self._map(offers, handles))
+        self._together("try the kernels", self._try)
+        self.watchdog.end_trial()
+        del self._trial
+
+    def _allocate(self, offers: Sequence[_Offer]) -> str:
+        from ..quick.channel import Hardware  # needs Triton
+
+        device = self.device
+        for rank, offer in enumerate(offers):
+            if not device.can_reach(offer.device):
+                raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
+        # Half, to leave room for other streams.
+        processors = min(offer.processors for offer in offers) / 2
+        self._hardware = Hardware(device.memory.target, processors, device.starts_early)
+        nbytes = self._buffer_bytes(len(offers), self._hardware)
+        self._buffer = device.memory.allocate(nbytes)
+        self._undo.callback(device.while_current, device.memory.free, self._buffer)
+        device.zero(self._buffer, nbytes)
+        return device.memory.export(self._buffer).hex()
+
+    def _map(self, offers: Sequence[_Offer], handles: Sequence[str]) -> None:
+        device, members = self.device, self._terms.members
+        buffers = [self._buffer] * members.size
+        for peer in members.peers:
+            buffers[peer] = device.memory.open(bytes.fromhex(handles[peer]))
+            self._undo.callback(device.while_current, device.memory.close, buffers[peer])
+        self._watch = Watch(pinned=device.where.type != "cpu")
+        processes = [offer.process for offer in offers]
+        self.watchdog = Watchdog(self._terms, self._watch, processes, self.purpose)
+        self._undo.callback(self.watchdog.stop)
+        self._undo.callback(device.synchronize)
+        self._trial = self._open(buffers, self._watch, self._hardware)
+
+    def _try(self) -> None:
+        """Some hosts offer peer access that loses or delays writes."""
+        is_right = self._trial()
+        if self._watch.verdict():
+            raise PlatformError("in the self-test, a peer's writes did not arrive")
+        if not is_right:
+            raise PlatformError("the self-test gave a wrong result")
+
+    def _together(self, action: str, step: Callable[[], object]) -> list[Any]:
+        """Every rank's result of `step`."""
+        result = problem = None
+        try:
+            with torch.inference_mode(False):
+                result = step()
+        except Exception as error:
+            problem = (str(error).strip() or repr(error))[-_LONGEST_REASON:]
+        replies = self._terms.gather(f"{action} for {self.purpose}", (problem, result))
+        if problems := self._terms.members.summarise([problem for problem, _ in replies]):
+            raise Unavailable(problems)
+        return [result for _, result in replies]
+
+
+def _is_crashing() -> bool:
+    return hasattr(sys, "last_value") and not threading.main_thread().is_alive()

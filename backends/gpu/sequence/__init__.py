@@ -1,0 +1,1 @@
+"""Transfers through peer memory, for the sequence-parallel matmuls."""
