@@ -11,6 +11,7 @@ import torch
 
 from accel import ReduceOp
 from accel.backends.gpu.ipc.device import starts_early
+from accel.backends.gpu.ipc.hardware import Hardware
 from accel.backends.gpu.ipc.watch import Watch
 from accel.backends.gpu.quick import channel
 
@@ -22,7 +23,7 @@ class StreamRanks:
     def __init__(self, size: int, patience_seconds: float = 0.5) -> None:
         """Nobody keeps this watch's clock, so a wait ends by its count of polls."""
         gpu, target = torch.cuda.get_device_properties(), "hip" if torch.version.hip else "cuda"
-        hardware = channel.Hardware(target, gpu.multi_processor_count / size, starts_early(gpu))
+        hardware = Hardware(target, gpu.multi_processor_count / size, starts_early(gpu))
         nbytes = channel.buffer_bytes(size, hardware)
         self._buffers = [torch.zeros(nbytes, dtype=torch.uint8, device="cuda") for _ in range(size)]
         addresses = [buffer.data_ptr() for buffer in self._buffers]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from accel.attn.calls import new_result
 from accel.platforms.attention import AttentionCall
+from accel.tensors.heads import new_result
 from test_quick_compiles import FLOAT8, TARGETS, triton
 
 SHARED_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10, "sm_90": 227 << 10}

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 import accel
 from accel.collectives import coalescing
-from accel.comm import routing
+from accel.comm import dispatch
 from accel.testing.conformance import reference
 from accelerators import ACCELERATORS
 from ranks import gathered, given, on
@@ -191,7 +191,7 @@ def test_gradients_are_the_adjoints(rank):
 
 def count_calls(call):
     """What `call` returns, and how many exchanges it took."""
-    count, choose = 0, routing.choose
+    count, choose = 0, dispatch.choose
 
     def counting(*arguments):
         nonlocal count
@@ -199,7 +199,7 @@ def count_calls(call):
         return choose(*arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("accel.tensors.flat.choose", counting)
+        patch.setattr("accel.comm.dispatch.choose", counting)
         return call(), count
 
 

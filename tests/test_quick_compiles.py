@@ -33,7 +33,8 @@ def compile_for(target, size, dtype, numel, op, codec, is_aligned=True):
     """What the channel would launch there."""
     from triton.backends.compiler import GPUTarget
 
-    from accel.backends.gpu.quick.channel import Channel, Hardware
+    from accel.backends.gpu.ipc.hardware import Hardware
+    from accel.backends.gpu.quick.channel import Channel
 
     channel = Channel(0, [1 << 40] * size, Watch(pinned=False), Hardware(target[0], 66))
     tensor = torch.empty(numel, dtype=dtype)
@@ -81,7 +82,7 @@ def test_every_variant_compiles_with_system_scope(name, variant):
 def test_the_windows_kernels_compile(name):
     from triton.backends.compiler import GPUTarget
 
-    from accel.backends.gpu.quick.channel import launch_settings
+    from accel.backends.gpu.ipc.hardware import launch_settings
     from accel.backends.gpu.sequence import device_window as kernels
 
     def build(kernel, types, settings):
@@ -120,7 +121,8 @@ def test_the_norms_kernel_compiles(name, is_full):
     """In full, it has two exchanges, a residual, both roundings and the GPU's own float8."""
     from triton.backends.compiler import GPUTarget
 
-    from accel.backends.gpu.quick.channel import Channel, Hardware
+    from accel.backends.gpu.ipc.hardware import Hardware
+    from accel.backends.gpu.quick.channel import Channel
 
     size, (float8, narrow, conversion) = 2 + is_full, FLOAT8[name]
     hardware = Hardware(TARGETS[name][0], 66, starts_early=name == "sm_90")

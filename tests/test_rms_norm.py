@@ -17,7 +17,7 @@ import accel
 import interpreted
 from accel.backends.gpu.quick import norm_plan
 from accel.comm import routing
-from accel.fusion import all_reduce_rms_norm, rms_norm
+from accel.fusion import all_reduce_rms_norm, rms_norm_dispatch
 from accel.tensors import dtypes
 from accel.testing.conformance import reference
 from accelerators import NCCL, needs_gpu, needs_triton
@@ -54,7 +54,7 @@ def check(shape, dtype, has_residual=True, rounds_first=False, float8=None, grou
     total = reference.reduce(xs) + residual if has_residual else reference.reduce(xs)
     given = here(xs[rank]), here(weight), eps, here(residual) if has_residual else None
 
-    out, new = rms_norm.perform(*given, None, None, rounds_first, group)
+    out, new = rms_norm_dispatch.perform(*given, None, None, rounds_first, group)
     reference.assert_same_bits(new, total)
     assert_nearly_the_bits(out, right_norm(total, weight, eps, rounds_first))
     assert torch.equal(given[0].cpu(), xs[rank])
@@ -62,7 +62,7 @@ def check(shape, dtype, has_residual=True, rounds_first=False, float8=None, grou
     if float8 is not None:
         most = torch.finfo(float8).max
         scale = torch.tensor([1.7 / most], device="cpu")  # some values saturate
-        narrow, new = rms_norm.perform(*given, here(scale), float8, rounds_first, group)
+        narrow, new = rms_norm_dispatch.perform(*given, here(scale), float8, rounds_first, group)
         right = (out.cpu().float() / scale).clamp(-most, most).to(float8)
         assert narrow.dtype is float8
         assert reference.raw(narrow) == reference.raw(right)

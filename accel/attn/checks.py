@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ..errors import PlatformError
+from ..platforms import fp8
 from ..platforms.attention import AttentionCall
 from ..tensors import arguments, float8
 
@@ -22,7 +23,7 @@ def call_for(
     if error := problem(q, k, v, is_causal, scale):
         raise error[0](error[1].format(q=q, k=k, v=v, is_causal=is_causal, scale=scale))
     if output_scale is not None:
-        out_dtype = float8.dtype_for(q.device, out_dtype)
+        out_dtype = fp8.dtype_for(q.device, out_dtype)
         output_scale = float8.scale_for(q, output_scale, "output_scale")
     elif out_dtype is None or out_dtype is q.dtype:
         out_dtype = q.dtype

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base import settings, torch_internals
-from ..fusion import rewrites
-from ..tensors import arguments, float8
-from . import calls, checks
+from ..base import fusion_stats, settings, torch_internals
+from ..platforms import fp8
+from ..tensors import arguments, float8, heads
+from . import checks
+from .dispatch import perform
 
 _forced = torch_internals.constant_to_compiler(settings.attention_backend)
 
@@ -28,7 +29,7 @@ def attention(
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         return None
     q, k, v = checks.as_autocast(q, k, v)
-    dtype = float8.result_dtype(q, output_scale, out_dtype)
+    dtype = fp8.result_dtype(q, output_scale, out_dtype)
     if dtype is None or checks.problem(q, k, v, is_causal, scale) is not None:
         return None
     if backend is not None and not isinstance(backend, str):
@@ -47,7 +48,7 @@ def attention(
         q, k, v, is_causal=is_causal, scale=scale, enable_gqa=True
     )
     found = found if output_scale is None else float8.quantize(found, output_scale, dtype)
-    return calls.by_token(found)
+    return heads.by_token(found)
 
 
 @torch.library.custom_op("accel::attention", mutates_args=())
@@ -63,13 +64,13 @@ def _attention(
     site: str,
 ) -> Tensor:
     """`site` names a rewrite of the pass, for its report."""
-    found, is_fused = calls.perform(q, k, v, is_causal, scale, output_scale, out_dtype, backend)
+    found, is_fused = perform(q, k, v, is_causal, scale, output_scale, out_dtype, backend)
     if site:
-        rewrites.runs[site].add((q.shape[0] * q.shape[2], is_fused))
+        fusion_stats.runs[site].add((q.shape[0] * q.shape[2], is_fused))
     # The compiler has been promised the strides of dimensions of size 1 too.
-    return found.as_strided(found.shape, calls.strides_by_token(found.shape))
+    return found.as_strided(found.shape, heads.strides_by_token(found.shape))
 
 
 @_attention.register_fake
 def _result(q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-    return calls.new_result(q, v, options[3])
+    return heads.new_result(q, v, options[3])

@@ -11,13 +11,13 @@ from torch.distributed import ProcessGroup, Work
 
 from ..base import torch_internals
 from ..base.torch_internals import never_traced
-from ..collectives.shortcuts import PLAIN_TYPES
 from ..comm import routing, work
 from ..comm.refusal import Preparing
 from ..errors import PlatformError
 from ..ops import Collective, ReduceOp
 from ..platforms import registry
 from ..tensors import arguments, flat
+from ..tensors.arguments import PLAIN_TYPES
 from . import torch_plans
 
 NAME = "accel"
@@ -26,10 +26,12 @@ _OPS = {theirs: ours for ours, theirs in arguments.TORCH_OPS.items()}
 _SERVED = {*_OPS, dist.ReduceOp.PREMUL_SUM}
 
 
-def register() -> None:
+def register() -> str:
+    """Registers the backend with torch, if that is not yet done, and returns its name."""
     if NAME not in dist.Backend.backend_list:
         devices = dist.Backend.backend_capability[registry.get_platform("cpu").dist_backend]
         dist.Backend.register_backend(NAME, AccelGroup, devices=list(devices))
+    return NAME
 
 
 class AccelGroup(ProcessGroup):

@@ -3,8 +3,8 @@
 import torch
 
 from ..collectives import coalescing
-from ..comm import movement
-from ..comm.reduction import Reduction
+from ..comm import dispatch
+from ..comm.dispatch import Reduction
 from ..ops import ReduceOp
 
 
@@ -18,7 +18,7 @@ def all_reduce_(reduction: Reduction, tensor: torch.Tensor) -> None:
     (most,) = coalescing.all_reduce(Reduction(route, ReduceOp.MAX, True), outline, [count], [])
     everyone = indices.new_full((route.size, int(most.real), dimensions), -1)
     everyone[route.rank, :count] = indices.t()
-    movement.all_gather(route, everyone[route.rank], everyone)
+    dispatch.all_gather(route, everyone[route.rank], everyone)
 
     present = everyone.view(-1, dimensions)
     union, places = torch.cat([indices.t(), present[present[:, 0] >= 0]]).unique(

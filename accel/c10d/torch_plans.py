@@ -14,15 +14,14 @@ from torch import Tensor
 
 from ..base import torch_internals
 from ..collectives import coalescing, plans
-from ..comm import movement
-from ..comm.members import check_whole_number
-from ..comm.reduction import Reduction
+from ..comm import dispatch, timeouts
+from ..comm.dispatch import Reduction
 from ..comm.refusal import Preparing
 from ..comm.routing import Route
 from ..comm.work import Plan
 from ..ops import Collective, ReduceOp
-from ..runtime import job as runtime
 from ..tensors import arguments, dtypes, flat
+from ..tensors.arguments import check_whole_number
 from . import sparse
 
 T = TypeVar("T")
@@ -122,7 +121,7 @@ def all_gather(route: Route, outs: list[Tensor], sources: list[Tensor]) -> Plan:
     def job() -> None:
         for part, whole in zip(parts, wholes, strict=True):
             source = part.clone() if _straddles(route, part, whole) else part
-            movement.all_gather(route, source, whole)
+            dispatch.all_gather(route, source, whole)
 
     return _plan(outs, [*wholes, *parts], job)
 
@@ -136,7 +135,7 @@ def all_gather_list(route: Route, sources: list[Tensor], outs: list[list[Tensor]
     whole = source.new_empty(route.size, source.numel())
 
     def job() -> None:
-        movement.all_gather(route, source, whole)
+        dispatch.all_gather(route, source, whole)
         for row, part in zip(whole, parts, strict=True):
             flat.write_back(row, part)
 
@@ -149,7 +148,7 @@ def _gather_unevenly(route: Route, source: Tensor, parts: list[Tensor]) -> None:
     coalescing.all_reduce(Reduction(route, ReduceOp.SUM, True), f"all_gather of {sizes}", [], [])
     padded = source.new_empty(route.size, max(sizes))
     padded[route.rank, : source.numel()] = source.reshape(-1)
-    movement.all_gather(route, padded[route.rank], padded)
+    dispatch.all_gather(route, padded[route.rank], padded)
     for row, part in zip(padded, parts, strict=True):
         flat.write_back(row[: part.numel()], part)
 
@@ -159,7 +158,7 @@ def broadcast(route: Route, tensors: list[Tensor], root: int) -> Plan:
     target = _movable(_only(tensors))
     if route.rank != root:
         _writable(target)
-    return _plan(tensors, [target], functools.partial(movement.broadcast, route, target, root))
+    return _plan(tensors, [target], functools.partial(dispatch.broadcast, route, target, root))
 
 
 def barrier(route: Route, _: object, timeout: timedelta | None) -> Plan:
@@ -167,11 +166,11 @@ def barrier(route: Route, _: object, timeout: timedelta | None) -> Plan:
 
     def job() -> None:
         # torch's options say "none" with a negative time.
-        token = runtime.call_timeout.set(timeout if timeout and timeout > timedelta(0) else None)
+        token = timeouts.call_timeout.set(timeout if timeout and timeout > timedelta(0) else None)
         try:
             meet()
         finally:
-            runtime.call_timeout.reset(token)
+            timeouts.call_timeout.reset(token)
 
     return _plan([], [], job)
 

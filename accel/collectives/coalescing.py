@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..comm.reduction import Reduction
+from ..comm.dispatch import Reduction
 from ..comm.refusal import Preparing
 from ..errors import CollectiveMismatchError
 from ..tensors import codecs, dtypes, flat, nesting

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch.distributed import ProcessGroup
 
-from ..comm import movement
-from ..comm.reducer import METHODS
-from ..comm.routing import choose, route_for
+from ..comm import dispatch
+from ..comm.reducer import METHODS, choose
+from ..comm.routing import route_for
 from ..ops import Collective, ReduceOp
 from ..tensors.arguments import OpLike
 from . import plans
@@ -56,7 +56,7 @@ def explain(
     if not isinstance(operand, torch.Tensor):
         call, operand = reduction.call_for_numbers([operand])
     elif kind in (Collective.ALL_GATHER, Collective.BROADCAST):
-        call = movement.call_for(kind, operand)
+        call = dispatch.movement_call(kind, operand)
     else:
         call = reduction.call_for(operand)
     with route.turns:

@@ -8,9 +8,8 @@ import numpy as np
 import torch
 
 from ..base import torch_internals
-from ..comm import movement
-from ..comm.members import check_whole_number
-from ..comm.reduction import Reduction
+from ..comm import dispatch
+from ..comm.dispatch import Reduction
 from ..comm.refusal import Preparing
 from ..comm.routing import Route
 from ..comm.side_stream import SideStream
@@ -18,7 +17,7 @@ from ..comm.work import Plan, start
 from ..errors import AccelError
 from ..ops import Collective, ReduceOp
 from ..tensors import arguments, arrays, codecs, nesting, scalars
-from ..tensors.arguments import OpLike
+from ..tensors.arguments import OpLike, check_whole_number
 from . import coalescing, gradients
 
 Planner = Callable[..., Plan]
@@ -95,7 +94,7 @@ def all_gather(route: Route, data: object) -> Plan:
     def adjoint(gradient: torch.Tensor) -> list[torch.Tensor]:
         return [perform(reduce_scatter, route, gradient, False, ReduceOp.SUM, None).view(shape)]
 
-    gather = functools.partial(movement.all_gather, route)
+    gather = functools.partial(dispatch.all_gather, route)
     return _into(data, tensor, gradients.attach([tensor], [out], adjoint)[0], gather)
 
 
@@ -103,7 +102,7 @@ def broadcast_(route: Route, data: object, root: int) -> Plan:
     check_whole_number("group_src", root, 0, route.size - 1)
     tensor = as_tensor(data, "broadcast_")
     arguments.check_tensor(tensor, "broadcast")
-    call = functools.partial(movement.broadcast, route, tensor, root)
+    call = functools.partial(dispatch.broadcast, route, tensor, root)
     if route.rank == root:
         return Plan(lambda: (call(), data)[1], (tensor,))
     return _in_place(data, tensor, call)
@@ -117,7 +116,7 @@ def barrier(route: Route, _: object) -> Plan:
     def job() -> None:
         if stream is not None:
             stream.synchronize()
-        movement.barrier(route)
+        dispatch.barrier(route)
 
     return Plan(job)
 

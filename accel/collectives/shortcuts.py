@@ -11,9 +11,7 @@ import torch
 from ..base import torch_internals
 from ..comm.routing import Route
 from ..ops import Collective, ReduceOp
-from ..tensors.arguments import OP_BY_ID
-
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+from ..tensors.arguments import OP_BY_ID, PLAIN_TYPES
 
 
 def all_gather(route: Route, tensor: Any) -> torch.Tensor | None:

@@ -13,14 +13,13 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ..base import torch_internals
-from ..comm.reduction import result_dtype
+from ..comm.dispatch import result_dtype
 from ..comm.refusal import Preparing
-from ..comm.routing import route_for
+from ..comm.routing import Route, route_for
 from ..errors import AccelError
 from ..ops import ReduceOp
 from ..tensors import arguments, nesting
-from . import api as collectives
-from . import coalescing, plans
+from . import coalescing, plans, shortcuts
 
 _WORLD = ""
 
@@ -107,9 +106,9 @@ def group_for(name: str, size: int | None = None) -> ProcessGroup | None:
 def _all_reduce(
     tensor: torch.Tensor, op: str, group: str, codec: str | None, deterministic: bool | None
 ) -> torch.Tensor:
-    return collectives.all_reduce(
-        tensor, op, group_for(group), codec=codec, deterministic=deterministic
-    )
+    route = route_for(group_for(group))
+    result = None if codec else route.shortcut(tensor, ReduceOp(op), deterministic, False)
+    return _or_general(result, plans.all_reduce, route, tensor, op, codec, deterministic)
 
 
 def _all_reduce_many(
@@ -133,13 +132,21 @@ def _all_reduce_many(
 def _reduce_scatter(
     tensor: torch.Tensor, op: str, group: str, size: int, deterministic: bool | None
 ) -> torch.Tensor:
-    return collectives.reduce_scatter(
-        tensor, op, group_for(group, size), deterministic=deterministic
-    )
+    route = route_for(group_for(group, size))
+    result = shortcuts.reduce_scatter(route, tensor, ReduceOp(op), deterministic)
+    return _or_general(result, plans.reduce_scatter, route, tensor, op, deterministic)
 
 
 def _all_gather(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
-    return collectives.all_gather(tensor, group_for(group, size))
+    route = route_for(group_for(group, size))
+    return _or_general(shortcuts.all_gather(route, tensor), plans.all_gather, route, tensor)
+
+
+def _or_general(
+    result: torch.Tensor | None, planner: plans.Planner, route: Route, data: object, *options: Any
+) -> torch.Tensor:
+    """Returns the fast path's `result`, or runs the call on the general path if there is none."""
+    return plans.perform(planner, route, data, False, *options) if result is None else result
 
 
 # Their results' shapes.

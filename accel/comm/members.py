@@ -1,17 +1,12 @@
-"""Who is in a group, and how long they wait for each other."""
+"""The ranks of a group, and how error messages name them."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import timedelta
 
 from torch.distributed import ProcessGroup
 
 from ..base import torch_internals
 from ..errors import AccelError
-
-DEFAULT_TIMEOUT = timedelta(seconds=600)
-_LONGEST_TIMEOUT = timedelta(days=3650)
 
 
 @dataclass(frozen=True)
@@ -55,20 +50,3 @@ class Members:
 
 def name_ranks(ranks: Sequence[int]) -> str:
     return f"rank{'' if len(ranks) == 1 else 's'} {', '.join(map(str, ranks))}"
-
-
-def parse_timeout(timeout: float | timedelta) -> timedelta:
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
-        raise TypeError(f"timeout must be seconds or a timedelta, not {timeout!r}")
-    if math.isnan(seconds) or seconds < 0.001:
-        raise ValueError(f"timeout must be at least a millisecond, not {timeout!r}")
-    return timedelta(seconds=min(seconds, _LONGEST_TIMEOUT.total_seconds()))
-
-
-def check_whole_number(name: str, value: int, least: int, most: int | None = None) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, not {value!r}")
-    if value < least or (most is not None and value > most):
-        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
-        raise ValueError(f"{name} must be {bounds}, not {value}")

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
+from ..errors import PlatformError
 from ..ops import Collective
 
 if TYPE_CHECKING:
@@ -124,3 +125,17 @@ class Reducer(abc.ABC):
 
     def close(self) -> None:  # noqa: B027 - most reducers hold nothing
         """Frees what the reducer holds, without waiting for other ranks."""
+
+
+def choose(call: Call, reducers: Sequence[Reducer]) -> tuple[Reducer, dict[str, str]]:
+    """The first that accepts `call`, and why each before it declined."""
+    declined: dict[str, str] = {}
+    for reducer in reducers:
+        if METHODS[call.collective] not in reducer.collectives or not reducer.concerns(call):
+            continue
+        reason = reducer.declines(call)
+        if reason is None:
+            return reducer, declined
+        declined[reducer.name] = reason
+    reasons = [f"{name}: {reason}" for name, reason in declined.items()]
+    raise PlatformError("; ".join([f"no reducer can run {call.signature}", *reasons]))

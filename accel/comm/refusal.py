@@ -8,8 +8,8 @@ import torch
 from ..base import torch_internals
 from ..errors import AccelError
 from ..tensors import nesting
-from .routing import Route, announce
-from .signature import REFUSAL
+from .routing import Route
+from .signature import REFUSAL, announce
 
 _CPU = torch.device("cpu")
 

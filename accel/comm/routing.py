@@ -15,19 +15,16 @@ from torch.distributed import ProcessGroup
 
 from .. import forks
 from ..base import torch_internals
-from ..errors import AccelError, PlatformError
+from ..errors import AccelError
 from ..launcher import launch_info
-from ..ops import ReduceOp
 from ..platforms import registry
 from ..platforms.platform import Platform
 from .faults import Fault, fault_error
 from .members import Members
 from .reducer import METHODS, Call, Reducer, Shortcut, ShortcutInto, ShortcutNorm
 from .side_stream import SideStream
-from .signature import Signature
 from .turns import Job, Task, Turns
 
-NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
 _Shortcuts = tuple[Shortcut, "ShortcutInto | None", "ShortcutNorm | None"]
 
 
@@ -58,26 +55,6 @@ def _either(first: Shortcut, second: Shortcut) -> Shortcut:
         return second(data, op, deterministic, in_place) if result is None else result
 
     return first if second is _no_shortcut else either
-
-
-def choose(call: Call, reducers: Sequence[Reducer]) -> tuple[Reducer, dict[str, str]]:
-    """The first that accepts `call`, and why each before it declined."""
-    declined: dict[str, str] = {}
-    for reducer in reducers:
-        if METHODS[call.collective] not in reducer.collectives or not reducer.concerns(call):
-            continue
-        reason = reducer.declines(call)
-        if reason is None:
-            return reducer, declined
-        declined[reducer.name] = reason
-    reasons = [f"{name}: {reason}" for name, reason in declined.items()]
-    raise PlatformError("; ".join([f"no reducer can run {call.signature}", *reasons]))
-
-
-def announce(signature: Signature, reducers: Sequence[Reducer]) -> None:
-    """Makes an empty call, which carries nothing but `signature` for the ranks to compare."""
-    call = Call(ReduceOp.SUM, NOTHING.dtype, 0, False, signature)
-    choose(call, reducers)[0].all_reduce(call, NOTHING, NOTHING)
 
 
 class Route:

@@ -4,11 +4,15 @@ import enum
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from ..errors import CollectiveMismatchError
 from ..ops import Collective, ReduceOp
 from ..tensors import codecs, dtypes
 from .members import Members
+from .reducer import Call, Reducer, choose
 
+NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
 NUMBERS = "Python numbers"
 _REFUSED = "refused"
 
@@ -92,3 +96,9 @@ def mismatch_error(members: Members, packed: Sequence[Sequence[int]]) -> Collect
         "\n".join(["ranks made different calls, and no tensor was changed:", *lines]),
         (rank for rank in range(members.size) if rank not in largest),
     )
+
+
+def announce(signature: Signature, reducers: Sequence[Reducer]) -> None:
+    """Makes an empty call, which carries nothing but `signature` for the ranks to compare."""
+    call = Call(ReduceOp.SUM, NOTHING.dtype, 0, False, signature)
+    choose(call, reducers)[0].all_reduce(call, NOTHING, NOTHING)

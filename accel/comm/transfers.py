@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from ..ops import Collective, ReduceOp
-from . import movement, work
-from .reduction import Reduction
+from . import dispatch, work
+from .dispatch import Reduction
 from .routing import Route
 
 EVERYTHING = slice(None)
@@ -85,7 +85,7 @@ class Transfers:
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
         """Begins to gather. Returns the sequence, and its spans as they arrive: take them all."""
         whole = self.of.new_sequence()
-        self._start(functools.partial(movement.all_gather, self.of.route), part, whole)
+        self._start(functools.partial(dispatch.all_gather, self.of.route), part, whole)
         return whole, iter([EVERYTHING])
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
@@ -119,7 +119,7 @@ class InBackground(Transfers):
         whole[of.span(route.rank)] = part
 
         def send(root: int, tensor: Tensor, _: Tensor) -> None:
-            movement.broadcast(route, tensor, root)
+            dispatch.broadcast(route, tensor, root)
 
         parts = enumerate(whole.chunk(route.size))
         waits = [self._start(functools.partial(send, root), t, t) for root, t in parts]

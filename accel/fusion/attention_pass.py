@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..attn import calls, traced  # noqa: F401 - which registers the operator
 from ..base import torch_internals
-from ..tensors import dtypes
+from ..tensors import dtypes, heads
 from ..tensors.arguments import is_number
 from . import nodes, quantization_pattern, rewrites
 from .nodes import NoMatch, Writer, aten, require, value
@@ -78,7 +78,7 @@ def _replace(found: _Attention, then: Quantization, site: str) -> None:
         if move.target is not _COPY
     ]
     with torch_internals.mode_of(value(old)):
-        results = [calls.new_result(value(q), value(v), dtype)]
+        results = [heads.new_result(value(q), value(v), dtype)]
         for target, move in moves:
             arguments = [value(move).shape] if target is aten.reshape.default else move.args[1:]
             results.append(target(results[-1], *arguments))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..platforms import fp8
 from ..tensors import arguments, flat, float8
 from ..tensors.arguments import is_number
 from ..tensors.norm import DTYPES, Norm
@@ -28,7 +29,7 @@ def norm_for(
     weight = _like(x, "weight", weight, shape[-1:])
     residual = None if residual is None else _like(x, "residual", residual, shape)
     if scale is not None:
-        out_dtype = float8.dtype_for(x.device, out_dtype)
+        out_dtype = fp8.dtype_for(x.device, out_dtype)
         return Norm(weight, eps, residual, float8.scale_for(x, scale), out_dtype, rounds_first)
     if out_dtype is not None and out_dtype is not x.dtype:
         raise ValueError(f"out_dtype={out_dtype} needs a scale: without one, the output is like x")
@@ -46,7 +47,7 @@ def usual_out_dtype(
         residual is None or _has(residual, shape, dtype)
     ):
         return None
-    return float8.result_dtype(x, scale, out_dtype)
+    return fp8.result_dtype(x, scale, out_dtype)
 
 
 def _has(value: object, shape: torch.Size, dtype: torch.dtype) -> bool:

@@ -12,11 +12,9 @@ from typing import NamedTuple
 from torch.fx import Graph
 
 from ..base import torch_internals
+from ..base.fusion_stats import runs
 
 _PREFIX = "accel fusion "
-
-#: By site, each number of rows with which it has run, and whether that was in a fused kernel.
-runs: collections.defaultdict[str, set[tuple[int, bool]]] = collections.defaultdict(set)
 
 
 class Rewrite(NamedTuple):

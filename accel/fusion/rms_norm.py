@@ -1,7 +1,4 @@
-"""The public call, and its way to a reducer's kernel."""
-
-import functools
-from typing import Any
+"""The public `all_reduce_rms_norm`."""
 
 import torch
 from torch import Tensor
@@ -9,19 +6,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
 from ..base.torch_internals import untraced
-from ..collectives import plans
-from ..comm.reduction import Reduction
-from ..comm.refusal import Preparing
-from ..comm.routing import Route, route_for
-from ..ops import Collective, ReduceOp
-from ..platforms import registry
-from ..tensors import flat, float8
-from ..tensors.arguments import needs_gradient
-from ..tensors.norm import DTYPES, Norm
-from . import checks, rewrites
-
-#: The results, and whether a fused kernel made them.
-_Outcome = tuple[Tensor, Tensor, bool]
+from .rms_norm_dispatch import perform
 
 
 def all_reduce_rms_norm(
@@ -45,78 +30,3 @@ def all_reduce_rms_norm(
         if traced.takes(group, x, weight, eps, residual, scale, out_dtype):
             return traced.all_reduce_rms_norm(x, weight, eps, residual, scale, out_dtype, group)
     return untraced(perform)(x, weight, eps, residual, scale, out_dtype, False, group)
-
-
-def perform(
-    x: Tensor,
-    weight: Tensor,
-    eps: float,
-    residual: Tensor | None,
-    scale: Tensor | float | None,
-    out_dtype: torch.dtype | None,
-    rounds_first: bool,
-    group: Any,
-    site: str = "",
-) -> tuple[Tensor, Tensor]:
-    """`site` names a rewrite of the pass, for its report."""
-    route = route_for(group)
-    given = x, weight, eps, residual, scale, out_dtype, rounds_first
-    out, total, is_fused = _shortcut(route, *given) or _general(route, *given)
-    if site:
-        rewrites.runs[site].add((x.numel() // x.shape[-1], is_fused))
-    return out, total
-
-
-def _shortcut(
-    route: Route,
-    x: Any,
-    weight: Any,
-    eps: Any,
-    residual: Any,
-    scale: Any,
-    out_dtype: Any,
-    rounds_first: bool,
-) -> _Outcome | None:
-    """As those of accel.shortcuts."""
-    run = route.shortcut_norm
-    if run is None or type(x) is not Tensor or not x.is_cpu:
-        return None
-    try:
-        out_dtype = checks.usual_out_dtype(x, weight, eps, residual, scale, out_dtype)
-        if out_dtype is None or x.dtype not in DTYPES or needs_gradient(x, weight, residual, scale):
-            return None
-        out, total = torch.empty_like(x, dtype=out_dtype), torch.empty_like(x)
-        scale = None if scale is None else float8.scale_for(x, scale)
-    except Exception:
-        return None
-    is_fused = run(x, Norm(weight, eps, residual, scale, out_dtype, rounds_first), out, total)
-    return None if is_fused is None else (out, total, is_fused)
-
-
-def _general(route: Route, x: Tensor, *options: Any) -> _Outcome:
-    with Preparing(route, x):
-        norm = checks.norm_for(x, *options)
-        is_plain = needs_gradient(x, norm.weight, norm.residual, norm.scale)
-        is_plain |= x.dtype not in DTYPES
-        if not is_plain:
-            x = flat.dense(x)
-            out, total = torch.empty_like(x, dtype=norm.out_dtype), torch.empty_like(x)
-    if is_plain:
-        total = plans.perform(plans.all_reduce, route, x, False, "sum", None, None)
-        return *norm.apply(total), False
-    if route.run(functools.partial(_sum, route, x, norm, out, total)):
-        return out, total, True
-    return *registry.platform_of_tensors(x.device.type).add_rms_norm(total, norm), False
-
-
-def _sum(route: Route, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool:
-    """Whether a reducer has done the norm too."""
-    exact, kind = torch.are_deterministic_algorithms_enabled(), Collective.ALL_REDUCE_RMS_NORM
-    sums = Reduction(route, ReduceOp.SUM, exact, collective=kind, layout=norm.width)
-    call = sums.call_for(x)
-    for reducer in route.reducers(x.device):
-        if call.numel and reducer.fuses(call, norm.width):
-            reducer.all_reduce_rms_norm(call, x, norm, out, total)
-            return True
-    sums.into(x, total)
-    return False

@@ -8,7 +8,8 @@ from torch import Tensor
 from ..collectives import traced
 from ..tensors import arguments
 from ..tensors.norm import Norm
-from . import checks, rms_norm
+from . import checks
+from .rms_norm_dispatch import perform
 
 # What the compiler traces.
 
@@ -50,7 +51,7 @@ def _all_reduce_rms_norm(
     """With dynamic shapes, torch makes a tensor of a module's float: `variable_eps`."""
     eps = eps if variable_eps is None else variable_eps.item()
     members = traced.group_for(group)
-    return rms_norm.perform(x, weight, eps, residual, scale, out_dtype, rounds_first, members, site)
+    return perform(x, weight, eps, residual, scale, out_dtype, rounds_first, members, site)
 
 
 def _results(x: Tensor, *given: Any) -> tuple[Tensor, Tensor]:

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ..base import settings
 from ..collectives import api as collectives
-from ..collectives.shortcuts import PLAIN_TYPES
 from ..comm.members import Members
 from ..comm.routing import Route
 from ..errors import AccelError, CollectiveMismatchError
 from ..tensors import arguments
+from ..tensors.arguments import PLAIN_TYPES
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 LEADING, TRAILING, TRAILING_BACKWARD, _LEADING_BACKWARD = range(4)

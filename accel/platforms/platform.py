@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import pkgutil
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -95,15 +96,12 @@ class Platform(abc.ABC):
         communicate, and must return the same reducers. These must not keep `group` alive: its end
         is what closes them.
         """
-        from accel.backends.generic import accelerator
-
-        return accelerator.reducers(self, group)
+        found: Sequence[Reducer] = _generic("accelerator:reducers")(self, group)
+        return found
 
     def attention_backends(self) -> Sequence[AttentionBackend]:
         """This platform's kernels for `accel.attention`, best first. Starts no driver."""
-        from accel.backends.generic.attention import MathAttention
-
-        return [MathAttention()]
+        return [_generic("attention:MathAttention")()]
 
     def quantize_heads(
         self, values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
@@ -123,15 +121,7 @@ class Platform(abc.ABC):
 
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         """A new torch.distributed backend object, for a stateless group."""
-        from ..base import torch_internals
-        from . import registry
-
-        cpu = registry.get_platform("cpu")
-        if self.dist_backend == cpu.dist_backend:
-            return cpu.create_backend(store, rank, size, timeout)
-        return torch_internals.create_registered_backend(
-            self.dist_backend, store, rank, size, timeout
-        )
+        return _generic("accelerator:create_backend")(self, store, rank, size, timeout)
 
     def details(self) -> Mapping[str, str]:
         """Versions and the like, for `accel doctor`. A value may be a `Problem`."""
@@ -227,3 +217,8 @@ class Platform(abc.ABC):
         import torch
 
         return getattr(torch, self.device_type, None)
+
+
+def _generic(target: str) -> Any:
+    """Imports a default implementation by name, because `backends/` depends on this module."""
+    return pkgutil.resolve_name(f"accel.backends.generic.{target}")

@@ -10,10 +10,12 @@ from torch.distributed import ProcessGroup
 from ..base import network, torch_internals
 from ..base.host import fingerprint, network_namespace
 from ..comm import routing, store_gather
-from ..comm.members import DEFAULT_TIMEOUT, Members, check_whole_number, parse_timeout
+from ..comm.members import Members
+from ..comm.timeouts import DEFAULT_TIMEOUT, parse_timeout
 from ..errors import AccelError
 from ..platforms import registry
 from ..platforms.platform import Platform
+from ..tensors.arguments import check_whole_number
 from . import rendezvous, world
 
 # Kept apart from the group, which the user may hold on to after it is destroyed.

@@ -2,17 +2,15 @@
 
 import atexit
 import os
-from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from ..base import network, torch_internals
-from ..comm import routing
-from ..comm.members import DEFAULT_TIMEOUT, parse_timeout
+from ..comm import routing, timeouts
+from ..comm.timeouts import DEFAULT_TIMEOUT, parse_timeout
 from ..launcher import launch_info, local_rank_in_adopted_world
 from ..platforms.platform import Platform
 from ..platforms.registry import current_platform
@@ -38,14 +36,10 @@ class _State:
     one_host: bool
     #: The rendezvous store, on the rank that serves it.
     server: dist.TCPStore | None
-    timeout: timedelta | None
     pid: int
 
 
 _state: _State | None = None
-
-#: Set around a call that has a timeout of its own.
-call_timeout: ContextVar[timedelta | None] = ContextVar("call_timeout", default=None)
 
 
 def init(timeout: float | timedelta | None = None) -> Context:
@@ -62,13 +56,13 @@ def init(timeout: float | timedelta | None = None) -> Context:
         try:
             route = routing.route_for(None)
             route.on_destroy.append(_forget)
-            _apply_timeout(_state, limit)
+            _apply_timeout(limit)
             _set_up_reducers(_state, route)
         except BaseException:
             shutdown()
             raise
     else:
-        _apply_timeout(_state, limit)
+        _apply_timeout(limit)
     return _state.context
 
 
@@ -84,25 +78,15 @@ def shutdown() -> None:
     _forget()
 
 
-def timeout_seconds(backend: Any) -> float:
-    """How long a rank waits on `backend`'s group: its own timeout, or init's if it set none."""
-    if (limit := call_timeout.get()) is not None:
-        return limit.total_seconds()
-    timeout, is_default = torch_internals.timeout_of(backend)
-    if is_default and _state is not None and _state.timeout is not None:
-        timeout = _state.timeout
-    return timeout.total_seconds()
-
-
 def _forget() -> None:
     global _state
-    _state = None
+    _state = timeouts.job_timeout = None
     network.confine({})
 
 
-def _apply_timeout(state: _State, timeout: timedelta | None) -> None:
+def _apply_timeout(timeout: timedelta | None) -> None:
     if timeout is not None:
-        state.timeout = timeout
+        timeouts.job_timeout = timeout
         torch_internals.set_world_timeout(timeout)
 
 
@@ -122,7 +106,8 @@ def _start(timeout: timedelta | None) -> _State:
         timeout = timeout or DEFAULT_TIMEOUT
         server = world.create(platform, launch, timeout)
     context = Context(dist.get_rank(), dist.get_world_size(), local_rank, device, platform)
-    return _State(context, not adopted, one_host, server, timeout, os.getpid())
+    timeouts.job_timeout = timeout
+    return _State(context, not adopted, one_host, server, os.getpid())
 
 
 def _device_chosen_by_user(platform: Platform) -> int | None:

@@ -18,9 +18,9 @@ from typing import Any, TypeVar
 import torch
 
 from ..base import network
-from ..comm.members import check_whole_number
 from ..errors import AccelError, CollectiveMismatchError, CollectiveTimeoutError, PeerLostError
 from ..launcher import launch_environment
+from ..tensors.arguments import check_whole_number
 from . import job as runtime
 from . import rendezvous
 

@@ -14,6 +14,9 @@ from . import codecs, dtypes
 
 OpLike: TypeAlias = ReduceOp | str | dist.ReduceOp | dist.ReduceOp.RedOpType
 
+#: The types that the fast paths take. Any other subclass may override what they read.
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 _BY_NAME = {op.value: op for op in ReduceOp} | {"avg": ReduceOp.MEAN}
 TORCH_OPS = {
     ReduceOp.SUM: dist.ReduceOp.SUM,
@@ -193,3 +196,11 @@ def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
             return bool(every.unique().numel() < every.numel())
         reach += step * (n - 1)
     return False
+
+
+def check_whole_number(name: str, value: int, least: int, most: int | None = None) -> None:
+    if isinstance(value, bool) or not isinstance(value, int):
+        raise TypeError(f"{name} must be an int, not {value!r}")
+    if value < least or (most is not None and value > most):
+        bounds = f"at least {least}" if most is None else f"from {least} to {most}"
+        raise ValueError(f"{name} must be {bounds}, not {value}")

@@ -2,22 +2,6 @@
 
 import torch
 
-from ..comm.reducer import Call
-from ..comm.refusal import Preparing
-from ..comm.routing import Route, choose
-
-
-def run(
-    route: Route, call: Call, source: torch.Tensor, out: torch.Tensor, writes: bool = True
-) -> None:
-    """Makes `call` from `source` into `out`, whatever their strides. The caller has the turn."""
-    with Preparing(route, source):
-        flat_source = to_read(source, call.dtype)
-        flat_out = flat_source if out is source else to_write(out, call.dtype)
-    choose(call, route.reducers(source.device))[0].run(call, flat_source, flat_out)
-    if writes:
-        write_back(flat_out, out)
-
 
 def to_read(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
     """The values in logical order, seen as `dtype`: the tensor's own memory, or else a copy."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import pkgutil
 import platform
 import sys
 from collections.abc import Mapping, Sequence
@@ -68,20 +69,18 @@ class CpuPlatform(Platform):
         return native_norm.add_rms_norm(instruction_set, total, norm)
 
     def select_backend(self) -> str:
-        from accel.c10d import process_group
-
-        process_group.register()
-        return process_group.NAME
+        # By name, because the torch.distributed front end is a layer above the backends.
+        return str(pkgutil.resolve_name("accel.c10d.process_group:register")())
 
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         from torch.distributed import ProcessGroupGloo
 
-        from accel.runtime import job as runtime
+        from accel.comm import timeouts
 
         from .gloo import sockets
 
         return sockets.watch_new(
-            lambda: ProcessGroupGloo(store, rank, size, timeout), runtime.timeout_seconds
+            lambda: ProcessGroupGloo(store, rank, size, timeout), timeouts.timeout_seconds
         )
 
     def details(self) -> Mapping[str, str]:

@@ -4,6 +4,7 @@ import torch
 
 from accel.comm import routing
 from accel.comm.reducer import Call, Reducer
+from accel.comm.signature import announce
 from accel.errors import AccelError
 
 from ..generic import lossy
@@ -16,7 +17,7 @@ class LossyReducer(lossy.LossyReducer):
         self._link, self._checker, self._route = link, checker, route
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        routing.announce(call.signature, [self._checker])
+        announce(call.signature, [self._checker])
         try:
             with self._link:
                 super().all_reduce(call, source, out)

@@ -1,10 +1,13 @@
 """Collectives over a vendor's library, with the meaning that they have on the CPU."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch.distributed import ProcessGroup
 
+from accel.base import torch_internals
 from accel.comm.reducer import Reducer
+from accel.platforms import registry
 from accel.platforms.platform import Platform
 
 from .checked import Checked
@@ -27,3 +30,11 @@ def reducers(
     host = HostReducer(terms)
     chain = [*(make(terms) for make in (*before, LossyReducer, LibraryReducer, *after)), host]
     return [Checked(reducer, host) for reducer in chain] if terms.checks_calls else chain
+
+
+def create_backend(platform: Platform, *arguments: Any) -> Any:
+    """Creates the platform's torch.distributed backend from (store, rank, size, timeout)."""
+    cpu = registry.get_platform("cpu")
+    if platform.dist_backend == cpu.dist_backend:
+        return cpu.create_backend(*arguments)
+    return torch_internals.create_registered_backend(platform.dist_backend, *arguments)

@@ -3,8 +3,7 @@
 import torch
 
 from accel.comm.reducer import Call, Reducer
-from accel.comm.routing import announce
-from accel.comm.signature import REFUSAL, Place
+from accel.comm.signature import REFUSAL, Place, announce
 from accel.comm.transfers import Pass, Transfers
 from accel.tensors.norm import Norm
 

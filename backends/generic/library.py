@@ -5,12 +5,11 @@ from typing import Any
 import torch
 
 from accel.base import torch_internals
-from accel.collectives.shortcuts import PLAIN_TYPES
 from accel.comm.reducer import METHODS, Call, Reducer
 from accel.comm.transfers import Pass, Transfers
 from accel.ops import Collective, ReduceOp
 from accel.tensors import dtypes, numerics
-from accel.tensors.arguments import OP_BY_ID, TORCH_OPS, is_integer_mean
+from accel.tensors.arguments import OP_BY_ID, PLAIN_TYPES, TORCH_OPS, is_integer_mean
 
 from .library_transfers import library_transfers
 from .ordered import OrderedReducer

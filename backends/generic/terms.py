@@ -9,12 +9,11 @@ from torch.distributed import ProcessGroup
 
 import accel
 from accel.base import log, settings, torch_internals
-from accel.comm import routing, store_gather
+from accel.comm import routing, store_gather, timeouts
 from accel.comm.members import Members
 from accel.errors import AccelError
 from accel.platforms.platform import Platform
 from accel.platforms.sharing import device_fingerprint, ranks_that_share
-from accel.runtime import job as runtime
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def agree(platform: Platform, group: ProcessGroup) -> Terms:
     """Through the store: the library would hang on a missing rank, or fail on a shared device."""
     members, store = Members.of(group), torch_internals.store_of(group)
     clock = torch_internals.any_backend_of(group, platform.device_type)
-    timeout = functools.partial(runtime.timeout_seconds, clock)
+    timeout = functools.partial(timeouts.timeout_seconds, clock)
 
     def gather(action: str, value: object) -> list[Any]:
         return store_gather.gather(store, action, members, value, timeout())

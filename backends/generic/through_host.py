@@ -2,8 +2,7 @@
 
 import torch
 
-from accel.comm import routing
-from accel.comm.reducer import METHODS, Call, Reducer
+from accel.comm.reducer import METHODS, Call, Reducer, choose
 
 from .terms import Terms
 
@@ -23,7 +22,7 @@ class HostReducer(Reducer):
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         # Set up only now: most jobs never come here, and need no connections between hosts for it.
-        reducer, _ = routing.choose(call, self._route.cpu_reducers())
+        reducer, _ = choose(call, self._route.cpu_reducers())
         if source.is_cpu:
             return reducer.run(call, source, out)
         staged = result = source.view(torch.uint8).cpu().view(call.dtype)

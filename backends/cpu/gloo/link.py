@@ -14,10 +14,10 @@ import torch
 from torch.distributed import ProcessGroup
 
 from accel.base import torch_internals
+from accel.comm import timeouts
 from accel.comm.faults import Fault, fault_error
 from accel.comm.members import Members
 from accel.errors import AccelError
-from accel.runtime import job as runtime
 
 from . import side_gloo, sockets
 from .helper_thread import TICK_SECONDS, HelperThread, Job
@@ -63,7 +63,7 @@ class Link:
     def of(group: ProcessGroup) -> "Link":
         if group not in _links:
             members, own = Members.of(group), torch_internals.any_backend_of(group, "cpu")
-            timeout = functools.partial(runtime.timeout_seconds, own)
+            timeout = functools.partial(timeouts.timeout_seconds, own)
             backend = torch_internals.backend_of(group, "cpu")
             if backend is None or backend.name() != "gloo":
                 backend = side_gloo.connect(group, members, timeout())

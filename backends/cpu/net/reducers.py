@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from accel.comm.dispatch import Reduction
 from accel.comm.reducer import METHODS, Call, Reducer
-from accel.comm.reduction import Reduction
 from accel.comm.signature import mismatch_error
 from accel.comm.transfers import InBackground, Pass, Transfers
 from accel.errors import CollectiveMismatchError

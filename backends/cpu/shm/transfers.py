@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from accel.base import log
-from accel.comm import movement
-from accel.comm.reduction import Reduction
+from accel.comm import dispatch
+from accel.comm.dispatch import Reduction
 from accel.comm.routing import Route
 from accel.comm.transfers import EVERYTHING, Multiply, Pass, Transfers, Wait
 from accel.ops import ReduceOp
@@ -101,7 +101,7 @@ class ShmTransfers(Transfers):
         return lambda: add(last)
 
     def _meet(self) -> None:
-        movement.barrier(self.of.route)
+        dispatch.barrier(self.of.route)
 
 
 def _share(route: Route, nbytes: int) -> Tensor | None:
@@ -111,7 +111,7 @@ def _share(route: Route, nbytes: int) -> Tensor | None:
         with _doing_without():
             segment = Segment.create()
             record[:] = json.dumps(segment.address).encode().ljust(_ADDRESS_BYTES)
-    movement.broadcast(route, torch.frombuffer(record, dtype=torch.uint8), 0)
+    dispatch.broadcast(route, torch.frombuffer(record, dtype=torch.uint8), 0)
     if record[0]:
         with _doing_without():
             segment = segment or Segment.open(Address(*json.loads(record)))

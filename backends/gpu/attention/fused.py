@@ -33,7 +33,7 @@ class TritonAttention(AttentionBackend):
         return triton_support.missing_reason()
 
     def declines(self, call: AttentionCall) -> str | None:
-        from accel.tensors.float8 import is_native
+        from accel.platforms.fp8 import is_native
 
         q, k, v = call[:3]
         if call.needs_gradient:
@@ -64,7 +64,7 @@ class TritonAttention(AttentionBackend):
         return None
 
     def run(self, call: AttentionCall) -> Tensor:
-        from accel.attn.calls import new_result
+        from accel.tensors.heads import new_result
 
         from . import launches
 
@@ -76,11 +76,12 @@ class TritonAttention(AttentionBackend):
 
 def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
     """In one kernel, where there can be one."""
-    from accel.attn.calls import new_result
+    from accel.platforms import fp8
     from accel.tensors import float8
+    from accel.tensors.heads import new_result
 
     has_triton = not triton_support.missing_reason()
-    has_kernel = has_triton and float8.is_native(platform, values.device, dtype)
+    has_kernel = has_triton and fp8.is_native(platform, values.device, dtype)
     if not (has_kernel and values.numel() and _is_plain(values)):
         return float8.quantize(values, scale, dtype)
     from . import launches

@@ -16,11 +16,11 @@ from accel.base import host
 from accel.errors import PlatformError
 
 from ...generic.terms import Terms
+from .hardware import Hardware
 from .watch import Watch
 from .watchdog import Process, Watchdog, this_process
 
 if TYPE_CHECKING:
-    from ..quick.channel import Hardware
     from .device import Device
 
 _SIZES = range(2, 9)
@@ -95,8 +95,6 @@ class Connection(abc.ABC):
         del self._trial
 
     def _allocate(self, offers: Sequence[_Offer]) -> str:
-        from ..quick.channel import Hardware  # needs Triton
-
         device = self.device
         for rank, offer in enumerate(offers):
             if not device.can_reach(offer.device):

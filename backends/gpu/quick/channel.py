@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -11,6 +11,7 @@ from accel.tensors import codecs
 from accel.tensors.norm import Norm
 
 from ..common.triton_support import Launch
+from ..ipc.hardware import THREADS, Hardware, launch_settings, warp_size
 from ..ipc.watch import Watch
 from . import device_mail, device_norm, one_shot, two_shot
 from .norm_plan import MOST_WORDS, NormPlan, norm_plan
@@ -18,7 +19,6 @@ from .norm_plan import MOST_WORDS, NormPlan, norm_plan
 #: A lossless call of up to this many bytes takes one exchange.
 ONE_SHOT_BYTES = 64 << 10
 
-_THREADS = 128
 _NORM_RESIDENT = 16
 _MOST_NORM_PROGRAMS = 1024
 _NORM_CELL_BYTES = 8 * MOST_WORDS
@@ -30,15 +30,6 @@ _CELL_BYTES = 16 << 10
 _LONGEST_LAUNCH = 1 << 30
 # Triton reads one value at a time unless the count is a multiple of this.
 _VECTOR = 16
-
-
-class Hardware(NamedTuple):
-    #: "cuda" or "hip".
-    target: str
-    #: Multiprocessors, or compute units, that one rank may fill. All ranks must give the same.
-    processors: float
-    #: Whether a kernel can start while the one before it ends, as on NVIDIA's from sm_90 on.
-    starts_early: bool = False
 
 
 class _Plan(NamedTuple):
@@ -72,8 +63,8 @@ def _norm_programs(hardware: Hardware) -> int:
 
 
 def _one_shot_region_bytes(size: int) -> int:
-    region: int = device_mail.CONTROL_BYTES.value + 2 * size * 8 * _THREADS
-    return region * _ceiling(ONE_SHOT_BYTES, 4 * _THREADS)
+    region: int = device_mail.CONTROL_BYTES.value + 2 * size * 8 * THREADS
+    return region * _ceiling(ONE_SHOT_BYTES, 4 * THREADS)
 
 
 def _programs(hardware: Hardware, resident: int) -> int:
@@ -84,24 +75,9 @@ def _ceiling(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
 
 
-def _lanes(target: str) -> int:
-    return 64 if target == "hip" else 32
-
-
 def _registers(target: str, threads: int) -> dict[str, int]:
     """So that this many threads fit on a processor."""
     return {"maxnreg": _REGISTERS_PER_PROCESSOR // threads // 8 * 8} if target == "cuda" else {}
-
-
-def launch_settings(target: str, threads: int = _THREADS) -> dict[str, Any]:
-    """For a kernel that waits for peers."""
-    return {
-        "THREADS": threads,
-        "TARGET": target,
-        "num_warps": threads // _lanes(target),
-        "num_stages": 1,
-        "enable_fp_fusion": False,
-    }
 
 
 class Channel:
@@ -120,7 +96,7 @@ class Channel:
             launch.run()
 
     def norm_plan(self, rows: int, row_bytes: int) -> NormPlan | None:
-        lanes, programs = _lanes(self._hardware.target), _norm_programs(self._hardware)
+        lanes, programs = warp_size(self._hardware.target), _norm_programs(self._hardware)
         return norm_plan(self._size, rows, row_bytes, lanes, programs)
 
     def norm_launch(
@@ -133,7 +109,7 @@ class Channel:
         assert plan is not None
         tensors = source, norm.residual, norm.weight, norm.scale, out, total
         ends = row_bytes, *(tensor.data_ptr() for tensor in tensors if tensor is not None)
-        settings = launch_settings(target, _lanes(target)) | {
+        settings = launch_settings(target, warp_size(target)) | {
             "WIDTH": norm.width,
             "ROUNDS_FIRST": norm.rounds_first,
             "MOST": 0.0 if norm.scale is None else torch.finfo(out.dtype).max,
@@ -145,7 +121,7 @@ class Channel:
             "CELL": _NORM_CELL_BYTES,
             "STARTS_EARLY": starts_early,
         }
-        settings |= _registers(target, _lanes(target) * _NORM_RESIDENT)
+        settings |= _registers(target, warp_size(target) * _NORM_RESIDENT)
         if starts_early:
             settings["launch_pdl"] = True
         arguments = *tensors, float(norm.eps), self._norm_buffers, self._watch.address, self._rank
@@ -171,13 +147,13 @@ class Channel:
         settings = launch_settings(target) | {"EXTREMUM": op is ReduceOp.MAX or op is ReduceOp.MIN}
         if not bits and source.nbytes <= ONE_SHOT_BYTES:
             kernel, buffers = one_shot.one_shot, self._small_buffers
-            programs = _ceiling(source.nbytes, 4 * _THREADS)
+            programs = _ceiling(source.nbytes, 4 * THREADS)
         else:
             kernel, buffers = two_shot.two_shot, self._large_buffers
             tile, tiles, resident = _plan(self._size, bits, source.itemsize)
             programs = min(_programs(self._hardware, resident), _ceiling(count, self._size * tile))
             settings |= {"BITS": bits, "TILE": tile, "TILES": tiles, "CELL": _CELL_BYTES}
-            settings |= _registers(target, _THREADS * resident)
+            settings |= _registers(target, THREADS * resident)
         mode = int(op is ReduceOp.MEAN or op is ReduceOp.MAX)
         arguments = source, out, count, buffers, self._watch.address, self._rank, mode
         return Launch(kernel, programs, arguments, settings)

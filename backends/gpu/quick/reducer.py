@@ -12,7 +12,8 @@ from accel.comm.faults import Fault, fault_error
 from accel.comm.reducer import Call, Reducer
 from accel.comm.transfers import Pass, Transfers
 from accel.ops import ReduceOp
-from accel.tensors import codecs, dtypes, float8
+from accel.platforms import fp8
+from accel.tensors import codecs, dtypes
 from accel.tensors.norm import Norm
 
 from ...generic.terms import Terms
@@ -23,7 +24,8 @@ from ..sequence.peer_transfers import Windows
 from . import norm_plan, trial
 
 if TYPE_CHECKING:
-    from .channel import Channel, Hardware
+    from ..ipc.hardware import Hardware
+    from .channel import Channel
 
 
 class ChannelConnection(Connection):
@@ -100,7 +102,7 @@ class QuickReducer(Reducer):
         self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
     ) -> None:
         def launch(channel: Channel) -> None:
-            if norm.scale is None or float8.is_native(self._terms.platform, out.device, out.dtype):
+            if norm.scale is None or fp8.is_native(self._terms.platform, out.device, out.dtype):
                 return channel.norm_launch(source, norm, out, total).run()
             normed = torch.empty_like(source)
             channel.norm_launch(source, norm._replace(scale=None), normed, total).run()

@@ -26,7 +26,7 @@ from ..ipc.device import Device
 from ..ipc.watch import Watch
 
 if TYPE_CHECKING:
-    from ..quick.channel import Hardware
+    from ..ipc.hardware import Hardware
     from .window import Window
 
 

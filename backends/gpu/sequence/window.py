@@ -10,8 +10,8 @@ from accel.tensors import numerics
 
 from ..common.triton_support import Launch
 from ..ipc.device import Device
+from ..ipc.hardware import launch_settings
 from ..ipc.watch import Watch
-from ..quick.channel import launch_settings
 from . import device_window as kernels
 
 #: All of a rank's cells together.

@@ -13,14 +13,47 @@ from ..platforms import registry
 from ..tensors import dtypes, flat, numerics, scalars
 from ..tensors.arguments import is_integer_mean
 from ..tensors.float_mode import DefaultFloatMode
-from .reducer import Call
+from .reducer import Call, choose
 from .refusal import Preparing
-from .routing import NOTHING, Route
-from .signature import NUMBERS, Signature
+from .routing import Route
+from .signature import BARRIER, NOTHING, NUMBERS, Signature, announce
 
 _CPU = torch.device("cpu")
 # Reducers have no reduce to one rank: the others drop their result. A norm may follow apart.
 _AS_ALL_REDUCE = (Collective.REDUCE, Collective.ALL_REDUCE_RMS_NORM)
+
+
+def run(
+    route: Route, call: Call, source: torch.Tensor, out: torch.Tensor, writes: bool = True
+) -> None:
+    """Makes `call` from `source` into `out`, whatever their strides. The caller has the turn."""
+    with Preparing(route, source):
+        flat_source = flat.to_read(source, call.dtype)
+        flat_out = flat_source if out is source else flat.to_write(out, call.dtype)
+    choose(call, route.reducers(source.device))[0].run(call, flat_source, flat_out)
+    if writes:
+        flat.write_back(flat_out, out)
+
+
+def movement_call(collective: Collective, tensor: torch.Tensor, root: int = 0) -> Call:
+    # The plain name: how a torch rounds does not matter here.
+    kind = dtypes.PLAIN_NAMES[tensor.dtype]
+    signature = Signature(ReduceOp.SUM, kind, tensor.numel(), root=root, collective=collective)
+    return Call(ReduceOp.SUM, torch.uint8, tensor.nbytes, False, signature, collective=collective)
+
+
+def all_gather(route: Route, tensor: torch.Tensor, out: torch.Tensor) -> None:
+    run(route, movement_call(Collective.ALL_GATHER, tensor), tensor, out)
+
+
+def broadcast(route: Route, tensor: torch.Tensor, root: int) -> None:
+    """Writes nothing on the root, whose tensor may thus be any view."""
+    call = movement_call(Collective.BROADCAST, tensor, root)
+    run(route, call, tensor, tensor, writes=route.rank != root)
+
+
+def barrier(route: Route) -> None:
+    announce(BARRIER, route.cpu_reducers())
 
 
 class Reduction(NamedTuple):
@@ -43,11 +76,11 @@ class Reduction(NamedTuple):
         if is_integer_mean(tensor.dtype, self.op):
             self._integer_mean(tensor, out)
         else:
-            flat.run(self.route, self.call_for(tensor), tensor, out)
+            run(self.route, self.call_for(tensor), tensor, out)
 
     def of_numbers(self, numbers: Sequence[scalars.Number]) -> list[scalars.Number]:
         call, table = self.call_for_numbers(numbers)
-        flat.run(self.route, call, table, table)
+        run(self.route, call, table, table)
         return scalars.reduce_table(table, self.op, len(numbers)) if numbers else []
 
     def call_for(self, tensor: torch.Tensor) -> Call:
@@ -84,7 +117,7 @@ class Reduction(NamedTuple):
             values = values.to(tensor.device)
             scatters = self.collective is Collective.REDUCE_SCATTER
             sums = values.new_empty(out.numel(), values.shape[1]) if scatters else values
-        flat.run(self.route, self.call_for(tensor), values, sums)
+        run(self.route, self.call_for(tensor), values, sums)
 
         halves = sums.to(arithmetic).t()
         block = numerics.block_for(halves)

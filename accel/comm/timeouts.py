@@ -1,0 +1,35 @@
+"""How long a rank waits for its peers."""
+
+import math
+from contextvars import ContextVar
+from datetime import timedelta
+from typing import Any
+
+from ..base import torch_internals
+
+DEFAULT_TIMEOUT = timedelta(seconds=600)
+_LONGEST_TIMEOUT = timedelta(days=3650)
+
+#: Set by `accel.init`. It applies to every group that was created without a timeout.
+job_timeout: timedelta | None = None
+#: Set for the duration of a call that has a timeout of its own.
+call_timeout: ContextVar[timedelta | None] = ContextVar("call_timeout", default=None)
+
+
+def timeout_seconds(backend: Any) -> float:
+    """Returns the timeout for a wait on `backend`: the call's, the group's, or else the job's."""
+    if (limit := call_timeout.get()) is not None:
+        return limit.total_seconds()
+    timeout, is_default = torch_internals.timeout_of(backend)
+    if is_default and job_timeout is not None:
+        timeout = job_timeout
+    return timeout.total_seconds()
+
+
+def parse_timeout(timeout: float | timedelta) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if isinstance(seconds, bool) or not isinstance(seconds, int | float):
+        raise TypeError(f"timeout must be seconds or a timedelta, not {timeout!r}")
+    if math.isnan(seconds) or seconds < 0.001:
+        raise ValueError(f"timeout must be at least a millisecond, not {timeout!r}")
+    return timedelta(seconds=min(seconds, _LONGEST_TIMEOUT.total_seconds()))

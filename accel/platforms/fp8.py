@@ -1,0 +1,51 @@
+"""Chooses the float8 dtype of a quantised result. The default depends on the device."""
+
+import contextlib
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base import torch_internals
+from ..tensors import arguments, dtypes, float8
+from . import registry
+from .platform import Platform
+
+
+@functools.cache
+def _native_dtype(platform: Platform, device: torch.device) -> torch.dtype | None:
+    return platform.fp8_dtype(device)
+
+
+def is_native(platform: Platform, device: torch.device, dtype: torch.dtype) -> bool:
+    """Whether a kernel on that device can convert to it."""
+    return dtype is _native_dtype(platform, device)
+
+
+def dtype_for(device: torch.device, out_dtype: Any) -> torch.dtype:
+    if out_dtype is None:
+        out_dtype = _native_dtype(registry.platform_of_tensors(device.type), device)
+        if out_dtype is None:
+            raise ValueError(f"{device} has no float8 dtype of its own: give out_dtype")
+    if not isinstance(out_dtype, torch.dtype) or out_dtype not in dtypes.FLOAT8:
+        raise TypeError(f"with a scale, out_dtype must be a float8 dtype, not {out_dtype!r}")
+    return out_dtype
+
+
+def result_dtype(like: Tensor, scale: Any, out_dtype: Any) -> torch.dtype | None:
+    """With a scale or without. None if an argument is bad. The compiler can trace it."""
+    if scale is None:
+        return like.dtype if out_dtype is None or out_dtype == like.dtype else None
+    if isinstance(scale, Tensor):
+        is_good = scale.numel() == 1 and (scale.dtype, scale.device) == (torch.float32, like.device)
+    else:
+        is_good = arguments.is_number(scale) and float8.is_scale(scale)
+    return _dtype_or_none(like.device, out_dtype) if is_good else None
+
+
+@torch_internals.constant_to_compiler
+def _dtype_or_none(device: torch.device, out_dtype: object) -> torch.dtype | None:
+    with contextlib.suppress(TypeError, ValueError):
+        return dtype_for(device, out_dtype)
+    return None

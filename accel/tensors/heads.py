@@ -1,0 +1,28 @@
+"""The memory layout of attention's result.
+
+The shape is [batch, heads, length, head size], but the heads of each token are adjacent in memory.
+The output projection can then view the result as a matrix without a copy.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def by_token(heads: Tensor) -> Tensor:
+    """With each token's heads together, as the projection that follows wants them."""
+    if heads.stride() == strides_by_token(heads.shape):
+        return heads
+    return heads.transpose(1, 2).contiguous().transpose(1, 2)
+
+
+def new_result(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
+    """Laid out `by_token`."""
+    shape = *q.shape[:3], v.shape[3]
+    return torch.empty_strided(shape, strides_by_token(shape), dtype=dtype, device=q.device)
+
+
+def strides_by_token(shape: Sequence[int]) -> tuple[int, ...]:
+    _, heads, length, size = shape
+    return length * heads * size, size, heads * size, 1
