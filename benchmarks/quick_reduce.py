@@ -34,8 +34,8 @@ def time_sum(ranks: StreamRanks, sources: list[torch.Tensor], codec: str, times:
 def time_copies(ranks: StreamRanks, sources: list[torch.Tensor]) -> float:
     """Side by side or in turn, whichever is quicker."""
     copies = [functools.partial(torch.empty_like(source).copy_, source) for source in sources]
-    in_turn = [lambda: [copy() for copy in copies]]
-    return min(microseconds(ranks, work, 10) for work in (copies, in_turn))
+    after_last_call = [lambda: [copy() for copy in copies]]
+    return min(microseconds(ranks, work, 10) for work in (copies, after_last_call))
 
 
 def main() -> None:

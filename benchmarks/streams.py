@@ -12,7 +12,7 @@ import torch
 from accel import ReduceOp
 from accel.backends.gpu.ipc.device import starts_early
 from accel.backends.gpu.ipc.hardware import Hardware
-from accel.backends.gpu.ipc.watch import Watch
+from accel.backends.gpu.ipc.status_words import StatusWords
 from accel.backends.gpu.quick import channel
 
 # Streams that share a hardware queue would wait for each other. Read when CUDA starts.
@@ -20,16 +20,16 @@ os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 class StreamRanks:
-    def __init__(self, size: int, patience_seconds: float = 0.5) -> None:
+    def __init__(self, size: int, timeout_seconds: float = 0.5) -> None:
         """Nobody keeps this watch's clock, so a wait ends by its count of polls."""
         gpu, target = torch.cuda.get_device_properties(), "hip" if torch.version.hip else "cuda"
         hardware = Hardware(target, gpu.multi_processor_count / size, starts_early(gpu))
         nbytes = channel.buffer_bytes(size, hardware)
         self._buffers = [torch.zeros(nbytes, dtype=torch.uint8, device="cuda") for _ in range(size)]
         addresses = [buffer.data_ptr() for buffer in self._buffers]
-        self.watch = Watch(pinned=True)
-        self.watch.update(patience_seconds, [])
-        self.channels = [channel.Channel(r, addresses, self.watch, hardware) for r in range(size)]
+        self.status = StatusWords(pinned=True)
+        self.status.update(timeout_seconds, [])
+        self.channels = [channel.Channel(r, addresses, self.status, hardware) for r in range(size)]
         self.streams = [torch.cuda.Stream() for _ in range(size)]
 
     def calls(
@@ -69,6 +69,6 @@ class StreamRanks:
             torch.cuda.current_stream().wait_stream(stream)
         end.record()
         end.synchronize()
-        if verdict := self.watch.verdict():
-            raise RuntimeError(f"a kernel gave up: {verdict}")
+        if failure := self.status.failure():
+            raise RuntimeError(f"a kernel gave up: {failure}")
         return start.elapsed_time(end) * 1000

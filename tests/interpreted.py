@@ -58,7 +58,7 @@ class Memory:
 class Device:
     where, uuid, processors = torch.device("cpu"), "", 0.5
     starts_early = False
-    aside = in_turn = contextlib.nullcontext
+    aside = after_last_call = contextlib.nullcontext
 
     def __init__(self):
         self.memory = Memory()
@@ -127,12 +127,12 @@ def install():
 
     from accel.backends.gpu.attention import launches
     from accel.backends.gpu.ipc import device_sync
-    from accel.backends.gpu.quick import channel, device_norm, trial
+    from accel.backends.gpu.quick import channel, device_norm, self_test
     from accel.backends.gpu.sequence import window
 
     _mend_the_interpreter()
     _run_side_by_side(device_norm.add_rms_norm)
-    channel.ONE_SHOT_BYTES, trial.NUMELS = 1024, (100, 1024)
+    channel.ONE_SHOT_BYTES, self_test.NUMELS = 1024, (100, 1024)
     fused._chip = lambda device: launches.Chip(4, 227 << 10)
     channel._LONGEST_LAUNCH = 9000
     window.CELLS_BYTES = 20 << 10

@@ -19,7 +19,7 @@ import torch.distributed as dist
 import accel
 import accelerators
 from accel.base import host
-from accel.testing import modules, plugin, steps, verdicts
+from accel.testing import failures, modules, plugin, steps
 
 PATIENCE = 120
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
@@ -118,17 +118,17 @@ class Ranks:
         lost = [r for r in self._select(on) if r not in found or found[r].exit_code is not None]
         if lost:
             stacks = self._team.stacks(lost).items()
-            entries = [(r, "hangs or died", verdicts.readable_stacks(dump)) for r, dump in stacks]
+            entries = [(r, "hangs or died", failures.readable_stacks(dump)) for r, dump in stacks]
             entries += [(r, "raised", o.trace) for r, o in found.items() if o.trace]
-            pytest.fail(verdicts.sections(entries))
+            pytest.fail(failures.sections(entries))
         return [found[rank] for rank in self._select(on)]
 
     def run(self, fn, *args, on=None):
         """Each rank's result. Fails if any rank raised."""
         self.start(fn, *args, on=on)
         outcomes = dict(zip(self._select(on), self.outcomes(on), strict=True))
-        failures = verdicts.sections((r, "raised", o.trace) for r, o in outcomes.items() if o.trace)
-        assert not failures, failures
+        raised = failures.sections((r, "raised", o.trace) for r, o in outcomes.items() if o.trace)
+        assert not raised, raised
         return [outcome.value for outcome in outcomes.values()]
 
     def errors(self, fn, *args, on=None):

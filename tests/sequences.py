@@ -34,8 +34,8 @@ def note_the_ways(patch=setattr):
     """Returns a set, which gets the name of each pass's transfers."""
     names = set()
 
-    def noting(of):
-        found = transfers.transfers_for(of)
+    def noting(spec):
+        found = transfers.transfers_for(spec)
         names.add(type(found).__name__)
         return found
 

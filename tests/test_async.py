@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.comm import routing
+from accel.comm import communicator
 from accel.testing.conformance import reference
 from accelerators import ACCELERATORS, NCCL
 from commands import run
@@ -62,7 +62,7 @@ def test_a_call_returns_before_its_peer_comes_and_finishes_unattended(pair):
 @on("shm")
 def test_a_call_that_shares_its_cores_takes_fewer_steps(rank):
     torch.set_num_threads(os.cpu_count())
-    channel = routing.route_for(None).reducers(torch.device("cpu"))[-1].channel
+    channel = communicator.communicator_for(None).reducers(torch.device("cpu"))[-1].channel
     values, steps = reference.random_tensors(0, 2, 3_000_001, torch.bfloat16), []
     for in_background in (False, rank == 0):
         before = channel.steps()

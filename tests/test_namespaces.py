@@ -69,8 +69,8 @@ def test_bits_bytes_and_disasters(tmp_path, hosts, disaster, numel):
         job = Job(network, hosts, tmp_path, str(numel), *limits)
         with Ranks(len(hosts), "shm") as one_host:
             digests = one_host.run(digest_of_everything)
-        route = "all_reduce runs on shm+gloo\n  shm declined: the ranks are on 2 hosts"
-        assert job.reports("bits") == [[route, digest] for digest in digests]
+        comm = "all_reduce runs on shm+gloo\n  shm declined: the ranks are on 2 hosts"
+        assert job.reports("bits") == [[comm, digest] for digest in digests]
 
         for dtype, limit in limits.items():
             sent = tensors_sent(network, job, dtype)

@@ -10,7 +10,7 @@ import torch
 
 import accel
 from accel.backends.gpu.ipc import peer_memory
-from accel.backends.gpu.ipc.watch import Watch
+from accel.backends.gpu.ipc.status_words import StatusWords
 from accel.backends.rocm import memory as hip
 from accel.tensors import codecs
 from accel.tensors.norm import Norm
@@ -36,7 +36,7 @@ def compile_for(target, size, dtype, numel, op, codec, is_aligned=True):
     from accel.backends.gpu.ipc.hardware import Hardware
     from accel.backends.gpu.quick.channel import Channel
 
-    channel = Channel(0, [1 << 40] * size, Watch(pinned=False), Hardware(target[0], 66))
+    channel = Channel(0, [1 << 40] * size, StatusWords(pinned=False), Hardware(target[0], 66))
     tensor = torch.empty(numel, dtype=dtype)
     (launch,) = channel.launches(tensor, tensor, accel.ReduceOp(op), codec)
     constants = {name: value for name, value in launch.settings.items() if name.isupper()}
@@ -63,8 +63,8 @@ def test_every_variant_compiles_with_system_scope(name, variant):
         assert [word for word in needed if word not in assembly["ptx"]] == []
         return
     lines = re.findall(r"^\s+([a-z].*?)\s*(?:;.*)?$", assembly["amdgcn"], re.MULTILINE)
-    looks_at_the_watch = [line for line in lines if re.match(r"\w+_load_dword .*sc0 sc1", line)]
-    assert len(looks_at_the_watch) >= 2
+    reads_the_status_words = [line for line in lines if re.match(r"\w+_load_dword .*sc0 sc1", line)]
+    assert len(reads_the_status_words) >= 2
     if numel == 16:
         messages = [line for line in lines if re.match(r"\w+_(load|store)_dwordx2 v", line)]
         assert len(messages) >= 2 * size - 1
@@ -94,16 +94,16 @@ def test_the_windows_kernels_compile(name):
         return found["ptx" if name == "sm_90" else "amdgcn"]
 
     settings = launch_settings(TARGETS[name][0])
-    meet = build(kernels.meet, [("i64",) * 8, "i64", "i32", "i32"], settings)
+    barrier = build(kernels.barrier, [("i64",) * 8, "i64", "i32", "i32"], settings)
     spoil = build(kernels.spoil, ["i64", "i32", "i64", "i64"], settings)
     add = build(
         kernels.add, ["*bf16", "*bf16", "i32"], {"SIZE": 3, "TILE": 256, "enable_fp_fusion": False}
     )
     if name == "sm_90":
-        needed = [(meet, "st.release.sys"), (meet, "ld.acquire.sys"), (spoil, "ld.volatile")]
+        needed = [(barrier, "st.release.sys"), (barrier, "ld.acquire.sys"), (spoil, "ld.volatile")]
         needed.append((add, r"add(\.rn)?\.f32"))
     else:
-        needed = [(meet, "buffer_wbl2 sc0 sc1"), (meet, "buffer_inv sc0 sc1")]
+        needed = [(barrier, "buffer_wbl2 sc0 sc1"), (barrier, "buffer_inv sc0 sc1")]
         needed += [(spoil, "_load_dword .*sc0 sc1"), (add, "add_f32")]
     assert [pattern for text, pattern in needed if not re.search(pattern, text)] == []
 
@@ -126,7 +126,7 @@ def test_the_norms_kernel_compiles(name, is_full):
 
     size, (float8, narrow, conversion) = 2 + is_full, FLOAT8[name]
     hardware = Hardware(TARGETS[name][0], 66, starts_early=name == "sm_90")
-    channel = Channel(0, [1 << 40] * size, Watch(pinned=False), hardware)
+    channel = Channel(0, [1 << 40] * size, StatusWords(pinned=False), hardware)
     x, kind = (
         (torch.empty(64, 4096).bfloat16(), "*bf16") if is_full else (torch.empty(1, 9), "*fp32")
     )

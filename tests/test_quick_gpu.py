@@ -11,7 +11,7 @@ import torch.distributed as dist
 import accel
 from accel.backends.generic import lossy
 from accel.backends.gpu.quick.reducer import QuickReducer
-from accel.comm import routing
+from accel.comm import communicator
 from accel.testing.conformance import reference, reference_codecs
 from accel.testing.conformance.reference_codecs import gaussians
 from accelerators import needs_gpu
@@ -45,7 +45,7 @@ def kernel_steps(turn=0):
     """What the first program of the two-shot kernel has counted, on this rank or one after it."""
     from accel.backends.gpu.quick import two_shot
 
-    reducers = routing.route_for(group).reducers(torch.get_default_device())
+    reducers = communicator.communicator_for(group).reducers(torch.get_default_device())
     (quick,) = (reducer for reducer in reducers if isinstance(reducer, QuickReducer))
     address = quick._connection.channel._large_buffers[turn] + 4 * two_shot._STEPS.value
     word = {"shape": (1,), "typestr": "<i4", "data": (address, False), "version": 2}
@@ -210,7 +210,7 @@ def steps_of_the_peer(rank):
 
 
 def shut_down(rank):
-    reducers = routing.route_for(None).reducers(torch.get_default_device())
+    reducers = communicator.communicator_for(None).reducers(torch.get_default_device())
     connection = reducers[0]._connection
     freed = []
     connection.device.memory._call = lambda *call, real=connection.device.memory._call: (

@@ -87,17 +87,17 @@ def test_more_ranks(rank, world_size):
 def test_the_variables_choose_and_shutdown_frees(rank):
     start(rank, **{"": "Int4"}, _MIN_BYTES="40", _LOSSY_BYTES="400", _MAX_BYTES="4000")
 
-    def route(numel, dtype=torch.float32, **options):
+    def comm(numel, dtype=torch.float32, **options):
         found = accel.explain(torch.ones(numel, dtype=dtype), **options)
         return found.codec if found.reducer == "quick-reduce" else found.declined["quick-reduce"]
 
-    assert "below ACCEL_QUICK_REDUCE_MIN_BYTES=40" in route(9)
-    assert "above ACCEL_QUICK_REDUCE_MAX_BYTES=4000" in route(1001)
-    assert "does not take int32" in route(100, torch.int32)
-    assert [route(10), route(99), route(100), route(1000)] == ["fp", "fp", "int4", "int4"]
-    assert [route(100, op="max"), route(5000, deterministic=True)] == ["fp", "fp"]
-    assert route(100, torch.complex64) == "fp"
-    assert [route(1, codec="int8"), route(5000, codec="fp")] == ["int8", "fp"]
+    assert "below ACCEL_QUICK_REDUCE_MIN_BYTES=40" in comm(9)
+    assert "above ACCEL_QUICK_REDUCE_MAX_BYTES=4000" in comm(1001)
+    assert "does not take int32" in comm(100, torch.int32)
+    assert [comm(10), comm(99), comm(100), comm(1000)] == ["fp", "fp", "int4", "int4"]
+    assert [comm(100, op="max"), comm(5000, deterministic=True)] == ["fp", "fp"]
+    assert comm(100, torch.complex64) == "fp"
+    assert [comm(1, codec="int8"), comm(5000, codec="fp")] == ["int8", "fp"]
     assert "quick-reduce, with codec int4" in str(accel.explain(torch.ones(100)))
 
     tensors = gaussians(0, 2, 320, torch.float32)
@@ -116,7 +116,7 @@ def test_the_variables_choose_and_shutdown_frees(rank):
 def fall_back(rank, defect):
     from accel.backends.gpu.ipc import watchdog
 
-    watchdog.TRIAL_SECONDS = 1
+    watchdog.SELF_TEST_SECONDS = 1
     notices = []
     logging.getLogger("accel").filters = [lambda record: notices.append(record.getMessage())]
     os.environ["ACCEL_QUICK_REDUCE"] = "int8" if rank and defect == "has another setting" else "fp"

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import accel
 import interpreted
 from accel.backends.gpu.quick import norm_plan
-from accel.comm import routing
+from accel.comm import communicator
 from accel.fusion import all_reduce_rms_norm, rms_norm_dispatch
 from accel.tensors import dtypes
 from accel.testing.conformance import reference
@@ -79,19 +79,19 @@ def counting_fused_calls(group=None):
         counts[reducer.name] += 1
         run(*arguments)
 
-    def counted_shortcut(run, *arguments):
+    def counted_fast_path(run, *arguments):
         if is_fused := run(*arguments):
             counts["shm"] += 1
         return is_fused
 
-    route = routing.route_for(group)
+    comm = communicator.communicator_for(group)
     with contextlib.ExitStack() as patches:
-        for reducer in route.reducers(torch.get_default_device()):
+        for reducer in comm.reducers(torch.get_default_device()):
             run = functools.partial(counted, reducer, reducer.all_reduce_rms_norm)
             patches.enter_context(mock.patch.object(reducer, "all_reduce_rms_norm", run))
-        if route.shortcut_norm:
-            run = functools.partial(counted_shortcut, route.shortcut_norm)
-            patches.enter_context(mock.patch.object(route, "shortcut_norm", run))
+        if comm.fast_path_norm:
+            run = functools.partial(counted_fast_path, comm.fast_path_norm)
+            patches.enter_context(mock.patch.object(comm, "fast_path_norm", run))
         yield counts
 
 
@@ -141,7 +141,7 @@ def test_the_cpus_bits_depend_on_no_transport_instruction_set_or_chunk(rank):
 
 @pytest.mark.distributed(3)
 @on("shm")
-def test_a_rank_with_a_view_meets_those_on_the_shortcut(rank):
+def test_a_rank_with_a_view_meets_those_on_the_fast_path(rank):
     for rows, dtype in itertools.product((2, 300), DTYPES):
         x, residual, weight = (t.to(dtype) for t in draw(rank, (rows, 512), (rows, 512), (512,)))
         x[0, 3], residual[1, 5] = math.inf * (-1) ** rank, -math.nan

@@ -19,7 +19,7 @@ from accel.backends.cpu.net import gloo_transfers
 from accel.backends.cpu.shm import segment
 from accel.backends.cpu.shm import transfers as shm_transfers
 from accel.base import host
-from accel.comm import routing
+from accel.comm import communicator
 from accel.parallel import products, schedules
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
@@ -137,7 +137,7 @@ def test_gloo_moves_sequences_that_are_too_long_to_keep_memory_for(rank, ways, m
     group = dist.new_group()
     for length in (2, 20, 100, 4):
         compare_both((length, 5, 4), group)
-    kept = routing.route_for(group).cpu_reducers()[-1]._scratch._kept
+    kept = communicator.communicator_for(group).cpu_reducers()[-1]._scratch._kept
     assert [tensor.nbytes for tensor in kept.values()] == [20 * 5 * 4] * 3
 
 
@@ -146,11 +146,11 @@ def test_gloo_moves_sequences_that_are_too_long_to_keep_memory_for(rank, ways, m
 def test_no_pass_of_another_thread_comes_between_agreement_and_transfers(rank, ways):
     offer, has_agreed, sums = schedules.transfers_for, threading.Event(), []
 
-    def slow_offer(of):
+    def slow_offer(spec):
         if not has_agreed.is_set():
             has_agreed.set()
             time.sleep(0.2 * rank)
-        return offer(of)
+        return offer(spec)
 
     def intrude():
         has_agreed.wait()
@@ -239,7 +239,7 @@ def test_without_peer_memory_all_ranks_use_the_library(rank):
     ways = interpret()
     from accel.backends.gpu.ipc import watchdog
 
-    watchdog.TRIAL_SECONDS = 1
+    watchdog.SELF_TEST_SECONDS = 1
     for defect in ("has no peer access", "refuses to map", "loses writes"):
         interpreted.defect = defect if rank else None
         compare_both((8, 3, 4), dist.new_group())
@@ -264,7 +264,7 @@ def fail_in_a_backward(rank, how, connect=interpret):
     from accel.backends.gpu.sequence.window import Window
 
     operands = [torch.ones(3, 3, requires_grad=True) for _ in range(3)]
-    results, meet, turns = leading(operands[0], operands[1:]), Window.meet, itertools.count()
+    results, original, turns = leading(operands[0], operands[1:]), Window.barrier, itertools.count()
     accel.init(timeout=1 if how == "late" else 600)
 
     def troubled(window):
@@ -272,9 +272,9 @@ def fail_in_a_backward(rank, how, connect=interpret):
             if how == "raises":
                 raise MemoryError
             time.sleep(3)
-        meet(window)
+        original(window)
 
-    with mock.patch.object(Window, "meet", troubled):
+    with mock.patch.object(Window, "barrier", troubled):
         gradients = torch.autograd.grad(results, operands, results)
     assert [gradient.isnan().all() for gradient in gradients] == [True] * 3
     accel.all_reduce(1)

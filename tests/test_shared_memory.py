@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 import accel
 from accel.base import host
-from accel.comm import routing
+from accel.comm import communicator
 from accel.launcher import launch_environment
 from accel.testing.conformance import reference
 from ranks import Ranks, gathered, given, on
@@ -236,16 +236,16 @@ def test_ranks_may_differ_in_instruction_set_and_chunk_size(rank, bits_on_shm):
 @pytest.mark.distributed(2, init=False)
 @on(None)
 @pytest.mark.parametrize("dlpack", [True, False])
-def test_the_shortcut_takes_dense_tensors_only(rank, dlpack):
+def test_the_fast_path_takes_dense_tensors_only(rank, dlpack):
     if not dlpack:
         torch.Tensor.__dlpack_c_exchange_api__ = None  # as in older versions of torch
     init(rank)
-    shortcut = routing.route_for(None).shortcut
+    fast_path = communicator.communicator_for(None).fast_path
     values = reference.random_tensors(0, 2, 60, torch.float32)
     right = reference.reduce(values)[12:].view(6, 1, 8)
     mine = torch.nn.Parameter(values[rank][12:].view(6, 1, 8))
-    reference.assert_same_bits(shortcut(mine.detach(), "sum", None, False), right)
-    assert shortcut(mine, accel.ReduceOp.SUM, True, True) is mine
+    reference.assert_same_bits(fast_path(mine.detach(), "sum", None, False), right)
+    assert fast_path(mine, accel.ReduceOp.SUM, True, True) is mine
     reference.assert_same_bits(mine, right)
     for unusual in (
         mine[::2],
@@ -254,7 +254,7 @@ def test_the_shortcut_takes_dense_tensors_only(rank, dlpack):
         mine.to("meta"),
         mine.to_sparse(),
     ):
-        assert shortcut(unusual.detach(), "sum", None, True) is None
+        assert fast_path(unusual.detach(), "sum", None, True) is None
 
 
 def test_two_jobs_at_once():

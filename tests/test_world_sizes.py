@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import accel
 from accel.backends.cpu.net.gloo_tree import Role, schedule
-from accel.comm import routing
+from accel.comm import communicator
 from accel.testing.conformance import reference
 from ranks import assert_ranks_agree, on
 
@@ -21,7 +21,7 @@ NUMELS = [1, 300_001, 0, 256, 257, 32_768, 7, 32_769, 1000, 700_003, 16, 4099]
 
 def activity(group):
     """The reducer's name, and a number that grows only when it runs."""
-    reducer = routing.route_for(group).reducers(torch.device("cpu"))[-1]
+    reducer = communicator.communicator_for(group).reducers(torch.device("cpu"))[-1]
     if reducer.name == "shm":
         return "shm", reducer.channel.steps()
     if not isinstance(reducer.all_reduce, mock.Mock):

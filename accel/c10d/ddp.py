@@ -7,8 +7,8 @@ from torch.distributed import GradBucket, ProcessGroup
 
 from ..collectives import plans
 from ..comm import work
-from ..comm.refusal import Preparing
-from ..comm.routing import route_for
+from ..comm.communicator import communicator_for
+from ..comm.local_errors import NotifyPeersOnError
 from ..ops import ReduceOp
 from ..tensors import arguments
 
@@ -27,9 +27,9 @@ def ddp_hook(*, codec: str | None = None, deterministic: bool | None = None) -> 
     def accel_hook(
         group: ProcessGroup | None, bucket: GradBucket
     ) -> torch.futures.Future[torch.Tensor]:
-        route, gradients = route_for(group), bucket.buffer()
-        with Preparing(route, gradients, async_op=True):
-            plan = plans.all_reduce_(route, gradients, ReduceOp.MEAN, codec, deterministic)
-        return work.start(route, plan, for_cpp=True).get_future()
+        comm, gradients = communicator_for(group), bucket.buffer()
+        with NotifyPeersOnError(comm, gradients, async_op=True):
+            plan = plans.all_reduce_(comm, gradients, ReduceOp.MEAN, codec, deterministic)
+        return work.start(comm, plan, for_cpp=True).get_future()
 
     return accel_hook

@@ -11,8 +11,8 @@ from torch.distributed import ProcessGroup, Work
 
 from ..base import torch_internals
 from ..base.torch_internals import never_traced
-from ..comm import routing, work
-from ..comm.refusal import Preparing
+from ..comm import communicator, work
+from ..comm.local_errors import NotifyPeersOnError
 from ..errors import PlatformError
 from ..ops import Collective, ReduceOp
 from ..platforms import registry
@@ -52,7 +52,7 @@ class AccelGroup(ProcessGroup):
         return self._store
 
     def abort(self) -> None:
-        routing.route_for(self).abort()
+        communicator.communicator_for(self).abort()
 
     def split_group(self, *arguments: Any, **options: Any) -> ProcessGroup:
         raise PlatformError(f"a group of the backend {NAME} cannot be split: use new_group")
@@ -74,14 +74,14 @@ class AccelGroup(ProcessGroup):
         tensors = _listed(tensors)
         if type(opts) is not dist.AllreduceOptions:
             opts = _options(dist.AllreduceOptions, reduceOp=op if opts is None else opts)
-        kind, route = opts.reduceOp.op, routing.routes.get(id(self))
+        kind, comm = opts.reduceOp.op, communicator.communicators.get(id(self))
         if (
-            route is not None
+            comm is not None
             and kind in _OPS
             and not getattr(opts, "asyncOp", True)
             and len(tensors) == 1
             and type(tensors[0]) in PLAIN_TYPES
-            and route.shortcut(tensors[0].data, _OPS[kind], True, True) is not None
+            and comm.fast_path(tensors[0].data, _OPS[kind], True, True) is not None
         ):
             return work.Finished(tensors)
         if kind not in _SERVED:
@@ -213,23 +213,23 @@ class AccelGroup(ProcessGroup):
         source: Tensor,
         out: Tensor,
     ) -> bool:
-        route = routing.routes.get(id(self))
-        run = None if route is None or getattr(opts, "asyncOp", True) else route.shortcut_into
+        comm = communicator.communicators.get(id(self))
+        run = None if comm is None or getattr(opts, "asyncOp", True) else comm.fast_path_into
         return run is not None and root >= 0 and run(collective, op, root, source, out)
 
     def _perform(
         self, planner: Callable[..., work.Plan], opts: Any, tensors: list[Tensor], *rest: Any
     ) -> Work:
-        route, async_op = routing.route_for(self), bool(getattr(opts, "asyncOp", True))
-        with Preparing(route, tensors, async_op):
-            plan = planner(route, tensors, *rest)
+        comm, async_op = communicator.communicator_for(self), bool(getattr(opts, "asyncOp", True))
+        with NotifyPeersOnError(comm, tensors, async_op):
+            plan = planner(comm, tensors, *rest)
             if plan.tensors and not plan.tensors[0].is_cpu:
                 self._check_is_only_backend()
         if async_op:
-            started = work.start(route, plan, for_cpp=True)
+            started = work.start(comm, plan, for_cpp=True)
             torch_internals.register_in_flight(plan.tensors, started)
             return started
-        return work.Finished(route.run(plan.job))
+        return work.Finished(comm.run(plan.job))
 
     def _check_is_only_backend(self) -> None:
         """torch drops the other backends of "cpu:accel,cuda:nccl", and says nothing."""

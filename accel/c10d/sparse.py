@@ -10,15 +10,15 @@ from ..ops import ReduceOp
 
 def all_reduce_(reduction: Reduction, tensor: torch.Tensor) -> None:
     """Reduces the rows that any rank has, which gives the bits of the dense reduction."""
-    route, mine = reduction.route, tensor.detach().coalesce()
+    comm, mine = reduction.comm, tensor.detach().coalesce()
     indices, values = mine.indices(), mine.values()
     dimensions, count = indices.shape
 
     outline = f"a sparse {values.dtype} tensor, shape {tuple(mine.shape)} with {dimensions} sparse"
-    (most,) = coalescing.all_reduce(Reduction(route, ReduceOp.MAX, True), outline, [count], [])
-    everyone = indices.new_full((route.size, int(most.real), dimensions), -1)
-    everyone[route.rank, :count] = indices.t()
-    dispatch.all_gather(route, everyone[route.rank], everyone)
+    (most,) = coalescing.all_reduce(Reduction(comm, ReduceOp.MAX, True), outline, [count], [])
+    everyone = indices.new_full((comm.size, int(most.real), dimensions), -1)
+    everyone[comm.rank, :count] = indices.t()
+    dispatch.all_gather(comm, everyone[comm.rank], everyone)
 
     present = everyone.view(-1, dimensions)
     union, places = torch.cat([indices.t(), present[present[:, 0] >= 0]]).unique(

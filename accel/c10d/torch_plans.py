@@ -15,9 +15,9 @@ from torch import Tensor
 from ..base import torch_internals
 from ..collectives import coalescing, plans
 from ..comm import dispatch, timeouts
+from ..comm.communicator import Communicator
 from ..comm.dispatch import Reduction
-from ..comm.refusal import Preparing
-from ..comm.routing import Route
+from ..comm.local_errors import NotifyPeersOnError
 from ..comm.work import Plan
 from ..ops import Collective, ReduceOp
 from ..tensors import arguments, dtypes, flat
@@ -30,11 +30,11 @@ T = TypeVar("T")
 class _Op:
     """One of torch's ops on a route."""
 
-    def __init__(self, route: Route, op: Any, collective: Collective, root: int = 0) -> None:
+    def __init__(self, comm: Communicator, op: Any, collective: Collective, root: int = 0) -> None:
         is_premul = op == dist.ReduceOp.PREMUL_SUM
         self._factor = torch_internals.premul_factor(op) if is_premul else None
         ours = ReduceOp.SUM if is_premul else arguments.parse_op(op)
-        self.reduction = Reduction(route, ours, True, collective=collective, root=root)
+        self.reduction = Reduction(comm, ours, True, collective=collective, root=root)
 
     def operand(self, tensor: Tensor) -> Tensor:
         tensor = _alias(tensor)
@@ -50,8 +50,8 @@ class _Op:
         self.reduction.into(self.scaled(source), out)
 
 
-def all_reduce(route: Route, tensors: list[Tensor], op: Any) -> Plan:
-    how = _Op(route, op, Collective.ALL_REDUCE)
+def all_reduce(comm: Communicator, tensors: list[Tensor], op: Any) -> Plan:
+    how = _Op(comm, op, Collective.ALL_REDUCE)
     if _only(tensors).is_sparse and op.op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
         how.operand(tensors[0].coalesce().values()[:0])
         return _plan(tensors, tensors, lambda: sparse.all_reduce_(how.reduction, tensors[0]))
@@ -59,8 +59,8 @@ def all_reduce(route: Route, tensors: list[Tensor], op: Any) -> Plan:
     return _plan(tensors, [target], lambda: how.into(target, target))
 
 
-def all_reduce_coalesced(route: Route, tensors: list[Tensor], op: Any) -> Plan:
-    how = _Op(route, op, Collective.ALL_REDUCE)
+def all_reduce_coalesced(comm: Communicator, tensors: list[Tensor], op: Any) -> Plan:
+    how = _Op(comm, op, Collective.ALL_REDUCE)
     targets = [_writable(how.operand(tensor)) for tensor in tensors]
 
     def job() -> None:
@@ -70,105 +70,105 @@ def all_reduce_coalesced(route: Route, tensors: list[Tensor], op: Any) -> Plan:
     return _plan(tensors, targets, job)
 
 
-def reduce(route: Route, tensors: list[Tensor], op: Any, root: int) -> Plan:
-    check_whole_number("the destination", root, 0, route.size - 1)
-    how = _Op(route, op, Collective.REDUCE, root)
+def reduce(comm: Communicator, tensors: list[Tensor], op: Any, root: int) -> Plan:
+    check_whole_number("the destination", root, 0, comm.size - 1)
+    how = _Op(comm, op, Collective.REDUCE, root)
     source = how.operand(_only(tensors))
-    out = _writable(source) if route.rank == root else source.new_empty(source.shape)
+    out = _writable(source) if comm.rank == root else source.new_empty(source.shape)
     return _plan(tensors, [source, out], lambda: how.into(source, out))
 
 
-def reduce_scatter(route: Route, outs: list[Tensor], sources: list[Tensor], op: Any) -> Plan:
-    how = _Op(route, op, Collective.REDUCE_SCATTER)
+def reduce_scatter(comm: Communicator, outs: list[Tensor], sources: list[Tensor], op: Any) -> Plan:
+    how = _Op(comm, op, Collective.REDUCE_SCATTER)
     wholes = [how.operand(source) for source in sources]
     parts = [_writable(how.operand(out)) for out in outs]
-    _check_parts(route, parts, wholes)
+    _check_parts(comm, parts, wholes)
 
     def job() -> None:
         for part, whole in zip(parts, wholes, strict=True):
-            how.into(whole.clone() if _straddles(route, part, whole) else whole, part)
+            how.into(whole.clone() if _straddles(comm, part, whole) else whole, part)
 
     return _plan(outs, [*wholes, *parts], job)
 
 
 def reduce_scatter_list(
-    route: Route, outs: list[Tensor], sources: list[list[Tensor]], op: Any
+    comm: Communicator, outs: list[Tensor], sources: list[list[Tensor]], op: Any
 ) -> Plan:
-    how = _Op(route, op, Collective.REDUCE_SCATTER)
+    how = _Op(comm, op, Collective.REDUCE_SCATTER)
     out = _writable(how.operand(_only(outs)))
     parts = [how.operand(part) for part in _only(sources)]
-    _check_list(route, parts, out)
+    _check_list(comm, parts, out)
 
     def job() -> None:
         if all(part.numel() == out.numel() for part in parts):
-            with Preparing(route, out):
+            with NotifyPeersOnError(comm, out):
                 whole = torch.cat([flat.to_read(part, torch.uint8) for part in parts])
             return how.into(whole.view(out.dtype), out)
-        with Preparing(route, out):
+        with NotifyPeersOnError(comm, out):
             results = [part.new_empty(part.shape) for part in parts]
         everywhere = how.reduction._replace(collective=Collective.ALL_REDUCE)
         coalescing.all_reduce(everywhere, "a list", list(map(how.scaled, parts)), results)
-        flat.write_back(results[route.rank].view(-1), out)
+        flat.write_back(results[comm.rank].view(-1), out)
 
     return _plan(outs, [*parts, out], job)
 
 
-def all_gather(route: Route, outs: list[Tensor], sources: list[Tensor]) -> Plan:
+def all_gather(comm: Communicator, outs: list[Tensor], sources: list[Tensor]) -> Plan:
     wholes = [_writable(_movable(out)) for out in outs]
     parts = [_movable(source) for source in sources]
-    _check_parts(route, parts, wholes)
+    _check_parts(comm, parts, wholes)
 
     def job() -> None:
         for part, whole in zip(parts, wholes, strict=True):
-            source = part.clone() if _straddles(route, part, whole) else part
-            dispatch.all_gather(route, source, whole)
+            source = part.clone() if _straddles(comm, part, whole) else part
+            dispatch.all_gather(comm, source, whole)
 
     return _plan(outs, [*wholes, *parts], job)
 
 
-def all_gather_list(route: Route, sources: list[Tensor], outs: list[list[Tensor]]) -> Plan:
+def all_gather_list(comm: Communicator, sources: list[Tensor], outs: list[list[Tensor]]) -> Plan:
     source = _movable(_only(sources))
     parts = [_writable(_movable(part)) for part in _only(outs)]
-    _check_list(route, parts, source)
+    _check_list(comm, parts, source)
     if any(part.numel() != source.numel() for part in parts):
-        return _plan(outs[0], [source, *parts], lambda: _gather_unevenly(route, source, parts))
-    whole = source.new_empty(route.size, source.numel())
+        return _plan(outs[0], [source, *parts], lambda: _gather_unevenly(comm, source, parts))
+    whole = source.new_empty(comm.size, source.numel())
 
     def job() -> None:
-        dispatch.all_gather(route, source, whole)
+        dispatch.all_gather(comm, source, whole)
         for row, part in zip(whole, parts, strict=True):
             flat.write_back(row, part)
 
     return _plan(outs[0], [source, whole, *parts], job)
 
 
-def _gather_unevenly(route: Route, source: Tensor, parts: list[Tensor]) -> None:
+def _gather_unevenly(comm: Communicator, source: Tensor, parts: list[Tensor]) -> None:
     """Padded, and with the sizes that each rank expects checked first."""
     sizes = [part.numel() for part in parts]
-    coalescing.all_reduce(Reduction(route, ReduceOp.SUM, True), f"all_gather of {sizes}", [], [])
-    padded = source.new_empty(route.size, max(sizes))
-    padded[route.rank, : source.numel()] = source.reshape(-1)
-    dispatch.all_gather(route, padded[route.rank], padded)
+    coalescing.all_reduce(Reduction(comm, ReduceOp.SUM, True), f"all_gather of {sizes}", [], [])
+    padded = source.new_empty(comm.size, max(sizes))
+    padded[comm.rank, : source.numel()] = source.reshape(-1)
+    dispatch.all_gather(comm, padded[comm.rank], padded)
     for row, part in zip(padded, parts, strict=True):
         flat.write_back(row[: part.numel()], part)
 
 
-def broadcast(route: Route, tensors: list[Tensor], root: int) -> Plan:
-    check_whole_number("the source", root, 0, route.size - 1)
+def broadcast(comm: Communicator, tensors: list[Tensor], root: int) -> Plan:
+    check_whole_number("the source", root, 0, comm.size - 1)
     target = _movable(_only(tensors))
-    if route.rank != root:
+    if comm.rank != root:
         _writable(target)
-    return _plan(tensors, [target], functools.partial(dispatch.broadcast, route, target, root))
+    return _plan(tensors, [target], functools.partial(dispatch.broadcast, comm, target, root))
 
 
-def barrier(route: Route, _: object, timeout: timedelta | None) -> Plan:
-    meet = plans.barrier(route, None).job
+def barrier(comm: Communicator, _: object, timeout: timedelta | None) -> Plan:
+    run_barrier = plans.barrier(comm, None).job
 
     def job() -> None:
         # torch's options say "none" with a negative time.
         token = timeouts.call_timeout.set(timeout if timeout and timeout > timedelta(0) else None)
         try:
-            meet()
+            run_barrier()
         finally:
             timeouts.call_timeout.reset(token)
 
@@ -205,26 +205,24 @@ def _only(items: Sequence[T]) -> T:
     return items[0]
 
 
-def _check_parts(route: Route, parts: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
+def _check_parts(comm: Communicator, parts: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
     for part, whole in zip(parts, wholes, strict=True):
         _check_alike(part, whole)
-        if whole.numel() != route.size * part.numel():
+        if whole.numel() != comm.size * part.numel():
             raise ValueError(
-                f"one tensor must have {route.size} times the elements of the other, one part for"
+                f"one tensor must have {comm.size} times the elements of the other, one part for"
                 f" each rank, but their shapes are {tuple(whole.shape)} and {tuple(part.shape)}"
             )
 
 
-def _check_list(route: Route, parts: Sequence[Tensor], own: Tensor) -> None:
-    if len(parts) != route.size:
-        raise ValueError(
-            f"the list must have a tensor for each of {route.size} ranks: {len(parts)}"
-        )
+def _check_list(comm: Communicator, parts: Sequence[Tensor], own: Tensor) -> None:
+    if len(parts) != comm.size:
+        raise ValueError(f"the list must have a tensor for each of {comm.size} ranks: {len(parts)}")
     for part in parts:
         _check_alike(part, own)
-    if parts[route.rank].numel() != own.numel():
+    if parts[comm.rank].numel() != own.numel():
         raise ValueError(
-            f"the list's tensor for this rank has shape {tuple(parts[route.rank].shape)}, which"
+            f"the list's tensor for this rank has shape {tuple(parts[comm.rank].shape)}, which"
             f" does not match {tuple(own.shape)}"
         )
 
@@ -237,7 +235,7 @@ def _check_alike(one: Tensor, other: Tensor) -> None:
         )
 
 
-def _straddles(route: Route, part: Tensor, whole: Tensor) -> bool:
+def _straddles(comm: Communicator, part: Tensor, whole: Tensor) -> bool:
     """Whether `part` lies in `whole` other than as this rank's own. Strided ones get copied."""
     offset = part.data_ptr() - whole.data_ptr()
-    return -part.nbytes < offset < whole.nbytes and offset != route.rank * part.nbytes
+    return -part.nbytes < offset < whole.nbytes and offset != comm.rank * part.nbytes

@@ -109,18 +109,18 @@ def _measure_size(
     calls: dict[str, Callable[[], object]] = {}
     by_codec: dict[str, dict[str, object]] = {}
     for codec in (None, *options.codecs):
-        route = explain(tensor, op=op, codec=codec)
+        comm = explain(tensor, op=op, codec=codec)
         result = all_reduce_(tensor.copy_(values), op, codec=codec)
         error = timing.relative_error(result, ctx.world_size, op)
-        if route.codec in codecs.BITS:
+        if comm.codec in codecs.BITS:
             # Above what Gaussian data gives, and far below what a lost or stale part would.
-            right = error < 4 / 2 ** codecs.BITS[route.codec]
+            right = error < 4 / 2 ** codecs.BITS[comm.codec]
         else:
             right = timing.is_right(result, ctx.world_size, op, _is_exact(ctx) or codec is not None)
         timing.check(right, f"all_reduce of {format_size(nbytes)}")
         by_codec[codec or "accel"] = {
-            "reducer": route.reducer,
-            "codec": route.codec,
+            "reducer": comm.reducer,
+            "codec": comm.codec,
             "error": error,
         }
         calls[codec or "accel"] = functools.partial(all_reduce_, tensor, op, codec=codec)

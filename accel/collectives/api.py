@@ -7,11 +7,11 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, Work
 
 from ..base.torch_internals import default_group, untraced
-from ..comm.routing import Route, route_for, routes
+from ..comm.communicator import Communicator, communicator_for, communicators
 from ..ops import ReduceOp
 from ..tensors import arrays
 from ..tensors.arguments import OpLike
-from . import plans, shortcuts
+from . import fast_path, plans
 
 Data = TypeVar("Data")
 Dense = TypeVar("Dense", bound=torch.Tensor | arrays.Array)
@@ -50,8 +50,8 @@ def all_reduce(
         if async_op is False and traced.takes(data, op, group, codec, deterministic):
             return traced.all_reduce(data, op, group, codec, deterministic)
     elif codec is None and async_op is False:
-        route = routes.get(id(default_group() if group is None else group))
-        if route and (result := route.shortcut(data, op, deterministic, False)) is not None:
+        comm = communicators.get(id(default_group() if group is None else group))
+        if comm and (result := comm.fast_path(data, op, deterministic, False)) is not None:
             return result
     return untraced(_perform)(plans.all_reduce, group, data, async_op, op, codec, deterministic)
 
@@ -78,8 +78,8 @@ def all_reduce_(
     Autograd does not track it, but sees that the tensor has changed.
     """
     if codec is None and async_op is False:
-        route = routes.get(id(default_group() if group is None else group))
-        if route and route.shortcut(tensor, op, deterministic, True) is not None:
+        comm = communicators.get(id(default_group() if group is None else group))
+        if comm and comm.fast_path(tensor, op, deterministic, True) is not None:
             return tensor
     return untraced(_perform)(plans.all_reduce_, group, tensor, async_op, op, codec, deterministic)
 
@@ -105,7 +105,7 @@ def reduce_scatter(
     The group's size must divide that dimension. Gradients flow through SUM and MEAN.
     """
     if async_op is False and not is_dynamo_compiling():
-        result = shortcuts.reduce_scatter(_route(group), tensor, op, deterministic)
+        result = fast_path.reduce_scatter(_communicator(group), tensor, op, deterministic)
         if result is not None:
             return result
     elif async_op is False and isinstance(tensor, torch.Tensor):
@@ -126,7 +126,7 @@ def all_gather(tensor: object, group: Group = None, *, async_op: bool = False) -
     Tensors with no dimension are stacked. Gradients flow through it.
     """
     if async_op is False and not is_dynamo_compiling():
-        if (result := shortcuts.all_gather(_route(group), tensor)) is not None:
+        if (result := fast_path.all_gather(_communicator(group), tensor)) is not None:
             return result
     elif async_op is False and isinstance(tensor, torch.Tensor):
         from . import traced
@@ -152,7 +152,7 @@ def broadcast_(
     Autograd does not track it, but sees that the tensor has changed.
     """
     is_plain = async_op is False and not is_dynamo_compiling()
-    if is_plain and shortcuts.broadcast_(_route(group), tensor, group_src) is not None:
+    if is_plain and fast_path.broadcast_(_communicator(group), tensor, group_src) is not None:
         return tensor
     return untraced(_perform)(plans.broadcast_, group, tensor, async_op, group_src)
 
@@ -169,12 +169,14 @@ def barrier(group: Group = None, *, async_op: bool = False) -> Any:
     return untraced(_perform)(plans.barrier, group, (), async_op)
 
 
-def _route(group: Group) -> Route:
+def _communicator(group: Group) -> Communicator:
     """The two all-reduces write this out, as a call costs them a few percent."""
-    return routes.get(id(default_group() if group is None else group)) or route_for(group)
+    return communicators.get(id(default_group() if group is None else group)) or communicator_for(
+        group
+    )
 
 
 def _perform(
     planner: plans.Planner, group: Group, data: object, async_op: bool, *options: object
 ) -> Any:
-    return plans.perform(planner, route_for(group), data, async_op, *options)
+    return plans.perform(planner, communicator_for(group), data, async_op, *options)

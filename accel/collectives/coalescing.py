@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from ..comm.dispatch import Reduction
-from ..comm.refusal import Preparing
+from ..comm.local_errors import NotifyPeersOnError
 from ..errors import CollectiveMismatchError
 from ..tensors import codecs, dtypes, flat, nesting
 from ..tensors.scalars import Number
@@ -75,7 +75,7 @@ def _reduce_pack(
     reduction: Reduction, tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
 ) -> None:
     # As bytes, which every device can copy and autocast leaves alone.
-    with Preparing(reduction.route, tensors[0]):
+    with NotifyPeersOnError(reduction.comm, tensors[0]):
         packed = torch.cat([flat.to_read(tensor, torch.uint8) for tensor in tensors])
         packed = packed.view(tensors[0].dtype)
         is_alike = outs[0].dtype is packed.dtype

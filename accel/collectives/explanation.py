@@ -6,8 +6,8 @@ import torch
 from torch.distributed import ProcessGroup
 
 from ..comm import dispatch
+from ..comm.communicator import communicator_for
 from ..comm.reducer import METHODS, choose
-from ..comm.routing import route_for
 from ..ops import Collective, ReduceOp
 from ..tensors.arguments import OpLike
 from . import plans
@@ -43,13 +43,13 @@ def explain(
     """
     if collective not in METHODS:
         raise ValueError(f"unknown collective {collective!r}: use one of {', '.join(METHODS)}")
-    kind, route = Collective(METHODS.index(collective)), route_for(group)
+    kind, comm = Collective(METHODS.index(collective)), communicator_for(group)
     if isinstance(data, list | tuple | dict):
         raise TypeError("explain takes one tensor, array or number at a time")
     if codec is not None and kind is not Collective.ALL_REDUCE:
         raise ValueError(f"{collective} takes no codec")
 
-    reduction = plans.reduction_for(route, op, codec, deterministic)._replace(collective=kind)
+    reduction = plans.reduction_for(comm, op, codec, deterministic)._replace(collective=kind)
     if kind is not Collective.ALL_REDUCE:
         data = plans.as_tensor(data, collective)
     operand = plans.operand_for(data, reduction)
@@ -59,6 +59,6 @@ def explain(
         call = dispatch.movement_call(kind, operand)
     else:
         call = reduction.call_for(operand)
-    with route.turns:
-        reducer, declined = choose(call, route.reducers(operand.device))
+    with comm.queue:
+        reducer, declined = choose(call, comm.reducers(operand.device))
         return Explanation(reducer.name, declined, reducer.codec_for(call), collective)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..comm import routing
+from ..comm import communicator
 from ..platforms import registry
 
 
@@ -18,8 +18,8 @@ class GraphCapture:
 
     def check(self) -> None:
         """Raises if a rank was lost in a replay that has ended. A replay itself cannot raise."""
-        for route in list(routing.routes.values()):
-            route.check_failure()
+        for comm in list(communicator.communicators.values()):
+            comm.check_failure()
 
 
 @contextlib.contextmanager

@@ -9,9 +9,9 @@ import torch
 
 from ..base import torch_internals
 from ..comm import dispatch
+from ..comm.communicator import Communicator
 from ..comm.dispatch import Reduction
-from ..comm.refusal import Preparing
-from ..comm.routing import Route
+from ..comm.local_errors import NotifyPeersOnError
 from ..comm.side_stream import SideStream
 from ..comm.work import Plan, start
 from ..errors import AccelError
@@ -23,17 +23,19 @@ from . import coalescing, gradients
 Planner = Callable[..., Plan]
 
 
-def perform(planner: Planner, route: Route, data: object, async_op: bool, *options: object) -> Any:
-    with Preparing(route, data, async_op):
+def perform(
+    planner: Planner, comm: Communicator, data: object, async_op: bool, *options: object
+) -> Any:
+    with NotifyPeersOnError(comm, data, async_op):
         arguments.check_async_op(async_op)
-        plan = planner(route, data, *options)
-    return start(route, plan) if async_op else route.run(plan.job)
+        plan = planner(comm, data, *options)
+    return start(comm, plan) if async_op else comm.run(plan.job)
 
 
 def all_reduce(
-    route: Route, data: object, op: OpLike, codec: str | None, deterministic: bool | None
+    comm: Communicator, data: object, op: OpLike, codec: str | None, deterministic: bool | None
 ) -> Plan:
-    reduction = reduction_for(route, op, codec, deterministic)
+    reduction = reduction_for(comm, op, codec, deterministic)
     leaves = nesting.leaves(data)
     operands = [operand_for(leaf, reduction) for leaf in leaves]
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
@@ -59,74 +61,76 @@ def all_reduce(
 
 
 def all_reduce_(
-    route: Route, data: object, op: OpLike, codec: str | None, deterministic: bool | None
+    comm: Communicator, data: object, op: OpLike, codec: str | None, deterministic: bool | None
 ) -> Plan:
-    reduction = reduction_for(route, op, codec, deterministic)
+    reduction = reduction_for(comm, op, codec, deterministic)
     tensor = as_tensor(data, "all_reduce_", ": use accel.all_reduce")
     arguments.check_reducible(tensor, reduction.op, reduction.codec)
     arguments.check_fits_in_place(tensor.dtype, reduction.op)
     return _in_place(data, tensor, lambda: reduction.into(tensor, tensor))
 
 
-def reduce_scatter(route: Route, data: object, op: OpLike, deterministic: bool | None) -> Plan:
-    reduction = reduction_for(route, op, None, deterministic)
+def reduce_scatter(
+    comm: Communicator, data: object, op: OpLike, deterministic: bool | None
+) -> Plan:
+    reduction = reduction_for(comm, op, None, deterministic)
     reduction = reduction._replace(collective=Collective.REDUCE_SCATTER)
     tensor = as_tensor(data, "reduce_scatter")
     arguments.check_reducible(tensor, reduction.op)
-    out = reduction.new_result(tensor, arguments.scattered_shape(tensor.shape, route.size))
+    out = reduction.new_result(tensor, arguments.scattered_shape(tensor.shape, comm.size))
 
     def adjoint(gradient: torch.Tensor) -> list[torch.Tensor]:
         _check_has_gradient(reduction)
-        share = gradient / route.size if reduction.op is ReduceOp.MEAN else gradient
-        return [perform(all_gather, route, share, False)]
+        share = gradient / comm.size if reduction.op is ReduceOp.MEAN else gradient
+        return [perform(all_gather, comm, share, False)]
 
     return _into(data, tensor, gradients.attach([tensor], [out], adjoint)[0], reduction.into)
 
 
-def all_gather(route: Route, data: object) -> Plan:
+def all_gather(comm: Communicator, data: object) -> Plan:
     tensor = as_tensor(data, "all_gather")
     arguments.check_tensor(tensor, "gather")
     shape = tensor.shape
     out = torch.empty(
-        arguments.gathered_shape(shape, route.size), dtype=tensor.dtype, device=tensor.device
+        arguments.gathered_shape(shape, comm.size), dtype=tensor.dtype, device=tensor.device
     )
 
     def adjoint(gradient: torch.Tensor) -> list[torch.Tensor]:
-        return [perform(reduce_scatter, route, gradient, False, ReduceOp.SUM, None).view(shape)]
+        return [perform(reduce_scatter, comm, gradient, False, ReduceOp.SUM, None).view(shape)]
 
-    gather = functools.partial(dispatch.all_gather, route)
+    gather = functools.partial(dispatch.all_gather, comm)
     return _into(data, tensor, gradients.attach([tensor], [out], adjoint)[0], gather)
 
 
-def broadcast_(route: Route, data: object, root: int) -> Plan:
-    check_whole_number("group_src", root, 0, route.size - 1)
+def broadcast_(comm: Communicator, data: object, root: int) -> Plan:
+    check_whole_number("group_src", root, 0, comm.size - 1)
     tensor = as_tensor(data, "broadcast_")
     arguments.check_tensor(tensor, "broadcast")
-    call = functools.partial(dispatch.broadcast, route, tensor, root)
-    if route.rank == root:
+    call = functools.partial(dispatch.broadcast, comm, tensor, root)
+    if comm.rank == root:
         return Plan(lambda: (call(), data)[1], (tensor,))
     return _in_place(data, tensor, call)
 
 
-def barrier(route: Route, _: object) -> Plan:
-    device = route.accelerator
+def barrier(comm: Communicator, _: object) -> Plan:
+    device = comm.accelerator
     has_streams = device is not None and SideStream.is_offered_by(device)
     stream = torch.get_device_module(device).current_stream(device) if has_streams else None
 
     def job() -> None:
         if stream is not None:
             stream.synchronize()
-        dispatch.barrier(route)
+        dispatch.barrier(comm)
 
     return Plan(job)
 
 
 def reduction_for(
-    route: Route, op: OpLike, codec: str | None, deterministic: bool | None
+    comm: Communicator, op: OpLike, codec: str | None, deterministic: bool | None
 ) -> Reduction:
     op, deterministic = arguments.parse_op(op), arguments.check_deterministic(deterministic)
     codec = arguments.parse_codec(codec, op, deterministic)
-    return Reduction(route, op, deterministic or codec == codecs.LOSSLESS, codec)
+    return Reduction(comm, op, deterministic or codec == codecs.LOSSLESS, codec)
 
 
 def operand_for(leaf: object, reduction: Reduction) -> torch.Tensor | scalars.Number:
@@ -194,7 +198,7 @@ def _reduce_gradients(reduction: Reduction, *values: torch.Tensor) -> list[torch
     _check_has_gradient(reduction)
     options = reduction.op, reduction.codec, reduction.deterministic
     data = values[0] if len(values) == 1 else values
-    return nesting.leaves(perform(all_reduce, reduction.route, data, False, *options))
+    return nesting.leaves(perform(all_reduce, reduction.comm, data, False, *options))
 
 
 def _check_has_gradient(reduction: Reduction) -> None:

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ..base import torch_internals
+from ..comm.communicator import Communicator, communicator_for
 from ..comm.dispatch import result_dtype
-from ..comm.refusal import Preparing
-from ..comm.routing import Route, route_for
+from ..comm.local_errors import NotifyPeersOnError
 from ..errors import AccelError
 from ..ops import ReduceOp
 from ..tensors import arguments, nesting
-from . import coalescing, plans, shortcuts
+from . import coalescing, fast_path, plans
 
 _WORLD = ""
 
@@ -98,7 +98,7 @@ def _checked_op_name(op: object, codec: object, deterministic: object) -> str | 
 
 def group_for(name: str, size: int | None = None) -> ProcessGroup | None:
     group = None if name == _WORLD else torch_internals.group_named(name)
-    if (group is None and name != _WORLD) or size not in (None, route_for(group).size):
+    if (group is None and name != _WORLD) or size not in (None, communicator_for(group).size):
         raise AccelError("this code was compiled for a group that has since been destroyed")
     return group
 
@@ -106,9 +106,9 @@ def group_for(name: str, size: int | None = None) -> ProcessGroup | None:
 def _all_reduce(
     tensor: torch.Tensor, op: str, group: str, codec: str | None, deterministic: bool | None
 ) -> torch.Tensor:
-    route = route_for(group_for(group))
-    result = None if codec else route.shortcut(tensor, ReduceOp(op), deterministic, False)
-    return _or_general(result, plans.all_reduce, route, tensor, op, codec, deterministic)
+    comm = communicator_for(group_for(group))
+    result = None if codec else comm.fast_path(tensor, ReduceOp(op), deterministic, False)
+    return _or_general(result, plans.all_reduce, comm, tensor, op, codec, deterministic)
 
 
 def _all_reduce_many(
@@ -119,34 +119,38 @@ def _all_reduce_many(
     codec: str | None,
     deterministic: bool | None,
 ) -> list[torch.Tensor]:
-    route = route_for(group_for(group))
-    with Preparing(route, tensors):
-        reduction = plans.reduction_for(route, op, codec, deterministic)
+    comm = communicator_for(group_for(group))
+    with NotifyPeersOnError(comm, tensors):
+        reduction = plans.reduction_for(comm, op, codec, deterministic)
         for tensor in tensors:
             arguments.check_reducible(tensor, reduction.op, reduction.codec)
         outs = [reduction.new_result(tensor, tensor.shape) for tensor in tensors]
-    route.run(lambda: coalescing.all_reduce(reduction, outline, tensors, outs))
+    comm.run(lambda: coalescing.all_reduce(reduction, outline, tensors, outs))
     return outs
 
 
 def _reduce_scatter(
     tensor: torch.Tensor, op: str, group: str, size: int, deterministic: bool | None
 ) -> torch.Tensor:
-    route = route_for(group_for(group, size))
-    result = shortcuts.reduce_scatter(route, tensor, ReduceOp(op), deterministic)
-    return _or_general(result, plans.reduce_scatter, route, tensor, op, deterministic)
+    comm = communicator_for(group_for(group, size))
+    result = fast_path.reduce_scatter(comm, tensor, ReduceOp(op), deterministic)
+    return _or_general(result, plans.reduce_scatter, comm, tensor, op, deterministic)
 
 
 def _all_gather(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
-    route = route_for(group_for(group, size))
-    return _or_general(shortcuts.all_gather(route, tensor), plans.all_gather, route, tensor)
+    comm = communicator_for(group_for(group, size))
+    return _or_general(fast_path.all_gather(comm, tensor), plans.all_gather, comm, tensor)
 
 
 def _or_general(
-    result: torch.Tensor | None, planner: plans.Planner, route: Route, data: object, *options: Any
+    result: torch.Tensor | None,
+    planner: plans.Planner,
+    comm: Communicator,
+    data: object,
+    *options: Any,
 ) -> torch.Tensor:
     """Returns the fast path's `result`, or runs the call on the general path if there is none."""
-    return plans.perform(planner, route, data, False, *options) if result is None else result
+    return plans.perform(planner, comm, data, False, *options) if result is None else result
 
 
 # Their results' shapes.

@@ -13,9 +13,9 @@ from ..platforms import registry
 from ..tensors import dtypes, flat, numerics, scalars
 from ..tensors.arguments import is_integer_mean
 from ..tensors.float_mode import DefaultFloatMode
+from .communicator import Communicator
+from .local_errors import NotifyPeersOnError
 from .reducer import Call, choose
-from .refusal import Preparing
-from .routing import Route
 from .signature import BARRIER, NOTHING, NUMBERS, Signature, announce
 
 _CPU = torch.device("cpu")
@@ -24,13 +24,13 @@ _AS_ALL_REDUCE = (Collective.REDUCE, Collective.ALL_REDUCE_RMS_NORM)
 
 
 def run(
-    route: Route, call: Call, source: torch.Tensor, out: torch.Tensor, writes: bool = True
+    comm: Communicator, call: Call, source: torch.Tensor, out: torch.Tensor, writes: bool = True
 ) -> None:
     """Makes `call` from `source` into `out`, whatever their strides. The caller has the turn."""
-    with Preparing(route, source):
+    with NotifyPeersOnError(comm, source):
         flat_source = flat.to_read(source, call.dtype)
         flat_out = flat_source if out is source else flat.to_write(out, call.dtype)
-    choose(call, route.reducers(source.device))[0].run(call, flat_source, flat_out)
+    choose(call, comm.reducers(source.device))[0].run(call, flat_source, flat_out)
     if writes:
         flat.write_back(flat_out, out)
 
@@ -42,24 +42,24 @@ def movement_call(collective: Collective, tensor: torch.Tensor, root: int = 0) -
     return Call(ReduceOp.SUM, torch.uint8, tensor.nbytes, False, signature, collective=collective)
 
 
-def all_gather(route: Route, tensor: torch.Tensor, out: torch.Tensor) -> None:
-    run(route, movement_call(Collective.ALL_GATHER, tensor), tensor, out)
+def all_gather(comm: Communicator, tensor: torch.Tensor, out: torch.Tensor) -> None:
+    run(comm, movement_call(Collective.ALL_GATHER, tensor), tensor, out)
 
 
-def broadcast(route: Route, tensor: torch.Tensor, root: int) -> None:
+def broadcast(comm: Communicator, tensor: torch.Tensor, root: int) -> None:
     """Writes nothing on the root, whose tensor may thus be any view."""
     call = movement_call(Collective.BROADCAST, tensor, root)
-    run(route, call, tensor, tensor, writes=route.rank != root)
+    run(comm, call, tensor, tensor, writes=comm.rank != root)
 
 
-def barrier(route: Route) -> None:
-    announce(BARRIER, route.cpu_reducers())
+def barrier(comm: Communicator) -> None:
+    announce(BARRIER, comm.cpu_reducers())
 
 
 class Reduction(NamedTuple):
     """One op on one group. The caller of a method that communicates has the route's turn."""
 
-    route: Route
+    comm: Communicator
     op: ReduceOp
     deterministic: bool
     codec: str | None = None
@@ -76,11 +76,11 @@ class Reduction(NamedTuple):
         if is_integer_mean(tensor.dtype, self.op):
             self._integer_mean(tensor, out)
         else:
-            run(self.route, self.call_for(tensor), tensor, out)
+            run(self.comm, self.call_for(tensor), tensor, out)
 
     def of_numbers(self, numbers: Sequence[scalars.Number]) -> list[scalars.Number]:
         call, table = self.call_for_numbers(numbers)
-        run(self.route, call, table, table)
+        run(self.comm, call, table, table)
         return scalars.reduce_table(table, self.op, len(numbers)) if numbers else []
 
     def call_for(self, tensor: torch.Tensor) -> Call:
@@ -98,7 +98,7 @@ class Reduction(NamedTuple):
         )
 
     def call_for_numbers(self, numbers: Sequence[scalars.Number]) -> tuple[Call, torch.Tensor]:
-        table = scalars.to_table(numbers, self.route.rank, self.route.size) if numbers else NOTHING
+        table = scalars.to_table(numbers, self.comm.rank, self.comm.size) if numbers else NOTHING
         signature = self._signature(NUMBERS, len(numbers))
         return Call(ReduceOp.SUM, torch.int64, table.numel(), self.deterministic, signature), table
 
@@ -107,7 +107,7 @@ class Reduction(NamedTuple):
 
     def _integer_mean(self, tensor: torch.Tensor, out: torch.Tensor) -> None:
         """The exact sum, rounded to float64 and divided. 64-bit values are summed in halves."""
-        with Preparing(self.route, tensor):
+        with NotifyPeersOnError(self.comm, tensor):
             is_wide, is_signed = tensor.dtype.itemsize == 8, tensor.dtype.is_signed
             arithmetic = tensor.device if _has_float64(tensor.device) else _CPU
             values = tensor.reshape(-1, 1).to(arithmetic).to(torch.int64, copy=True)
@@ -117,7 +117,7 @@ class Reduction(NamedTuple):
             values = values.to(tensor.device)
             scatters = self.collective is Collective.REDUCE_SCATTER
             sums = values.new_empty(out.numel(), values.shape[1]) if scatters else values
-        run(self.route, self.call_for(tensor), values, sums)
+        run(self.comm, self.call_for(tensor), values, sums)
 
         halves = sums.to(arithmetic).t()
         block = numerics.block_for(halves)
@@ -125,7 +125,7 @@ class Reduction(NamedTuple):
         with DefaultFloatMode():
             for low, *upper in zip(*(half.split(block) for half in halves), strict=True):
                 total = low.double() + upper[0].double() * 2.0**32 if upper else low.double()
-                means.append(total / numerics.divisor(self.route.size, total))
+                means.append(total / numerics.divisor(self.comm.size, total))
         # As integers: a device without float64 may narrow what it is sent.
         with torch.inference_mode():
             out.view(torch.int64).copy_(torch.cat(means).view(torch.int64).view(out.shape))

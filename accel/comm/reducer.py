@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from ..ops import ReduceOp
     from ..tensors.norm import Norm
     from .signature import Signature
-    from .transfers import Pass, Transfers
+    from .transfers import SequenceSpec, Transfers
 
-Shortcut: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
-ShortcutInto: TypeAlias = "Callable[[Collective, ReduceOp, int, torch.Tensor, torch.Tensor], bool]"
-ShortcutNorm: TypeAlias = "Callable[[torch.Tensor, Norm, torch.Tensor, torch.Tensor], bool | None]"
+FastPath: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | None"]
+FastPathInto: TypeAlias = "Callable[[Collective, ReduceOp, int, torch.Tensor, torch.Tensor], bool]"
+FastPathNorm: TypeAlias = "Callable[[torch.Tensor, Norm, torch.Tensor, torch.Tensor], bool | None]"
 
 #: By Collective, the method of a reducer that serves it.
 METHODS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast")
@@ -64,18 +64,18 @@ class Reducer(abc.ABC):
     #: The methods that it has. It is not offered other collectives.
     collectives: Collection[str] = ("all_reduce",)
 
-    #: For a platform's first reducer. `shortcut(data, op, deterministic, in_place)` checks and runs
-    #: a common call from the user's raw arguments, or returns None having done nothing. It is
+    #: For a platform's first reducer. `fast_path(data, op, deterministic, in_place)` checks and
+    #: runs a common call from the user's raw arguments, or returns None having done nothing. It is
     #: offered any device's tensors, and unlike the methods it is called outside the group's lock.
-    shortcut: Shortcut | None = None
-    #: Likewise for the other collectives: `shortcut_into(collective, op, root, source, out)` takes
+    fast_path: FastPath | None = None
+    #: Likewise for the other collectives: `fast_path_into(collective, op, root, source, out)` takes
     #: unchecked tensors of the plain types, and returns whether it ran the call.
-    shortcut_into: ShortcutInto | None = None
+    fast_path_into: FastPathInto | None = None
     #: Likewise for `all_reduce_rms_norm`, of the right shapes and dtypes. It returns None, or else
     #: whether it was fused. Private.
-    shortcut_norm: ShortcutNorm | None = None
+    fast_path_norm: FastPathNorm | None = None
 
-    #: Whether it declines every call that names no codec. Then the next reducer's shortcut is used.
+    #: Whether it declines every call that names no codec. Then the next one's fast path is used.
     leaves_plain_calls = False
 
     def concerns(self, call: Call) -> bool:
@@ -116,7 +116,7 @@ class Reducer(abc.ABC):
         """Of contiguous tensors. `out` and `total` get what `norm.apply` returns."""
         raise NotImplementedError
 
-    def transfers(self, of: Pass) -> Transfers | None:
+    def transfers(self, spec: SequenceSpec) -> Transfers | None:
         """Its own way to serve a sequence-parallel matmul. All ranks ask together. Private."""
         return None
 

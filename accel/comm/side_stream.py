@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .turns import Job
+from .call_queue import Job
 
 
 class Mark(NamedTuple):

@@ -14,11 +14,11 @@ from .reducer import Call, Reducer, choose
 
 NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
 NUMBERS = "Python numbers"
-_REFUSED = "refused"
+_LOCAL_ERROR = "refused"
 
 _CODECS = (None, *codecs.NAMES)
 _OPS = tuple(ReduceOp)
-_KINDS = (_REFUSED, NUMBERS, dtypes.SATURATING_E4M3, *dtypes.PLAIN_NAMES.values())
+_KINDS = (_LOCAL_ERROR, NUMBERS, dtypes.SATURATING_E4M3, *dtypes.PLAIN_NAMES.values())
 _ROOTS = {Collective.BROADCAST: "from", Collective.REDUCE: "to"}
 
 
@@ -59,7 +59,7 @@ class Signature(NamedTuple):
         return cls(op, kind, numel, layout, root, collective, codec, Place(how & 3))
 
     def __str__(self) -> str:
-        if self.kind == _REFUSED:
+        if self.kind == _LOCAL_ERROR:
             return "a call with a bad argument, or no memory for it; see the error raised there"
         name = self.collective.label
         if self.collective is Collective.BARRIER:
@@ -79,7 +79,7 @@ class Signature(NamedTuple):
 
 BARRIER = Signature(ReduceOp.SUM, NUMBERS, 0, collective=Collective.BARRIER)
 #: Sent by a rank whose own arguments are bad, so that its peers do not wait for it.
-REFUSAL = Signature(ReduceOp.SUM, _REFUSED, 0)
+LOCAL_ERROR = Signature(ReduceOp.SUM, _LOCAL_ERROR, 0)
 
 
 def mismatch_error(members: Members, packed: Sequence[Sequence[int]]) -> CollectiveMismatchError:
@@ -87,9 +87,9 @@ def mismatch_error(members: Members, packed: Sequence[Sequence[int]]) -> Collect
     camps: dict[Signature, list[int]] = {}
     for rank, words in enumerate(packed):
         camps.setdefault(Signature.unpack(*words), []).append(rank)
-    largest = max((ranks for call, ranks in camps.items() if call != REFUSAL), key=len)
+    largest = max((ranks for call, ranks in camps.items() if call != LOCAL_ERROR), key=len)
     lines = [f"  {members.name(ranks)}: {call}" for call, ranks in camps.items()]
-    kinds = {call.collective for call in camps if call != REFUSAL}
+    kinds = {call.collective for call in camps if call != LOCAL_ERROR}
     if kinds == {Collective.ALL_REDUCE, Collective.ALL_REDUCE_RMS_NORM}:
         lines.append("With accel.fusion's pass, all ranks must compile the same code.")
     return CollectiveMismatchError(

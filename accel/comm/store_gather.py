@@ -13,7 +13,7 @@ from ..errors import CollectiveTimeoutError, PeerLostError
 from .members import Members
 
 _POLL_SECONDS = 0.02
-_LONGEST_FAREWELL_SECONDS = 10
+_EXIT_WAIT_SECONDS = 10
 
 
 def gather(
@@ -40,7 +40,7 @@ def gather(
     with contextlib.suppress(dist.DistError):
         store.add(f"{prefix}/read", 1)
         if members.rank == 0:
-            pauses = polls(members.size, time.monotonic() + _LONGEST_FAREWELL_SECONDS)
+            pauses = polls(members.size, time.monotonic() + _EXIT_WAIT_SECONDS)
             while store.add(f"{prefix}/read", 0) < members.size and next(pauses, False):
                 pass
     return values

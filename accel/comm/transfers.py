@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..ops import Collective, ReduceOp
 from . import dispatch, work
+from .communicator import Communicator
 from .dispatch import Reduction
-from .routing import Route
 
 EVERYTHING = slice(None)
 #: A sum in the background has no shorter piece, whose matmul would mostly read the weight.
@@ -26,10 +26,10 @@ Wait = Callable[[], object]
 Multiply = Callable[[slice, Tensor], object]
 
 
-class Pass(NamedTuple):
+class SequenceSpec(NamedTuple):
     """The forward or the backward of one matmul. All ranks have the same, on their own devices."""
 
-    route: Route
+    comm: Communicator
     #: Of a part.
     rows: int
     width: int
@@ -46,7 +46,7 @@ class Pass(NamedTuple):
         return self.rows * self.row_bytes
 
     def new_sequence(self) -> Tensor:
-        rows = self.route.size * self.rows
+        rows = self.comm.size * self.rows
         return torch.empty(rows, self.width, dtype=self.dtype, device=self.device)
 
     def span(self, rank: int, piece: slice | None = None) -> slice:
@@ -61,9 +61,9 @@ class Pass(NamedTuple):
             slice(self.rows * at // count, self.rows * (at + 1) // count) for at in range(count)
         ]
 
-    def turns(self) -> list[tuple[int, int]]:
+    def steps(self) -> list[tuple[int, int]]:
         """The rank to give to and the rank to take from. In a turn, no two ranks choose alike."""
-        rank, size = self.route.rank, self.route.size
+        rank, size = self.comm.rank, self.comm.size
         return [((rank + turn) % size, (rank - turn) % size) for turn in range(1, size)]
 
 
@@ -71,11 +71,11 @@ class Transfers:
     """With plain collectives. A pass may gather once and then sum once, within `running`."""
 
     #: Whether the pass keeps the group's turn, so that no other comes between its transfers.
-    keeps_the_turn = True
+    holds_the_queue = True
 
-    def __init__(self, of: Pass) -> None:
-        self.of = of
-        self._sums = Reduction(of.route, ReduceOp.SUM, True, collective=Collective.REDUCE_SCATTER)
+    def __init__(self, spec: SequenceSpec) -> None:
+        self.spec = spec
+        self._sums = Reduction(spec.comm, ReduceOp.SUM, True, collective=Collective.REDUCE_SCATTER)
 
     @contextlib.contextmanager
     def running(self, results: Sequence[Tensor]) -> Iterator[None]:
@@ -84,59 +84,59 @@ class Transfers:
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
         """Begins to gather. Returns the sequence, and its spans as they arrive: take them all."""
-        whole = self.of.new_sequence()
-        self._start(functools.partial(dispatch.all_gather, self.of.route), part, whole)
+        whole = self.spec.new_sequence()
+        self._start(functools.partial(dispatch.all_gather, self.spec.comm), part, whole)
         return whole, iter([EVERYTHING])
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
         """After the wait, `out` has the sum of all ranks' addends for this rank's part."""
-        multiply(EVERYTHING, addends := self.of.new_sequence())
+        multiply(EVERYTHING, addends := self.spec.new_sequence())
         return self._start(self._reduce_scatter, addends, out)
 
     def _multiply_piece(self, multiply: Multiply, piece: slice, addends: Tensor) -> None:
         """That piece of every part."""
-        if piece == slice(0, self.of.rows):
+        if piece == slice(0, self.spec.rows):
             multiply(EVERYTHING, addends)
             return
-        for rank, into in enumerate(addends.chunk(self.of.route.size)):
-            multiply(self.of.span(rank, piece), into)
+        for rank, into in enumerate(addends.chunk(self.spec.comm.size)):
+            multiply(self.spec.span(rank, piece), into)
 
     def _reduce_scatter(self, addends: Tensor, out: Tensor) -> None:
         self._sums.into(addends, out)
 
     def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Wait:
-        self.of.route.run(functools.partial(call, source, out))
+        self.spec.comm.run(functools.partial(call, source, out))
         return lambda: None
 
 
 class InBackground(Transfers):
     """With asynchronous collectives: on a side stream, or on the group's thread."""
 
-    keeps_the_turn = False
+    holds_the_queue = False
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        of, route, whole = self.of, self.of.route, self.of.new_sequence()
-        whole[of.span(route.rank)] = part
+        spec, comm, whole = self.spec, self.spec.comm, self.spec.new_sequence()
+        whole[spec.span(comm.rank)] = part
 
         def send(root: int, tensor: Tensor, _: Tensor) -> None:
-            dispatch.broadcast(route, tensor, root)
+            dispatch.broadcast(comm, tensor, root)
 
-        parts = enumerate(whole.chunk(route.size))
+        parts = enumerate(whole.chunk(comm.size))
         waits = [self._start(functools.partial(send, root), t, t) for root, t in parts]
 
         def spans() -> Iterator[slice]:
-            yield of.span(route.rank)
+            yield spec.span(comm.rank)
             for rank, wait in enumerate(waits):
                 wait()
-                if rank != route.rank:
-                    yield of.span(rank)
+                if rank != comm.rank:
+                    yield spec.span(rank)
 
         return whole, spans()
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
         # A sum needs every rank's addend, its own too, so a piece travels while the next is made.
         # Nothing may hide the last one's transfer, so it is the smaller.
-        rows, size, room, waits = self.of.rows, self.of.route.size, self.of.new_sequence(), []
+        rows, size, room, waits = self.spec.rows, self.spec.comm.size, self.spec.new_sequence(), []
         last = rows // 4 if rows // 4 >= LEAST_ROWS else 0
         for piece in [slice(0, rows - last), slice(rows - last, rows)][: 1 + bool(last)]:
             addends = room[size * piece.start : size * piece.stop]
@@ -146,10 +146,12 @@ class InBackground(Transfers):
 
     def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Wait:
         job = functools.partial(call, source, out)
-        return work.start(self.of.route, work.Plan(job, (source, out))).wait
+        return work.start(self.spec.comm, work.Plan(job, (source, out))).wait
 
 
-def transfers_for(of: Pass) -> Transfers:
+def transfers_for(spec: SequenceSpec) -> Transfers:
     """Collective. The caller has the turn."""
-    offers = (reducer.transfers(of) for reducer in of.route.reducers(of.device) if of.part_bytes)
-    return next(filter(None, offers), None) or Transfers(of)
+    offers = (
+        reducer.transfers(spec) for reducer in spec.comm.reducers(spec.device) if spec.part_bytes
+    )
+    return next(filter(None, offers), None) or Transfers(spec)

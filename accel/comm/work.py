@@ -14,9 +14,9 @@ import torch.distributed as dist
 
 from ..base.torch_internals import never_traced
 from ..errors import AccelError, CollectiveTimeoutError
-from .routing import Route
+from .call_queue import CallQueue, Job, Task
+from .communicator import Communicator
 from .side_stream import Mark, SideStream
-from .turns import Job, Task, Turns
 
 _NO_LIMIT = timedelta(0)
 
@@ -30,21 +30,21 @@ class Plan(NamedTuple):
     tensors: Sequence[torch.Tensor] = ()
 
 
-def start(route: Route, plan: Plan, for_cpp: bool = False) -> dist.Work:
+def start(comm: Communicator, plan: Plan, for_cpp: bool = False) -> dist.Work:
     """`for_cpp` says that torch's C++ code may be the one to read the future."""
     device = next((tensor.device for tensor in plan.tensors if not tensor.is_cpu), None)
     if device is None:
-        return _OnHost(route.submit(plan.job), route.turns, for_cpp)
+        return _OnHost(comm.submit(plan.job), comm.queue, for_cpp)
     try:
         if not SideStream.is_offered_by(device):
-            return Finished(route.run(plan.job))
-        with route.turns:
-            side = route.side_stream(device)
+            return Finished(comm.run(plan.job))
+        with comm.queue:
+            side = comm.side_stream(device)
             return _OnDevice(side, *side.run(plan.job, plan.tensors))
     except Exception as error:
         failed = Task()
         failed.set_exception(error)
-        return _OnHost(failed, route.turns, for_cpp)
+        return _OnHost(failed, comm.queue, for_cpp)
 
 
 class Finished(dist.Work):
@@ -94,9 +94,9 @@ class _OnDevice(Finished):
 
 
 class _OnHost(dist.Work):
-    def __init__(self, task: Task, turns: Turns, for_cpp: bool) -> None:
+    def __init__(self, task: Task, queue: CallQueue, for_cpp: bool) -> None:
         super().__init__()
-        self._task, self._turns, self._for_cpp = task, turns, for_cpp
+        self._task, self._queue, self._for_cpp = task, queue, for_cpp
         self._future: torch.futures.Future[Any] | None = None
         self._pid = os.getpid()
 
@@ -105,7 +105,7 @@ class _OnHost(dist.Work):
         seconds = timeout.total_seconds() if timeout else None
         if not self._task.done() and os.getpid() != self._pid:
             raise AccelError("this process was forked from a rank, and cannot wait for its call")
-        if not self._turns.wait(self._task, seconds):
+        if not self._queue.wait(self._task, seconds):
             raise CollectiveTimeoutError(
                 f"the call did not finish within {seconds:g} s; it goes on"
             )
@@ -130,8 +130,8 @@ class _OnHost(dist.Work):
 
     @never_traced
     def get_future(self) -> torch.futures.Future[Any]:
-        if self._turns.is_mine():  # in a callback, which would keep the call from its turn
-            self._turns.wait(self._task)
+        if self._queue.is_mine():  # in a callback, which would keep the call from its turn
+            self._queue.wait(self._task)
         if self._future is None:
             future: torch.futures.Future[Any] = torch.futures.Future()
             self._future = future
@@ -140,7 +140,7 @@ class _OnHost(dist.Work):
                 self._future = future.then(lambda done: done.value())
                 # DDP's hooks chain their callbacks and drop the future. A running callback keeps
                 # it alive, so it is also sealed just before the first of them.
-                seal = functools.partial(self._turns.seal, self._task)
+                seal = functools.partial(self._queue.seal, self._task)
                 weakref.finalize(self._future, seal).atexit = False
                 self._future.add_done_callback(lambda _: seal())
             self._task.add_done_callback(lambda task: _pass_on(task, future))

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..base import fusion_stats
 from ..collectives import plans
+from ..comm.communicator import Communicator, communicator_for
 from ..comm.dispatch import Reduction
-from ..comm.refusal import Preparing
-from ..comm.routing import Route, route_for
+from ..comm.local_errors import NotifyPeersOnError
 from ..ops import Collective, ReduceOp
 from ..platforms import registry
 from ..tensors import flat, float8
@@ -34,16 +34,16 @@ def perform(
     site: str = "",
 ) -> tuple[Tensor, Tensor]:
     """`site` names a rewrite of the pass, for its report."""
-    route = route_for(group)
+    comm = communicator_for(group)
     given = x, weight, eps, residual, scale, out_dtype, rounds_first
-    out, total, is_fused = _shortcut(route, *given) or _general(route, *given)
+    out, total, is_fused = _fast_path(comm, *given) or _general(comm, *given)
     if site:
         fusion_stats.runs[site].add((x.numel() // x.shape[-1], is_fused))
     return out, total
 
 
-def _shortcut(
-    route: Route,
+def _fast_path(
+    comm: Communicator,
     x: Any,
     weight: Any,
     eps: Any,
@@ -52,8 +52,8 @@ def _shortcut(
     out_dtype: Any,
     rounds_first: bool,
 ) -> _Outcome | None:
-    """As those of accel.shortcuts."""
-    run = route.shortcut_norm
+    """As those of accel.fast_paths."""
+    run = comm.fast_path_norm
     if run is None or type(x) is not Tensor or not x.is_cpu:
         return None
     try:
@@ -68,8 +68,8 @@ def _shortcut(
     return None if is_fused is None else (out, total, is_fused)
 
 
-def _general(route: Route, x: Tensor, *options: Any) -> _Outcome:
-    with Preparing(route, x):
+def _general(comm: Communicator, x: Tensor, *options: Any) -> _Outcome:
+    with NotifyPeersOnError(comm, x):
         norm = checks.norm_for(x, *options)
         is_plain = needs_gradient(x, norm.weight, norm.residual, norm.scale)
         is_plain |= x.dtype not in DTYPES
@@ -77,19 +77,19 @@ def _general(route: Route, x: Tensor, *options: Any) -> _Outcome:
             x = flat.dense(x)
             out, total = torch.empty_like(x, dtype=norm.out_dtype), torch.empty_like(x)
     if is_plain:
-        total = plans.perform(plans.all_reduce, route, x, False, "sum", None, None)
+        total = plans.perform(plans.all_reduce, comm, x, False, "sum", None, None)
         return *norm.apply(total), False
-    if route.run(functools.partial(_sum, route, x, norm, out, total)):
+    if comm.run(functools.partial(_sum, comm, x, norm, out, total)):
         return out, total, True
     return *registry.platform_of_tensors(x.device.type).add_rms_norm(total, norm), False
 
 
-def _sum(route: Route, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool:
+def _sum(comm: Communicator, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool:
     """Whether a reducer has done the norm too."""
     exact, kind = torch.are_deterministic_algorithms_enabled(), Collective.ALL_REDUCE_RMS_NORM
-    sums = Reduction(route, ReduceOp.SUM, exact, collective=kind, layout=norm.width)
+    sums = Reduction(comm, ReduceOp.SUM, exact, collective=kind, layout=norm.width)
     call = sums.call_for(x)
-    for reducer in route.reducers(x.device):
+    for reducer in comm.reducers(x.device):
         if call.numel and reducer.fuses(call, norm.width):
             reducer.all_reduce_rms_norm(call, x, norm, out, total)
             return True

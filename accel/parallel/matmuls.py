@@ -9,9 +9,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup
 
 from ..base.torch_internals import untraced
-from ..comm.routing import Route, route_for
+from ..comm.communicator import Communicator, communicator_for
 from ..tensors.arguments import autocast_dtype
-from . import adjoints, schedules, terms
+from . import adjoints, checks, schedules
 
 
 def sequence_parallel_leading_matmul(
@@ -50,29 +50,29 @@ def sequence_parallel_trailing_matmul(
 
 
 def _leading(x: Tensor, ws: Sequence[Tensor], fuse: bool, group: Any) -> list[Tensor]:
-    route = route_for(group)
-    if route.size > 1 or not terms.look_ordinary(x, ws, fuse):
-        x, ws = _checked(route, x, ws, fuse)
-    if route.size == 1:
+    comm = communicator_for(group)
+    if comm.size > 1 or not checks.look_ordinary(x, ws, fuse):
+        x, ws = _checked(comm, x, ws, fuse)
+    if comm.size == 1:
         return [x @ w for w in ws]
-    return list(_Leading.apply(route, fuse, x, *ws))  # type: ignore[no-untyped-call]
+    return list(_Leading.apply(comm, fuse, x, *ws))  # type: ignore[no-untyped-call]
 
 
 def _trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
-    route = route_for(group)
-    if route.size > 1 or not terms.look_ordinary(x, [w], fuse):
-        x, (w,) = _checked(route, x, [w], fuse)
-    if route.size == 1:
+    comm = communicator_for(group)
+    if comm.size > 1 or not checks.look_ordinary(x, [w], fuse):
+        x, (w,) = _checked(comm, x, [w], fuse)
+    if comm.size == 1:
         return x @ w
-    result: Tensor = _Trailing.apply(route, fuse, x, w)  # type: ignore[no-untyped-call]
+    result: Tensor = _Trailing.apply(comm, fuse, x, w)  # type: ignore[no-untyped-call]
     return result
 
 
-def _checked(route: Route, x: Any, ws: Any, fuse: object) -> tuple[Tensor, list[Tensor]]:
-    with terms.refusing(route):
-        terms.check_kinds(x, ws, fuse)
+def _checked(comm: Communicator, x: Any, ws: Any, fuse: object) -> tuple[Tensor, list[Tensor]]:
+    with checks.notify_peers_on_error(comm):
+        checks.check_kinds(x, ws, fuse)
         x, ws = _autocast(x, ws)
-        terms.check_operands(x, ws)
+        checks.check_operands(x, ws)
     return x, ws
 
 
@@ -88,28 +88,30 @@ def _autocast(x: Tensor, ws: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
 
 class _Leading(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: Route, fuse: bool, x: Tensor, *ws: Tensor) -> tuple[Tensor, ...]:
-        ctx.route, ctx.fuse = route, fuse
+    def forward(
+        ctx: Any, comm: Communicator, fuse: bool, x: Tensor, *ws: Tensor
+    ) -> tuple[Tensor, ...]:
+        ctx.comm, ctx.fuse = comm, fuse
         ctx.save_for_backward(x, *ws)
-        return tuple(schedules.leading(route, fuse, x, ws))
+        return tuple(schedules.leading(comm, fuse, x, ws))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         x, *ws = ctx.saved_tensors
         run = adjoints.leading if torch.is_grad_enabled() else schedules.leading_backward
         wanted = ctx.needs_input_grad[2:]
-        return None, None, *run(ctx.route, ctx.fuse, x, ws, gradients, wanted)
+        return None, None, *run(ctx.comm, ctx.fuse, x, ws, gradients, wanted)
 
 
 class _Trailing(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, route: Route, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
-        ctx.route, ctx.fuse = route, fuse
+    def forward(ctx: Any, comm: Communicator, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
+        ctx.comm, ctx.fuse = comm, fuse
         ctx.save_for_backward(x, w)
-        return schedules.trailing(route, fuse, x, w)
+        return schedules.trailing(comm, fuse, x, w)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, w = ctx.saved_tensors
         run = adjoints.trailing if torch.is_grad_enabled() else schedules.trailing_backward
-        return None, None, *run(ctx.route, ctx.fuse, x, w, gradient, ctx.needs_input_grad[2:])
+        return None, None, *run(ctx.comm, ctx.fuse, x, w, gradient, ctx.needs_input_grad[2:])

@@ -13,41 +13,41 @@ import torch
 from torch import Tensor
 
 from ..base.torch_internals import hidden_from_checkpointing
-from ..comm.routing import Route
-from ..comm.transfers import Pass, Transfers, transfers_for
+from ..comm.communicator import Communicator
+from ..comm.transfers import SequenceSpec, Transfers, transfers_for
 from ..errors import AccelError, PlatformError
 from ..tensors import arguments
-from . import products, terms
+from . import checks, products
 
 # Trying a smaller block would make malloc give back pages that the results could have reused.
 _LARGEST_ON_THE_HEAP = 32 << 20
 
 
 @hidden_from_checkpointing
-def leading(route: Route, fuse: bool, x: Tensor, ws: Sequence[Tensor]) -> list[Tensor]:
-    with terms.refusing(route):
+def leading(comm: Communicator, fuse: bool, x: Tensor, ws: Sequence[Tensor]) -> list[Tensor]:
+    with checks.notify_peers_on_error(comm):
         part = _rows(x)
-        outs = [x.new_empty(route.size * x.shape[0], *x.shape[1:-1], w.shape[1]) for w in ws]
-        _try_the_memory(route, x)
-    with _agreed(route, terms.LEADING, x, fuse, outs) as transfers:
+        outs = [x.new_empty(comm.size * x.shape[0], *x.shape[1:-1], w.shape[1]) for w in ws]
+        _try_the_memory(comm, x)
+    with _agreed(comm, checks.LEADING, x, fuse, outs) as transfers:
         products.multiply_arrivals(*transfers.gather(part), ws, list(map(_rows, outs)))
     return outs
 
 
 @hidden_from_checkpointing
-def trailing(route: Route, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
-    with terms.refusing(route):
-        out = x.new_empty(*arguments.scattered_shape(x.shape, route.size)[:-1], w.shape[1])
+def trailing(comm: Communicator, fuse: bool, x: Tensor, w: Tensor) -> Tensor:
+    with checks.notify_peers_on_error(comm):
+        out = x.new_empty(*arguments.scattered_shape(x.shape, comm.size)[:-1], w.shape[1])
         multiply = products.sum_of_products([_rows(x)], [w])
-        _try_the_memory(route, out)
-    with _agreed(route, terms.TRAILING, out, fuse, [out]) as transfers:
+        _try_the_memory(comm, out)
+    with _agreed(comm, checks.TRAILING, out, fuse, [out]) as transfers:
         transfers.sum(multiply, _rows(out))()
     return out
 
 
 @hidden_from_checkpointing
 def leading_backward(
-    route: Route,
+    comm: Communicator,
     fuse: bool,
     x: Tensor,
     ws: Sequence[Tensor],
@@ -55,12 +55,12 @@ def leading_backward(
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
     """Each transfer hides behind the matmuls for the other gradient."""
-    with terms.refusing(route):
+    with checks.notify_peers_on_error(comm):
         part, gradients = _rows(x), [_rows(gradient.to_dense()) for gradient in gradients]
         for_x, *for_ws = results = _room_for_gradients(x, ws, wanted)
         gathers = any(wanted[1:])
-        _try_the_memory(route, x, wanted[0] + gathers)
-    with _agreed(route, terms.leading_backward(wanted), x, fuse, results) as transfers:
+        _try_the_memory(comm, x, wanted[0] + gathers)
+    with _agreed(comm, checks.leading_backward(wanted), x, fuse, results) as transfers:
         if gathers:
             whole, spans = transfers.gather(part)
         if for_x is not None:
@@ -78,14 +78,14 @@ def leading_backward(
 
 @hidden_from_checkpointing
 def trailing_backward(
-    route: Route, fuse: bool, x: Tensor, w: Tensor, gradient: Tensor, wanted: Sequence[bool]
+    comm: Communicator, fuse: bool, x: Tensor, w: Tensor, gradient: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
-    with terms.refusing(route):
+    with checks.notify_peers_on_error(comm):
         gradient = gradient.to_dense()
         part = _rows(gradient)
         for_x, for_w = results = _room_for_gradients(x, [w], wanted)
-        _try_the_memory(route, gradient)
-    with _agreed(route, terms.TRAILING_BACKWARD, gradient, fuse, results) as transfers:
+        _try_the_memory(comm, gradient)
+    with _agreed(comm, checks.TRAILING_BACKWARD, gradient, fuse, results) as transfers:
         whole, spans = transfers.gather(part)
         if for_x is None:
             products.await_all(spans)
@@ -98,16 +98,18 @@ def trailing_backward(
 
 @contextlib.contextmanager
 def _agreed(
-    route: Route, step: int, part: Tensor, fuse: bool, results: Sequence[Tensor | None]
+    comm: Communicator, step: int, part: Tensor, fuse: bool, results: Sequence[Tensor | None]
 ) -> Iterator[Transfers]:
     """Around a pass's transfers. `part` is like a rank's part of the sequence that they move."""
     with contextlib.ExitStack() as turn:
-        turn.enter_context(route.turns)
-        fuse = terms.agree(route, step, part.shape, part, fuse)
-        of = Pass(route, math.prod(part.shape[:-1]), part.shape[-1], part.dtype, part.device, fuse)
+        turn.enter_context(comm.queue)
+        fuse = checks.agree(comm, step, part.shape, part, fuse)
+        spec = SequenceSpec(
+            comm, math.prod(part.shape[:-1]), part.shape[-1], part.dtype, part.device, fuse
+        )
         try:
-            transfers = transfers_for(of)
-            if not transfers.keeps_the_turn:
+            transfers = transfers_for(spec)
+            if not transfers.holds_the_queue:
                 turn.close()
             with transfers.running([result for result in results if result is not None]):
                 yield transfers
@@ -115,16 +117,16 @@ def _agreed(
             # The peers count on the rest of the transfers, and would pair them with later calls.
             # Other errors of accel's have reached them too.
             if isinstance(error, PlatformError) or not isinstance(error, AccelError):
-                route.abort()
+                comm.abort()
             raise
 
 
-def _try_the_memory(route: Route, part: Tensor, sequences: int = 1) -> None:
+def _try_the_memory(comm: Communicator, part: Tensor, sequences: int = 1) -> None:
     """For the transfers. A device's allocator then keeps it at hand."""
     if part.is_cpu:
         # Addresses are all that this takes, and a sum over gloo needs two sequences.
-        sequences *= 2 * (route.size * part.numel() * part.itemsize > _LARGEST_ON_THE_HEAP)
-    _ = [part.new_empty(route.size, *part.shape) for _ in range(sequences)]
+        sequences *= 2 * (comm.size * part.numel() * part.itemsize > _LARGEST_ON_THE_HEAP)
+    _ = [part.new_empty(comm.size, *part.shape) for _ in range(sequences)]
 
 
 def _room_for_gradients(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..collectives import traced
-from ..comm.routing import Route, route_for
-from . import schedules, terms
+from ..comm.communicator import Communicator, communicator_for
+from . import checks, schedules
 
 _LISTS = (list, tuple)  # torch 2.9 cannot trace a union
 
@@ -42,19 +42,19 @@ def trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
 # The operators. Those of a backward pass return only the gradients that are wanted.
 
 
-def _route(group: str, size: int, x: Tensor, ws: Sequence[Tensor]) -> Route:
-    route = route_for(traced.group_for(group, size))
-    with terms.refusing(route):
-        terms.check_operands(x, ws)
-    return route
+def _checked_communicator(group: str, size: int, x: Tensor, ws: Sequence[Tensor]) -> Communicator:
+    comm = communicator_for(traced.group_for(group, size))
+    with checks.notify_peers_on_error(comm):
+        checks.check_operands(x, ws)
+    return comm
 
 
 def _leading_matmul(x: Tensor, ws: list[Tensor], fuse: bool, group: str, size: int) -> list[Tensor]:
-    return schedules.leading(_route(group, size, x, ws), fuse, x, ws)
+    return schedules.leading(_checked_communicator(group, size, x, ws), fuse, x, ws)
 
 
 def _trailing_matmul(x: Tensor, w: Tensor, fuse: bool, group: str, size: int) -> Tensor:
-    return schedules.trailing(_route(group, size, x, [w]), fuse, x, w)
+    return schedules.trailing(_checked_communicator(group, size, x, [w]), fuse, x, w)
 
 
 def _leading_matmul_backward(
@@ -66,7 +66,9 @@ def _leading_matmul_backward(
     group: str,
     size: int,
 ) -> list[Tensor]:
-    results = schedules.leading_backward(_route(group, size, x, ws), fuse, x, ws, gradients, wanted)
+    results = schedules.leading_backward(
+        _checked_communicator(group, size, x, ws), fuse, x, ws, gradients, wanted
+    )
     return [result for result in results if result is not None]
 
 
@@ -79,8 +81,8 @@ def _trailing_matmul_backward(
     group: str,
     size: int,
 ) -> list[Tensor]:
-    route = _route(group, size, x, ws)
-    results = schedules.trailing_backward(route, fuse, x, ws[0], gradients[0], wanted)
+    comm = _checked_communicator(group, size, x, ws)
+    results = schedules.trailing_backward(comm, fuse, x, ws[0], gradients[0], wanted)
     return [result for result in results if result is not None]
 
 

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 from ..base import network, torch_internals
 from ..base.host import fingerprint, network_namespace
-from ..comm import routing, store_gather
+from ..comm import communicator, store_gather
 from ..comm.members import Members
 from ..comm.timeouts import DEFAULT_TIMEOUT, parse_timeout
 from ..errors import AccelError
@@ -57,7 +57,7 @@ def stateless_group(
         torch_internals.name_group(group)
         # An accelerator's reducers wait for the first call, which shows the device that is meant.
         if platform.is_cpu():
-            routing.route_for(group).reducers(torch.device("cpu"))
+            communicator.communicator_for(group).reducers(torch.device("cpu"))
         if server is not None:
             _servers[group] = server
     finally:
@@ -75,7 +75,7 @@ def destroy_group(group: ProcessGroup) -> None:
         return
     if group is None:
         raise TypeError("destroy_group needs a group; accel.shutdown() ends the world")
-    routing.route_for(group).close()
+    communicator.communicator_for(group).close()
     torch_internals.disassemble_group(group)
     _servers.pop(group, None)
     if torch_internals.is_in_world(group):

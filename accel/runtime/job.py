@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from ..base import network, torch_internals
-from ..comm import routing, timeouts
+from ..comm import communicator, timeouts
 from ..comm.timeouts import DEFAULT_TIMEOUT, parse_timeout
 from ..launcher import launch_info, local_rank_in_adopted_world
 from ..platforms.platform import Platform
@@ -54,10 +54,10 @@ def init(timeout: float | timedelta | None = None) -> Context:
     if _state is None:
         _state = _start(limit)
         try:
-            route = routing.route_for(None)
-            route.on_destroy.append(_forget)
+            comm = communicator.communicator_for(None)
+            comm.on_destroy.append(_forget)
             _apply_timeout(limit)
-            _set_up_reducers(_state, route)
+            _set_up_reducers(_state, comm)
         except BaseException:
             shutdown()
             raise
@@ -74,7 +74,7 @@ def shutdown() -> None:
     """
     if _state is not None and _state.owns_world:
         dist.destroy_process_group()
-    routing.release_world()
+    communicator.release_world()
     _forget()
 
 
@@ -126,13 +126,13 @@ def _set_device(platform: Platform, local_rank: int) -> torch.device:
     return platform.set_device(local_rank % count if count else local_rank)
 
 
-def _set_up_reducers(state: _State, route: routing.Route) -> None:
+def _set_up_reducers(state: _State, comm: communicator.Communicator) -> None:
     """Now, while all ranks are here: later, explain() works on one rank alone."""
-    with route.turns:
-        route.reducers(state.context.device)
+    with comm.queue:
+        comm.reducers(state.context.device)
         # Between hosts gloo may need settings that a job with no CPU data should not have to make.
         if state.one_host or _world_serves_cpu():
-            route.reducers(torch.device("cpu"))
+            comm.reducers(torch.device("cpu"))
 
 
 def _world_serves_cpu() -> bool:
@@ -141,7 +141,7 @@ def _world_serves_cpu() -> bool:
 
 @atexit.register
 def _shut_down_at_exit() -> None:
-    routing.end_asynchronous_calls()
+    communicator.end_asynchronous_calls()
     if _state is None or _state.pid != os.getpid():
         return
     # Ending a vendor's communicator may wait for the other ranks. If this one is failing, they

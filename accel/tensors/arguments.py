@@ -25,7 +25,7 @@ TORCH_OPS = {
     ReduceOp.MIN: dist.ReduceOp.MIN,
 }
 
-#: For shortcuts, which match them by identity. String literals are interned.
+#: For fast_paths, which match them by identity. String literals are interned.
 COMMON_SPELLINGS: tuple[tuple[object, ReduceOp], ...] = (
     *((op, op) for op in ReduceOp),
     *((theirs, ours) for ours, theirs in TORCH_OPS.items()),

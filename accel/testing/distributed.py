@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import pytest
 
 from ..platforms import registry
-from . import fixtures, modules, parcels, steps, verdicts
+from . import failures, fixtures, modules, pickling, steps
 from .marks import Distributed, Misuse
 from .pool import Pool
 from .supervisor import Supervisor
@@ -67,7 +67,7 @@ def try_the_device(config: pytest.Config, pool: Pool) -> str | None:
             if outcome is None:
                 return f"hung for {_TRIAL_SECONDS:g} s"
             if outcome.is_failure:
-                return verdicts.headline(outcome, None)
+                return failures.headline(outcome, None)
     finally:
         team.close()
     return None
@@ -86,11 +86,11 @@ def _body(item: pytest.Function, plan: Distributed) -> steps.Body:
         item.obj,
         fixtures.for_ranks({name: item.funcargs[name] for name in names}),
         item.stash.get(fixtures.DEFERRED, []),
-        [entry for entry in warnings.filters if parcels.obstacle(entry) is None],
+        [entry for entry in warnings.filters if pickling.obstacle(entry) is None],
         logging.getLogger().level,
         os.environ.get("PYTEST_CURRENT_TEST", item.nodeid),
     )
-    if reason := parcels.obstacle(body):
+    if reason := pickling.obstacle(body):
         raise Misuse(_explain_unsendable(body, reason))
     return body
 
@@ -98,7 +98,7 @@ def _body(item: pytest.Function, plan: Distributed) -> steps.Body:
 def _explain_unsendable(body: steps.Body, reason: str) -> str:
     for arguments in (body.arguments, *(fixture.arguments for fixture in body.fixtures)):
         for name, value in arguments.items():
-            if not isinstance(value, fixtures.OnRanks) and (own := parcels.obstacle(value)):
+            if not isinstance(value, fixtures.OnRanks) and (own := pickling.obstacle(value)):
                 return (
                     f"{name!r} cannot be sent to the ranks: {own}. Give the test plain data, or"
                     " let the fixture take accel_ctx, which makes it run on each rank"

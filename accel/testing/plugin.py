@@ -87,7 +87,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Any:
     """Starts the nursery before pytest-timeout starts its clock. An error comes again later."""
     with contextlib.suppress(Exception, marks.Misuse):
         if item.get_closest_marker("distributed") and not marks.skip_reason(item):
-            pool_of(item.config).nursery()
+            pool_of(item.config).fork_server()
     return (yield)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from ..platforms import registry
 from . import options
-from .nursery import Nursery
+from .fork_server import ForkServer
 from .team import Team
 
 # Those of pytest's settings that decide how a failure on a rank is shown.
@@ -20,22 +20,24 @@ class Pool:
     def __init__(self, config: pytest.Config, environment: Mapping[str, str]) -> None:
         """torch is imported under `environment`, whatever the first test's fixtures have set."""
         self._config, self._environment = config, environment
-        self._nursery: Nursery | None = None
+        self._fork_server: ForkServer | None = None
         #: The least recently used first.
         self._idle: dict[Hashable, Team] = {}
         self._pid, self._platform = os.getpid(), registry.current_platform()
 
-    def nursery(self) -> Nursery:
-        if self._nursery is None or not self._nursery.is_open:
+    def fork_server(self) -> ForkServer:
+        if self._fork_server is None or not self._fork_server.is_open:
             self.close()
             preload, started = self._config.getini("accel_preload"), self._config.invocation_params
-            self._nursery = Nursery(self._arguments(), preload, self._environment, started.dir)
-        return self._nursery
+            self._fork_server = ForkServer(
+                self._arguments(), preload, self._environment, started.dir
+            )
+        return self._fork_server
 
     def new_team(self, size: int, environment: Mapping[str, str]) -> Team:
         while len(self._idle) >= self._most_teams():
             self._idle.pop(next(iter(self._idle))).close(gently=True)
-        return Team(self.nursery(), size, environment)
+        return Team(self.fork_server(), size, environment)
 
     def take(self, key: Hashable) -> Team | None:
         team = self._idle.pop(key, None)
@@ -54,8 +56,8 @@ class Pool:
             while self._idle:
                 self._idle.popitem()[1].close(gently=True)
         finally:
-            if self._nursery is not None:
-                self._nursery.close()
+            if self._fork_server is not None:
+                self._fork_server.close()
 
     def _most_teams(self) -> int:
         if chosen := options.number(self._config, "accel_max_groups"):

@@ -19,7 +19,7 @@ from ..launcher import launch_info
 from ..platforms import registry
 from ..platforms.platform import Platform
 from ..runtime import job as runtime
-from . import fixtures, isolation, modules, parcels, worker
+from . import fixtures, isolation, modules, pickling, worker
 
 
 class Body(NamedTuple):
@@ -157,5 +157,5 @@ def _finish_device_work() -> None:
 
 
 def _portable(warning: warnings.WarningMessage) -> tuple[str, type[Warning], str, int]:
-    category = UserWarning if parcels.obstacle(warning.category) else warning.category
+    category = UserWarning if pickling.obstacle(warning.category) else warning.category
     return str(warning.message), category, warning.filename, warning.lineno

@@ -12,7 +12,7 @@ import pytest
 
 from ..comm.members import name_ranks
 from ..runtime.processes import is_secondary
-from . import steps, verdicts
+from . import failures, steps
 from .team import Team
 from .worker import Outcome
 
@@ -101,8 +101,8 @@ class Supervisor:
 
     def _show_stacks(self, interruption: BaseException) -> None:
         stacks = self._team.stacks(range(self._team.size))
-        text = verdicts.sections(
-            (rank, "here:", verdicts.readable_stacks(dump)) for rank, dump in stacks.items()
+        text = failures.sections(
+            (rank, "here:", failures.readable_stacks(dump)) for rank, dump in stacks.items()
         )
         if isinstance(interruption, KeyboardInterrupt):  # the test will have no report
             self._item.config.add_cleanup(lambda: print(text, file=sys.stderr))
@@ -111,7 +111,7 @@ class Supervisor:
 
     def _fail(self, outcomes: Mapping[int, Outcome]) -> NoReturn:
         team = self._team
-        failures = {rank: outcome for rank, outcome in outcomes.items() if _has_failed(outcome)}
+        failed = {rank: outcome for rank, outcome in outcomes.items() if _has_failed(outcome)}
         living = [rank for rank, outcome in outcomes.items() if outcome.exit_code is None]
         stacks = team.stacks([rank for rank in range(team.size) if rank not in living])
         described = self._ask(steps.describe_failure, living)
@@ -120,8 +120,8 @@ class Supervisor:
         team.kill(rank for rank in range(team.size) if rank not in described)
         self._ask(steps.tear_down, described)
 
-        summary, report = verdicts.describe(outcomes, failures, described, stacks, self._allowed)
-        if (expected := self._as_xfail_expects(failures)) is not None:
+        summary, report = failures.describe(outcomes, failed, described, stacks, self._allowed)
+        if (expected := self._as_xfail_expects(failed)) is not None:
             self._item.add_report_section("call", "failure of the ranks", report)
             raise expected
         pytest.fail(f"{summary}\n\n{report}", pytrace=False)
@@ -132,9 +132,9 @@ class Supervisor:
         answers = self._team.gather(ranks, seconds=_BRIEF_SECONDS)
         return {rank: outcome.value for rank, outcome in answers.items() if not outcome.is_failure}
 
-    def _as_xfail_expects(self, failures: Mapping[int, Outcome]) -> BaseException | None:
+    def _as_xfail_expects(self, failed: Mapping[int, Outcome]) -> BaseException | None:
         """`xfail(raises=...)` goes by the class of one error, which must then stand for all."""
-        errors = [outcome.error for outcome in failures.values()]
+        errors = [outcome.error for outcome in failed.values()]
         errors = [error for error in errors if not is_secondary(error)] or errors
         for mark in self._item.iter_markers("xfail"):
             if errors and (raises := mark.kwargs.get("raises")) is not None:

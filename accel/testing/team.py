@@ -12,8 +12,8 @@ from multiprocessing.connection import Pipe, wait
 from ..base import host, network
 from ..launcher import launch_environment
 from ..runtime import rendezvous
-from . import parcels, worker
-from .nursery import Nursery
+from . import pickling, worker
+from .fork_server import ForkServer
 from .worker import Outcome
 
 _POLL_SECONDS = 0.1
@@ -41,11 +41,11 @@ class Output:
 
 
 class Rank:
-    def __init__(self, nursery: Nursery) -> None:
+    def __init__(self, fork_server: ForkServer) -> None:
         self.stdout, self.stderr, self.stacks = outputs = Output(), Output(), Output()
         self.pipe, theirs = Pipe()
         with theirs:
-            self.pid = nursery.fork([theirs.fileno(), *(out.file.fileno() for out in outputs)])
+            self.pid = fork_server.fork([theirs.fileno(), *(out.file.fileno() for out in outputs)])
 
     def close_files(self) -> None:
         for file in (self.pipe, self.stdout.file, self.stderr.file, self.stacks.file):
@@ -55,8 +55,8 @@ class Rank:
 class Team:
     """`size` workers with a launcher's variables on top of `environment`, and no group yet."""
 
-    def __init__(self, nursery: Nursery, size: int, environment: Mapping[str, str]) -> None:
-        self.size, self._nursery = size, nursery
+    def __init__(self, fork_server: ForkServer, size: int, environment: Mapping[str, str]) -> None:
+        self.size, self._fork_server = size, fork_server
         self.ranks: list[Rank] = []
         # Served from here, on a port that the system picks, so that no other job can take it.
         self._server = rendezvous.serve(network.LOOPBACK, 0)
@@ -64,7 +64,7 @@ class Team:
         cores = len(host.usable_cores()) // (size * sessions)
         try:
             for rank in range(size):
-                self.ranks.append(Rank(nursery))
+                self.ranks.append(Rank(fork_server))
                 place = launch_environment(rank, size, network.LOOPBACK, self._server.port)
                 self.start(worker.settle, {**environment, **place}, sys.path, cores, on=[rank])
             for outcome in self.gather().values():
@@ -77,7 +77,7 @@ class Team:
         self, function: Callable[..., object], *arguments: object, on: Iterable[int] | None = None
     ) -> None:
         """Begins a call on the ranks `on`, by default all. They must not be busy."""
-        request = parcels.pack((function, arguments))
+        request = pickling.pack((function, arguments))
         for rank in self._select(on):
             with contextlib.suppress(OSError):  # `gather` reports a dead rank
                 self.ranks[rank].pipe.send_bytes(request)
@@ -110,7 +110,9 @@ class Team:
         return dict(sorted(outcomes.items()))
 
     def is_alive(self, rank: int) -> bool:
-        return self._nursery.is_open and self._nursery.exit_code(self.ranks[rank].pid) is None
+        return (
+            self._fork_server.is_open and self._fork_server.exit_code(self.ranks[rank].pid) is None
+        )
 
     def kill(self, on: Iterable[int]) -> None:
         for rank in filter(self.is_alive, on):
@@ -145,7 +147,7 @@ class Team:
         finally:
             ranks, self.ranks = self.ranks, []
             for rank in ranks:
-                self._nursery.end(rank.pid)
+                self._fork_server.end(rank.pid)
                 rank.close_files()
             vars(self).pop("_server", None)
 
@@ -160,7 +162,7 @@ class Team:
         if reply is None:
             return Outcome(ended=now, exit_code=self._await_exit(rank))
         try:
-            outcome: Outcome = parcels.unpack(reply)
+            outcome: Outcome = pickling.unpack(reply)
         except Exception as error:
             return Outcome(None, error, f"pytest cannot read the rank's answer: {error!r}", now)
         return outcome
@@ -168,7 +170,7 @@ class Team:
     def _await_exit(self, rank: int) -> int:
         """A process closes its pipe a moment before it ends."""
         pid, deadline = self.ranks[rank].pid, time.monotonic() + _EXIT_SECONDS
-        while (code := self._nursery.exit_code(pid)) is None:
+        while (code := self._fork_server.exit_code(pid)) is None:
             if time.monotonic() > deadline:
                 return -signal.SIGPIPE
             time.sleep(0.005)

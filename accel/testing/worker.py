@@ -15,7 +15,7 @@ import pytest
 import torch
 
 from ..collectives import api as collectives  # noqa: F401 - imported once, in the nursery
-from . import parcels
+from . import pickling
 
 #: How many descriptors `serve` takes.
 FILES = 4
@@ -81,22 +81,22 @@ def settle(environment: Mapping[str, str], path: list[str], cores: int) -> None:
 
 def _answer(request: bytes) -> bytes:
     try:
-        function, arguments = parcels.unpack(request)
-        return parcels.pack(Outcome(function(*arguments), ended=time.monotonic()))
+        function, arguments = pickling.unpack(request)
+        return pickling.pack(Outcome(function(*arguments), ended=time.monotonic()))
     except BaseException as error:
         ended, trace = time.monotonic(), traceback.format_exc()
-        return parcels.pack(Outcome(None, _portable(error), trace, ended))
+        return pickling.pack(Outcome(None, _portable(error), trace, ended))
 
 
 def _portable(error: BaseException) -> BaseException:
     """The error, or else one of the nearest of its classes that can be pickled."""
-    if parcels.obstacle(error) is None:
+    if pickling.obstacle(error) is None:
         return error
     for kind in type(error).__mro__:
         try:
             stand_in: BaseException = kind(str(error))
         except Exception:
             continue
-        if parcels.obstacle(stand_in) is None:
+        if pickling.obstacle(stand_in) is None:
             return stand_in
     return BaseException(type(error).__name__)

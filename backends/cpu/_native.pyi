@@ -8,7 +8,7 @@ from .kernels.native import TorchTable
 class Kernel: ...
 class NormKernel: ...
 
-#: What a shortcut needs for one op and dtype: the signature's first word, a kernel, the item size.
+#: What a fast_path needs for one op and dtype: the signature's first word, a kernel, the item size.
 Plan: TypeAlias = tuple[int, Kernel, int]
 #: The signature, a kernel if it reduces, two addresses (source, out), and the smaller one's size.
 Job: TypeAlias = tuple[Sequence[int], Kernel | None, int, int, int]
@@ -40,7 +40,7 @@ def segment_bytes(size: int, chunks: tuple[int, int], /) -> int:
 
 class Watcher(Protocol):
     def tick(self, channel: Channel, seconds_waited: float, /) -> None:
-        """Called every 20 ms of a wait. It ends the call by `condemn`, or by raising."""
+        """Called every 20 ms of a wait. It ends the call by `fail`, or by raising."""
     def raise_mismatch(self, channel: Channel, /) -> None: ...
     def raise_fault(self, channel: Channel, /) -> None: ...
 
@@ -64,10 +64,10 @@ class Channel:
         interrupted: int,
         /,
     ) -> None: ...
-    def shortcut(
+    def fast_path(
         self, data: object, op: object, deterministic: object, in_place: bool, /
     ) -> torch.Tensor | None: ...
-    def shortcut_into(
+    def fast_path_into(
         self, collective: int, root: int, plan: Plan, source: torch.Tensor, out: torch.Tensor, /
     ) -> bool: ...
     def all_reduce(self, job: Job, wants_long_steps: bool, /) -> None: ...
@@ -76,7 +76,7 @@ class Channel:
     def broadcast(self, job: Job, root: int, /) -> None: ...
     def sum_and_norm(self, job: Job, then: NormJob, /) -> None:
         """`job.out` is the norm's sum. A row must fit a slot."""
-    def shortcut_norm(
+    def fast_path_norm(
         self,
         plan: PlanWithNorm,
         source: torch.Tensor,
@@ -99,9 +99,9 @@ class Channel:
         """What `rank` called, just after a mismatch."""
     def absent(self) -> list[int]:
         """The ranks that have not reached this rank's latest barrier."""
-    def condemn(self, fault: int, culprits: list[int], /) -> None:
+    def fail(self, fault: int, culprits: list[int], /) -> None:
         """Fails the group on every rank. The first report stands."""
-    def verdict(self) -> tuple[int, list[int]]: ...
+    def failure(self) -> tuple[int, list[int]]: ...
     def steps(self) -> int:
         """How many barriers this rank has entered."""
     def close(self) -> None: ...

@@ -2,7 +2,7 @@
 
 import torch
 
-from accel.comm import routing
+from accel.comm import communicator
 from accel.comm.reducer import Call, Reducer
 from accel.comm.signature import announce
 from accel.errors import AccelError
@@ -12,9 +12,9 @@ from .gloo.link import Link, Tag
 
 
 class LossyReducer(lossy.LossyReducer):
-    def __init__(self, link: Link, checker: Reducer, route: routing.Route) -> None:
+    def __init__(self, link: Link, checker: Reducer, comm: communicator.Communicator) -> None:
         super().__init__(_Exchange(link), link.members.rank, link.members.size)
-        self._link, self._checker, self._route = link, checker, route
+        self._link, self._checker, self._comm = link, checker, comm
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         announce(call.signature, [self._checker])
@@ -26,7 +26,7 @@ class LossyReducer(lossy.LossyReducer):
             try:
                 self._link.check()
             except AccelError as error:
-                self._route.fail(error)
+                self._comm.fail(error)
             raise
 
     def close(self) -> None:

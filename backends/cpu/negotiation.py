@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 import accel
 from accel.base import host, log, settings
-from accel.comm import routing
+from accel.comm import communicator
 from accel.comm.members import Members
 from accel.comm.reducer import METHODS, Call, Reducer
 from accel.errors import AccelError
@@ -21,7 +21,7 @@ from .gloo.link import Link
 from .kernels import extension
 from .lossy import LossyReducer
 from .net.placement import Placement
-from .net.reducers import GlooReducer, HostsReducer, LinkReducer, board_bytes
+from .net.reducers import GlooReducer, HostsReducer, LinkReducer, intra_node_bytes
 from .shm.segment import Address, Segment
 
 _warned = False
@@ -82,11 +82,11 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
     link.rest()
     if isinstance(outcome, AccelError):
         raise outcome
-    route = routing.route_for(group)
+    comm = communicator.communicator_for(group)
     if isinstance(outcome[-1], LinkReducer):
         # Whatever still holds the group would keep its connections open, and the peers waiting.
-        route.on_destroy.append(link.close)
-    return [LossyReducer(link, outcome[-1], route), *outcome]
+        comm.on_destroy.append(link.close)
+    return [LossyReducer(link, outcome[-1], comm), *outcome]
 
 
 def _agree(link: Link) -> list[Reducer]:
@@ -180,7 +180,7 @@ def _try_shm(
     cores: float,
     instruction_set: str,
 ) -> Reducer | _Fallback:
-    from .net.board import Board  # these need the extension
+    from .net.intra_node import IntraNodeBuffer  # these need the extension
     from .shm.reducer import ShmReducer, Watcher
 
     members, ranks = link.members, placement.host_of(link.members.rank)
@@ -190,7 +190,7 @@ def _try_shm(
     assert address is not None
 
     reducer: Reducer | None = None
-    problem = board = None
+    problem = intra_node = None
     try:
         segment = own_segment if members.rank == ranks[0] else Segment.open(Address(*address))
         if len(placement.hosts) == 1:
@@ -198,9 +198,11 @@ def _try_shm(
             reducer = ShmReducer(watcher, chunk_bytes, cores, instruction_set)
         else:
             if len(ranks) > 1:
-                nbytes = board_bytes(members.size, chunk_bytes)
-                board = Board(segment, link, ranks, others, nbytes, cores < 1, instruction_set)
-            reducer = HostsReducer(link, placement, board, chunk_bytes, cores, instruction_set)
+                nbytes = intra_node_bytes(members.size, chunk_bytes)
+                intra_node = IntraNodeBuffer(
+                    segment, link, ranks, others, nbytes, cores < 1, instruction_set
+                )
+            reducer = HostsReducer(link, placement, intra_node, chunk_bytes, cores, instruction_set)
     except OSError as failure:
         problem = f"cannot map rank {ranks[0]}'s memory: {failure}"[:_LONGEST_REASON]
     problems = members.summarise(link.gather(problem))

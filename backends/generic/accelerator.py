@@ -11,12 +11,12 @@ from accel.platforms import registry
 from accel.platforms.platform import Platform
 
 from .checked import Checked
+from .group_config import GroupConfig, agree
 from .library import LibraryReducer
 from .library_lossy import LossyReducer
-from .terms import Terms, agree
 from .through_host import HostReducer
 
-Maker = Callable[[Terms], Reducer]
+Maker = Callable[[GroupConfig], Reducer]
 
 
 def reducers(
@@ -26,10 +26,10 @@ def reducers(
     after: Sequence[Maker] = (),
 ) -> list[Reducer]:
     """The library wherever it is right, a vendor's own reducers around it, and last the CPU's."""
-    terms = agree(platform, group)
-    host = HostReducer(terms)
-    chain = [*(make(terms) for make in (*before, LossyReducer, LibraryReducer, *after)), host]
-    return [Checked(reducer, host) for reducer in chain] if terms.checks_calls else chain
+    config = agree(platform, group)
+    host = HostReducer(config)
+    chain = [*(make(config) for make in (*before, LossyReducer, LibraryReducer, *after)), host]
+    return [Checked(reducer, host) for reducer in chain] if config.checks_calls else chain
 
 
 def create_backend(platform: Platform, *arguments: Any) -> Any:

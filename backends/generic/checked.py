@@ -3,8 +3,8 @@
 import torch
 
 from accel.comm.reducer import Call, Reducer
-from accel.comm.signature import REFUSAL, Place, announce
-from accel.comm.transfers import Pass, Transfers
+from accel.comm.signature import LOCAL_ERROR, Place, announce
+from accel.comm.transfers import SequenceSpec, Transfers
 from accel.tensors.norm import Norm
 
 
@@ -25,8 +25,8 @@ class Checked(Reducer):
         return self._reducer.declines(call)
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        if call.signature == REFUSAL:
-            return announce(REFUSAL, [self._host])
+        if call.signature == LOCAL_ERROR:
+            return announce(LOCAL_ERROR, [self._host])
         self._compare(call)
         self._reducer.run(call, source, out)
 
@@ -41,8 +41,8 @@ class Checked(Reducer):
         self._compare(call)
         self._reducer.all_reduce_rms_norm(call, source, norm, out, total)
 
-    def transfers(self, of: Pass) -> Transfers | None:
-        return self._reducer.transfers(of)
+    def transfers(self, spec: SequenceSpec) -> Transfers | None:
+        return self._reducer.transfers(spec)
 
     def close(self) -> None:
         self._reducer.close()

@@ -6,14 +6,14 @@ import torch
 
 from accel.base import torch_internals
 from accel.comm.reducer import METHODS, Call, Reducer
-from accel.comm.transfers import Pass, Transfers
+from accel.comm.transfers import SequenceSpec, Transfers
 from accel.ops import Collective, ReduceOp
 from accel.tensors import dtypes, numerics
 from accel.tensors.arguments import OP_BY_ID, PLAIN_TYPES, TORCH_OPS, is_integer_mean
 
+from .group_config import GroupConfig
 from .library_transfers import library_transfers
 from .ordered import OrderedReducer
-from .terms import Terms
 
 _MOVEMENTS = (Collective.ALL_GATHER, Collective.BROADCAST)
 
@@ -21,11 +21,15 @@ _MOVEMENTS = (Collective.ALL_GATHER, Collective.BROADCAST)
 class LibraryReducer(Reducer):
     collectives = METHODS
 
-    def __init__(self, terms: Terms) -> None:
-        platform, size = terms.platform, terms.route.size
+    def __init__(self, config: GroupConfig) -> None:
+        platform, size = config.platform, config.comm.size
         self.name = platform.dist_backend
-        self._backend, self._obstacle, self._size = terms.backend, terms.obstacle, size
-        self._device_type, self._ordered = platform.device_type, OrderedReducer(terms)
+        self._backend, self._unusable_reason, self._size = (
+            config.backend,
+            config.unusable_reason,
+            size,
+        )
+        self._device_type, self._ordered = platform.device_type, OrderedReducer(config)
         self._options = {op: torch_internals.all_reduce_options(TORCH_OPS[op]) for op in ReduceOp}
         # AVG multiplies by a reciprocal, and only a power of two has an exact one.
         self._divides = not platform.library_averages or size.bit_count() > 1
@@ -39,12 +43,12 @@ class LibraryReducer(Reducer):
             for op in ReduceOp
             if (carrier := _carrier(dtype, op)) in reducible and not is_integer_mean(dtype, op)
         }
-        if terms.obstacle is None:
-            self.shortcut = self._run_if_plain
+        if config.unusable_reason is None:
+            self.fast_path = self._run_if_plain
 
     def declines(self, call: Call) -> str | None:
-        if self._obstacle or not call.numel or call.collective in _MOVEMENTS:
-            return self._obstacle
+        if self._unusable_reason or not call.numel or call.collective in _MOVEMENTS:
+            return self._unusable_reason
         if (call.dtype, call.op) not in self._carriers:
             return f"it has no exact {call.op.name} of {dtypes.PLAIN_NAMES[call.dtype]}"
         if call.deterministic and call.dtype.is_floating_point:
@@ -80,9 +84,9 @@ class LibraryReducer(Reducer):
             with torch.inference_mode():
                 torch_internals.broadcast(self._backend, out, call.root)
 
-    def transfers(self, of: Pass) -> Transfers | None:
-        serves = self._obstacle is None and (of.dtype, ReduceOp.SUM) in self._carriers
-        return library_transfers(of, self._ordered) if serves else None
+    def transfers(self, spec: SequenceSpec) -> Transfers | None:
+        serves = self._unusable_reason is None and (spec.dtype, ReduceOp.SUM) in self._carriers
+        return library_transfers(spec, self._ordered) if serves else None
 
     def _run_if_plain(
         self, data: Any, spelling: object, deterministic: object, in_place: bool

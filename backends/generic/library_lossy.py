@@ -8,18 +8,18 @@ from accel.base import torch_internals
 from accel.comm.reducer import Call
 
 from . import lossy
-from .terms import Terms
+from .group_config import GroupConfig
 
 
 class LossyReducer(lossy.LossyReducer):
-    def __init__(self, terms: Terms) -> None:
-        has_float64 = "float64" in terms.platform.library_dtypes or terms.platform.is_cpu()
-        members = terms.members
-        super().__init__(_Exchange(terms.backend), members.rank, members.size, has_float64)
-        self._obstacle = terms.obstacle
+    def __init__(self, config: GroupConfig) -> None:
+        has_float64 = "float64" in config.platform.library_dtypes or config.platform.is_cpu()
+        members = config.members
+        super().__init__(_Exchange(config.backend), members.rank, members.size, has_float64)
+        self._unusable_reason = config.unusable_reason
 
     def declines(self, call: Call) -> str | None:
-        return self._obstacle
+        return self._unusable_reason
 
 
 class _Exchange:

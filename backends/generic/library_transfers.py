@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from accel.comm.transfers import InBackground, Pass, Transfers
+from accel.comm.transfers import InBackground, SequenceSpec, Transfers
 
 from .ordered import OrderedReducer
 
@@ -11,8 +11,8 @@ LEAST_BYTES = 1 << 20
 
 
 class LibraryTransfers(Transfers):
-    def __init__(self, of: Pass, ordered: OrderedReducer) -> None:
-        super().__init__(of)
+    def __init__(self, spec: SequenceSpec, ordered: OrderedReducer) -> None:
+        super().__init__(spec)
         self._ordered = ordered
 
     def _reduce_scatter(self, addends: Tensor, out: Tensor) -> None:
@@ -23,6 +23,6 @@ class OnSideStream(LibraryTransfers, InBackground):
     pass
 
 
-def library_transfers(of: Pass, ordered: OrderedReducer) -> Transfers:
-    overlaps = of.fuse and of.part_bytes >= LEAST_BYTES
-    return (OnSideStream if overlaps else LibraryTransfers)(of, ordered)
+def library_transfers(spec: SequenceSpec, ordered: OrderedReducer) -> Transfers:
+    overlaps = spec.fuse and spec.part_bytes >= LEAST_BYTES
+    return (OnSideStream if overlaps else LibraryTransfers)(spec, ordered)

@@ -7,7 +7,7 @@ from accel.comm.reducer import Call, Reducer
 from accel.ops import ReduceOp
 from accel.tensors import dtypes, numerics
 
-from .terms import Terms
+from .group_config import GroupConfig
 
 #: A tensor is reduced in pieces of this size, which bounds the scratch memory.
 PIECE_BYTES = 64 << 20
@@ -25,11 +25,15 @@ class OrderedReducer(Reducer):
     name = "ordered"
     collectives = ("all_reduce", "reduce_scatter")
 
-    def __init__(self, terms: Terms) -> None:
-        self._backend, self._obstacle, self._size = terms.backend, terms.obstacle, terms.route.size
+    def __init__(self, config: GroupConfig) -> None:
+        self._backend, self._unusable_reason, self._size = (
+            config.backend,
+            config.unusable_reason,
+            config.comm.size,
+        )
 
     def declines(self, call: Call) -> str | None:
-        return self._obstacle
+        return self._unusable_reason
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         itemsize = call.dtype.itemsize

@@ -4,15 +4,15 @@ import torch
 
 from accel.comm.reducer import METHODS, Call, Reducer, choose
 
-from .terms import Terms
+from .group_config import GroupConfig
 
 
 class HostReducer(Reducer):
     name = "host"
     collectives = METHODS
 
-    def __init__(self, terms: Terms) -> None:
-        self._route = terms.route
+    def __init__(self, config: GroupConfig) -> None:
+        self._comm = config.comm
 
     def concerns(self, call: Call) -> bool:
         return True
@@ -22,7 +22,7 @@ class HostReducer(Reducer):
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         # Set up only now: most jobs never come here, and need no connections between hosts for it.
-        reducer, _ = choose(call, self._route.cpu_reducers())
+        reducer, _ = choose(call, self._comm.cpu_reducers())
         if source.is_cpu:
             return reducer.run(call, source, out)
         staged = result = source.view(torch.uint8).cpu().view(call.dtype)

@@ -123,7 +123,7 @@ void run_rank(void* segment, int rank, int size, long calls) {
 
   if (rank == 0) {
     std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    team.condemn(kGaveUp, {0});
+    team.fail(kGaveUp, {0});
   }
   const Outcome last = all_reduce.run({{0, 0}, sum, nullptr, nullptr, 0}, monitor);
   require(last == Outcome::kStopped && team.fault() == kGaveUp, "fault not seen", rank, calls);

@@ -27,14 +27,14 @@ struct Channel final : Monitor {
     const bool fine = PyErr_CheckSignals() == 0 &&
                       Ref(PyObject_CallMethod(watcher.get(), "tick", "Od", self, seconds_waited));
     PyEval_SaveThread();
-    if (!fine || closing) team.condemn(interrupted, {team.rank()});
+    if (!fine || closing) team.fail(interrupted, {team.rank()});
     return fine;
   }
 
   // Calls `collective` without the GIL. False, with an exception set, unless it is done.
   template <class Collective>
   bool run(Collective collective) {
-    if (!wait_for_turn()) return false;
+    if (!wait_until_free()) return false;
     busy = true;
     thread = PyThreadState_Get();
     PyEval_SaveThread();
@@ -50,7 +50,7 @@ struct Channel final : Monitor {
   }
 
   // Polling is enough: only threads that share a group come here, and the holder has a deadline.
-  bool wait_for_turn() {
+  bool wait_until_free() {
     while (busy && thread != PyThreadState_Get()) {
       ++waiting;
       PyThreadState* waiter = PyEval_SaveThread();
@@ -133,7 +133,7 @@ void destroy(PyObject* self) {
   Py_DECREF(type);
 }
 
-PyObject* shortcut(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+PyObject* fast_path(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   if (count != 4) return PyErr_Format(PyExc_TypeError, "expected four arguments");
   Channel& channel = channel_of(self);
   // Behind other threads, the general path queues fairly.
@@ -179,7 +179,7 @@ bool fits(const Team& team, const char* part, size_t bytes, const char* whole, s
   return whole_bytes == team.size() * bytes && (apart || part == whole + team.rank() * bytes);
 }
 
-PyObject* shortcut_into(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+PyObject* fast_path_into(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   if (count != 5) return PyErr_Format(PyExc_TypeError, "expected five arguments");
   Channel& channel = channel_of(self);
   Team& team = channel.team;
@@ -260,7 +260,7 @@ PyObject* sum_and_norm(PyObject* self, PyObject* args) {
   return sum_and_norm(self, job, then, true);
 }
 
-PyObject* shortcut_norm(PyObject* self, PyObject* args) {
+PyObject* fast_path_norm(PyObject* self, PyObject* args) {
   const Channel& channel = channel_of(self);
   PyObject *plan, *source, *residual, *weight, *out, *total;
   Job job;
@@ -323,7 +323,7 @@ PyObject* absent(PyObject* self, PyObject*) {
   return team ? to_list(team->absent()) : nullptr;
 }
 
-PyObject* condemn(PyObject* self, PyObject* args) {
+PyObject* fail(PyObject* self, PyObject* args) {
   Fault fault;
   PyObject* list;
   Team* team = team_of(self);
@@ -335,11 +335,11 @@ PyObject* condemn(PyObject* self, PyObject* args) {
     if (rank < 0 || rank >= team->size()) return PyErr_Format(PyExc_ValueError, "no such rank");
     culprits.push_back(static_cast<int>(rank));
   }
-  team->condemn(fault, culprits);
+  team->fail(fault, culprits);
   Py_RETURN_NONE;
 }
 
-PyObject* verdict(PyObject* self, PyObject*) {
+PyObject* failure(PyObject* self, PyObject*) {
   const Team* team = team_of(self);
   return team ? Py_BuildValue("IN", team->fault(), to_list(team->culprits())) : nullptr;
 }
@@ -356,22 +356,22 @@ PyObject* close(PyObject* self, PyObject*) {
 }
 
 PyMethodDef methods[] = {
-    {"shortcut", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(shortcut)),
+    {"fast_path", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(fast_path)),
      METH_FASTCALL, nullptr},
-    {"shortcut_into", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(shortcut_into)),
+    {"fast_path_into", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(fast_path_into)),
      METH_FASTCALL, nullptr},
     {"all_reduce", all_reduce, METH_VARARGS, nullptr},
     {"reduce_scatter", reduce_scatter, METH_O, nullptr},
     {"all_gather", all_gather, METH_O, nullptr},
     {"broadcast", broadcast, METH_VARARGS, nullptr},
     {"sum_and_norm", sum_and_norm, METH_VARARGS, nullptr},
-    {"shortcut_norm", shortcut_norm, METH_VARARGS, nullptr},
+    {"fast_path_norm", fast_path_norm, METH_VARARGS, nullptr},
     {"barrier", barrier, METH_NOARGS, nullptr},
     {"slot", slot, METH_VARARGS, nullptr},
     {"signature", signature, METH_VARARGS, nullptr},
     {"absent", absent, METH_NOARGS, nullptr},
-    {"condemn", condemn, METH_VARARGS, nullptr},
-    {"verdict", verdict, METH_NOARGS, nullptr},
+    {"fail", fail, METH_VARARGS, nullptr},
+    {"failure", failure, METH_NOARGS, nullptr},
     {"steps", steps, METH_NOARGS, nullptr},
     {"close", close, METH_NOARGS, nullptr},
     {},

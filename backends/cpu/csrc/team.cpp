@@ -140,7 +140,7 @@ std::atomic<uint32_t>& Team::blame(int rank) const {
   return reinterpret_cast<std::atomic<uint32_t>*>(control_ + 1)[rank];
 }
 
-void Team::condemn(Fault reported, const std::vector<int>& culprits) {
+void Team::fail(Fault reported, const std::vector<int>& culprits) {
   if (fault()) return;
   for (int rank : culprits) blame(rank).fetch_or(1u << reported, std::memory_order_release);
   Fault none = 0;

@@ -1,4 +1,4 @@
-// The ranks that share one memory segment: its layout, their barrier, and their common verdict.
+// The ranks that share one memory segment: its layout, their barrier, and their common failure.
 //
 // Time advances in steps, each ended by a barrier. Every rank has two slots and fills slot
 // `step % 2` before the barrier of that step. Its peers may use the slot until they reach the next
@@ -32,7 +32,7 @@ using Fault = uint32_t;
 class Monitor {
  public:
   // Called every few milliseconds with the length of the current wait. Returning false ends the
-  // call; so does Team::condemn, by any rank.
+  // call; so does Team::fail, by any rank.
   virtual bool tick(double seconds_waited) = 0;
 
  protected:
@@ -83,7 +83,7 @@ class Team {
   std::vector<int> absent() const;
 
   // Fails the team for good and wakes all sleepers. The first fault reported stands. Release.
-  void condemn(Fault fault, const std::vector<int>& culprits);
+  void fail(Fault fault, const std::vector<int>& culprits);
   // Acquire: after a fault is seen, so are its culprits.
   Fault fault() const { return control_->fault.load(std::memory_order_acquire); }
   std::vector<int> culprits() const;

@@ -5,7 +5,7 @@ import queue
 import threading
 from collections.abc import Callable
 
-from .tripwire import Tripwire
+from .sentinel import Sentinel
 
 TICK_SECONDS = 0.02
 
@@ -15,13 +15,13 @@ class Job:
         self._work: Callable[[], object] | None = work
         self._error: BaseException | None = None
         self._word = ctypes.c_uint64()
-        self._tripwire = Tripwire(ctypes.addressof(self._word))
+        self._sentinel = Sentinel(ctypes.addressof(self._word))
         self._done = threading.Lock()
         self._done.acquire()
 
     def wait(self, tick: Callable[[], None], spin_seconds: float) -> None:
         """Calls `tick` regularly until the work is done. If `tick` raises, the work goes on."""
-        self._tripwire.trips_within(spin_seconds)
+        self._sentinel.changes_within(spin_seconds)
         while not self._done.acquire(timeout=TICK_SECONDS):
             tick()
         if self._error is not None:
@@ -35,7 +35,7 @@ class Job:
             self._error = error
         self._work = None  # an idle thread must not keep tensors alive
         self._done.release()
-        self._tripwire.trip()
+        self._sentinel.overwrite()
 
 
 class HelperThread:

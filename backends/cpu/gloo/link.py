@@ -20,9 +20,9 @@ from accel.comm.members import Members
 from accel.errors import AccelError
 
 from . import side_gloo, sockets
+from .failure_detector import FailureDetector
 from .helper_thread import TICK_SECONDS, HelperThread, Job
-from .roll_call import RollCall
-from .tripwire import Tripwire
+from .sentinel import Sentinel
 
 
 class Tag(enum.IntEnum):
@@ -46,7 +46,7 @@ _RECORD_BYTES = 8192
 class Transfer(NamedTuple):
     work: Any
     peer: int
-    tripwire: Tripwire | None = None
+    sentinel: Sentinel | None = None
 
 
 class Failed(Exception):
@@ -77,16 +77,16 @@ class Link:
         self.spin_seconds = 0.0
         self._backend = backend
         self._helper = HelperThread()
-        self._roll_call = RollCall(backend, members, Tag.NOTICE)
-        self._verdict: tuple[Fault, list[int]] | None = None
+        self._failure_detector = FailureDetector(backend, members, Tag.NOTICE)
+        self._failure: tuple[Fault, list[int]] | None = None
         self._busy = False
         self._awaited: Transfer | None = None
         self._ticks_waited = 0
         self._probe = torch.zeros(1, dtype=torch.uint8, device="cpu")
 
     def check(self) -> None:
-        if self._verdict:
-            raise fault_error(*self._verdict, self.members, self.timeout())
+        if self._failure:
+            raise fault_error(*self._failure, self.members, self.timeout())
 
     def __enter__(self) -> None:
         self.check()
@@ -102,13 +102,13 @@ class Link:
         seen = error if isinstance(error, Failed) else None
         me = self.members.rank
         fault, peer = (seen.fault, seen.peer) if seen else (Fault.INTERRUPTED, me)
-        self._verdict = Fault.INTERRUPTED, [me]  # stands if the roll call is interrupted too
+        self._failure = Fault.INTERRUPTED, [me]  # stands if the roll call is interrupted too
         try:
-            self._verdict = self._roll_call.hold(fault, peer, self._ticks_waited)
+            self._failure = self._failure_detector.diagnose(fault, peer, self._ticks_waited)
         finally:
-            self.sever()
+            self.disconnect()
         if seen:
-            raise fault_error(*self._verdict, self.members, self.timeout()) from seen.__cause__
+            raise fault_error(*self._failure, self.members, self.timeout()) from seen.__cause__
 
     def send(self, tensor: torch.Tensor, peer: int, tag: Tag) -> Transfer:
         try:
@@ -121,17 +121,17 @@ class Link:
 
         With `expected_bytes`, the buffer may be written at once, and `wait` is quicker.
         """
-        tripwire = None
-        if expected_bytes >= Tripwire.BYTES:
-            tripwire = Tripwire(buffer.data_ptr() + expected_bytes - Tripwire.BYTES)
+        sentinel = None
+        if expected_bytes >= Sentinel.BYTES:
+            sentinel = Sentinel(buffer.data_ptr() + expected_bytes - Sentinel.BYTES)
         try:
-            return Transfer(self._backend.recv([buffer], peer, tag), peer, tripwire)
+            return Transfer(self._backend.recv([buffer], peer, tag), peer, sentinel)
         except RuntimeError as error:
             raise Failed(Fault.LOST, peer) from error
 
     def wait(self, transfers: Sequence[Transfer]) -> None:
         for done, transfer in enumerate(transfers):
-            if transfer.tripwire is None or not transfer.tripwire.trips_within(self.spin_seconds):
+            if transfer.sentinel is None or not transfer.sentinel.changes_within(self.spin_seconds):
                 return self.join(self.wait_in_background(transfers[done:]))
             self.settle(transfer)
 
@@ -166,7 +166,7 @@ class Link:
             if awaited is None:
                 return
             waited = time.monotonic() - since
-            self.heed(awaited.peer, waited)
+            self.check_progress(awaited.peer, waited)
             if waited > next_probe:
                 # gloo does not wake a wait whose connection closes in the middle of its message,
                 # but it does refuse a new receive. Each probe stays posted, so they thin out.
@@ -175,10 +175,10 @@ class Link:
 
         job.wait(tick, self.spin_seconds)
 
-    def heed(self, peer: int, seconds_waited: float) -> None:
+    def check_progress(self, peer: int, seconds_waited: float) -> None:
         """Call regularly in a wait for `peer`. Ends it on a notice, or at the deadline."""
         self._ticks_waited = int(seconds_waited / TICK_SECONDS)
-        if self._roll_call.has_begun():
+        if self._failure_detector.has_notice():
             raise Failed(None, peer)
         timeout = self.timeout()
         if seconds_waited > timeout / 2 and sockets.is_cut_off(self._backend, timeout / 2):
@@ -203,12 +203,12 @@ class Link:
         self._helper.stop()
 
     def close(self) -> None:
-        """`sever`, once the peers have what was sent to them."""
-        if not self._verdict and not self._busy:
+        """`disconnect`, once the peers have what was sent to them."""
+        if not self._failure and not self._busy:
             sockets.drain()
-        self.sever()
+        self.disconnect()
 
-    def sever(self) -> None:
+    def disconnect(self) -> None:
         """Closes every connection, so that peers notice and nothing more is written to any tensor.
 
         gloo has no call for that, but does it when a wait times out.

@@ -28,13 +28,13 @@ class Norms:
         is_cheap = self._size == 2 or self._size * numel * itemsize <= _FUSED_BYTES
         return is_cheap and width * itemsize <= self._slot_bytes
 
-    def shortcut(self, source: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool | None:
+    def fast_path(self, source: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool | None:
         weight, eps, residual, scale, out_dtype, rounds_first = norm
         dtype, width = source.dtype, norm.width
         plan = _plan(self._instruction_set, dtype, out_dtype, width)
         is_fused = self.fuses(source.numel(), width, dtype.itemsize)
         options = eps, 1.0 if scale is None else scale.item(), rounds_first, is_fused
-        has_run = self._channel.shortcut_norm(plan, source, residual, weight, out, total, *options)
+        has_run = self._channel.fast_path_norm(plan, source, residual, weight, out, total, *options)
         return is_fused if has_run else None
 
 

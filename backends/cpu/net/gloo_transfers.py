@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from accel.comm.transfers import Multiply, Pass, Transfers, Wait
+from accel.comm.transfers import Multiply, SequenceSpec, Transfers, Wait
 from accel.ops import ReduceOp
 
 from ..gloo.helper_thread import Job
@@ -29,19 +29,21 @@ class Scratch:
     def __init__(self) -> None:
         self._kept: dict[str, Tensor] = {}
 
-    def sequence(self, of: Pass, purpose: str) -> Tensor:
-        nbytes = of.route.size * of.part_bytes
+    def sequence(self, spec: SequenceSpec, purpose: str) -> Tensor:
+        nbytes = spec.comm.size * spec.part_bytes
         if nbytes > MOST_KEPT_BYTES:
-            return of.new_sequence()
+            return spec.new_sequence()
         if len(self._kept.get(purpose, ())) < nbytes:
             with torch.inference_mode(False):
-                self._kept[purpose] = of.new_sequence().view(-1).view(torch.uint8)
-        return self._kept[purpose][:nbytes].view(of.dtype).view(-1, of.width)
+                self._kept[purpose] = spec.new_sequence().view(-1).view(torch.uint8)
+        return self._kept[purpose][:nbytes].view(spec.dtype).view(-1, spec.width)
 
 
 class GlooTransfers(Transfers):
-    def __init__(self, of: Pass, link: Link, scratch: Scratch, reduce: ReduceInto) -> None:
-        super().__init__(of)
+    def __init__(
+        self, spec: SequenceSpec, link: Link, scratch: Scratch, reduce: ReduceInto
+    ) -> None:
+        super().__init__(spec)
         self._link, self._scratch, self._reduce = link, scratch, reduce
 
     @contextlib.contextmanager
@@ -50,30 +52,34 @@ class GlooTransfers(Transfers):
             yield
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        of, rank, whole = self.of, self.of.route.rank, self._scratch.sequence(self.of, "gathered")
-        parts = whole.chunk(of.route.size)
+        spec, rank, whole = (
+            self.spec,
+            self.spec.comm.rank,
+            self._scratch.sequence(self.spec, "gathered"),
+        )
+        parts = whole.chunk(spec.comm.size)
         parts[rank].copy_(part)
         swaps = {
             giver: self._swap(Tag.COLLECT, parts[rank], taker, parts[giver], giver)
-            for taker, giver in of.turns()
+            for taker, giver in spec.steps()
         }
 
         def spans() -> Iterator[slice]:
-            yield of.span(rank)
+            yield spec.span(rank)
             for giver, swap in swaps.items():
                 self._link.join(swap)
-                yield of.span(giver)
+                yield spec.span(giver)
 
         return whole, spans()
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
-        of, rank, swaps = self.of, self.of.route.rank, []
-        outgoing = self._scratch.sequence(of, "outgoing").chunk(of.route.size)
-        addends = self._scratch.sequence(of, "incoming").chunk(of.route.size)
-        for taker, giver in of.turns():
-            multiply(of.span(taker), outgoing[taker])
+        spec, rank, swaps = self.spec, self.spec.comm.rank, []
+        outgoing = self._scratch.sequence(spec, "outgoing").chunk(spec.comm.size)
+        addends = self._scratch.sequence(spec, "incoming").chunk(spec.comm.size)
+        for taker, giver in spec.steps():
+            multiply(spec.span(taker), outgoing[taker])
             swaps.append(self._swap(Tag.SCATTER, outgoing[taker], taker, addends[giver], giver))
-        multiply(of.span(rank), addends[rank])
+        multiply(spec.span(rank), addends[rank])
 
         def wait() -> None:
             for swap in swaps:

@@ -7,8 +7,8 @@ import torch
 from accel.comm.reducer import Call
 
 from ..kernels.native import ReduceInto, copy_bytes
-from .board import Board
 from .gloo_tree import Tree
+from .intra_node import IntraNodeBuffer
 from .partials import Partials
 
 # The signature's two words, padded so that the values behind it are aligned.
@@ -19,19 +19,21 @@ HEADER_BYTES = _HEADER.size
 class HostTree:
     """As `Tree`, for a regular placement. `tree` is the one among the leaders."""
 
-    def __init__(self, tree: Tree, board: Board, leader: int, me: int, reduce: ReduceInto) -> None:
-        self._tree, self._board, self._reduce = tree, board, reduce
+    def __init__(
+        self, tree: Tree, intra_node: IntraNodeBuffer, leader: int, me: int, reduce: ReduceInto
+    ) -> None:
+        self._tree, self._intra_node, self._reduce = tree, intra_node, reduce
         self._leader, self._leads = leader, leader == me
         self.carries = tree.carries
 
     def exchange(self, call: Call, source: torch.Tensor | None, out: torch.Tensor) -> bool:
-        board, header = self._board, _HEADER.pack(*call.signature.pack())
+        intra_node, header = self._intra_node, _HEADER.pack(*call.signature.pack())
         payload = slice(HEADER_BYTES, HEADER_BYTES + (0 if source is None else source.nbytes))
-        outbox = board.outbox()
+        outbox = intra_node.outbox()
         outbox.numpy().data[:HEADER_BYTES] = header
         if source is not None:
             copy_bytes(outbox[payload], source)
-        slots = board.meet().values()
+        slots = intra_node.barrier().values()
 
         if self._leads:
             agreed = all(slot.numpy().data[:HEADER_BYTES] == header for slot in slots)
@@ -39,11 +41,11 @@ class HostTree:
             if agreed and source is not None and call.numel:
                 parts = [slot[payload].view(call.dtype) for slot in slots]
                 total = Partials(call, self._reduce).join(parts)
-            answer = board.outbox()
+            answer = intra_node.outbox()
             result = answer[payload].view(call.dtype)
             answer.numpy()[0] = self._tree.exchange(call, total, result, agreed)
 
-        answer = board.meet()[self._leader]
+        answer = intra_node.barrier()[self._leader]
         if not answer.numpy()[0]:
             return False
         if source is not None:

@@ -20,7 +20,7 @@ class Placement:
     def host_of(self, rank: int) -> list[int]:
         return self._host_of[rank]
 
-    def deputy(self, host: Sequence[int], owner: int) -> int:
+    def proxy(self, host: Sequence[int], owner: int) -> int:
         """The rank of `host` that deals with `owner`, a rank of any host."""
         home = self._host_of[owner]
         return owner if home[0] == host[0] else host[(home[0] + home.index(owner)) % len(host)]

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import torch
 
-from accel.comm import turns
+from accel.comm import call_queue
 from accel.comm.faults import Fault, fault_error
 from accel.comm.members import Members
 from accel.comm.reducer import METHODS, Call, Reducer
 from accel.comm.signature import mismatch_error
-from accel.comm.transfers import Pass, Transfers
+from accel.comm.transfers import SequenceSpec, Transfers
 from accel.ops import Collective, ReduceOp
 from accel.tensors.norm import Norm
 
@@ -40,16 +40,16 @@ class Watcher:
         # Asked second: a rank that leaves once this barrier is complete has done no harm.
         absent = channel.absent()
         if absent and gone:
-            channel.condemn(Fault.LOST, gone)
+            channel.fail(Fault.LOST, gone)
         elif absent and seconds_waited > self.timeout():
-            channel.condemn(Fault.TIMED_OUT, absent)
+            channel.fail(Fault.TIMED_OUT, absent)
 
     def raise_mismatch(self, channel: _native.Channel) -> None:
         signatures = [channel.signature(rank) for rank in range(self.members.size)]
         raise mismatch_error(self.members, signatures)
 
     def raise_fault(self, channel: _native.Channel) -> None:
-        fault, culprits = channel.verdict()
+        fault, culprits = channel.failure()
         raise fault_error(Fault(fault), culprits, self.members, self.timeout())
 
 
@@ -74,13 +74,13 @@ class ShmReducer(Reducer):
             Fault.INTERRUPTED,
         )  # fmt: skip
         self._norms = native_norm.Norms(self.channel, instruction_set, size)
-        self.shortcut = self.channel.shortcut
-        self.shortcut_into = functools.partial(_shortcut_into, self.channel, instruction_set)
-        self.shortcut_norm = self._norms.shortcut
+        self.fast_path = self.channel.fast_path
+        self.fast_path_into = functools.partial(_fast_path_into, self.channel, instruction_set)
+        self.fast_path_norm = self._norms.fast_path
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         # As in DDP's backward, where torch's threads hold every core meanwhile.
-        shares_cores = turns.is_background() and torch.get_num_threads() >= self._cores
+        shares_cores = call_queue.is_background() and torch.get_num_threads() >= self._cores
         self.channel.all_reduce(self._reduction(call, source, out), shares_cores)
 
     def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
@@ -101,11 +101,11 @@ class ShmReducer(Reducer):
         then = native_norm.job(self._instruction_set, norm, out, total)
         self.channel.sum_and_norm(self._reduction(call, source, total), then)
 
-    def transfers(self, of: Pass) -> Transfers | None:
+    def transfers(self, spec: SequenceSpec) -> Transfers | None:
         self._sequences = self._sequences or SharedSequences(
             native.reduce_with(self._instruction_set)
         )
-        return self._sequences.transfers(of)
+        return self._sequences.transfers(spec)
 
     def close(self) -> None:
         self.channel.close()
@@ -116,7 +116,7 @@ class ShmReducer(Reducer):
         return call.signature.pack(), kernel, source.data_ptr(), out.data_ptr(), out.nbytes
 
 
-def _shortcut_into(
+def _fast_path_into(
     channel: _native.Channel,
     instruction_set: str,
     collective: Collective,
@@ -128,7 +128,7 @@ def _shortcut_into(
     plan = native.plan(instruction_set, collective, op, root, source.dtype)
     if plan is None or out.dtype is not source.dtype:
         return False
-    return channel.shortcut_into(collective, root, plan, source, out)
+    return channel.fast_path_into(collective, root, plan, source, out)
 
 
 def _movement(call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from accel.base import log
 from accel.comm import dispatch
+from accel.comm.communicator import Communicator
 from accel.comm.dispatch import Reduction
-from accel.comm.routing import Route
-from accel.comm.transfers import EVERYTHING, Multiply, Pass, Transfers, Wait
+from accel.comm.transfers import EVERYTHING, Multiply, SequenceSpec, Transfers, Wait
 from accel.ops import ReduceOp
 
 from ..kernels.native import ReduceInto
@@ -35,53 +35,53 @@ class SharedMatrix:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._can_grow = True
 
-    def with_rows(self, of: Pass, rows: int) -> Tensor | None:
+    def with_rows(self, spec: SequenceSpec, rows: int) -> Tensor | None:
         """Collective. None on all ranks if one cannot have that much."""
-        nbytes = rows * of.row_bytes
+        nbytes = rows * spec.row_bytes
         if self._can_grow and len(self._memory) < nbytes:
-            wanted = min(1 << (nbytes - 1).bit_length(), of.route.size * MOST_BYTES)
+            wanted = min(1 << (nbytes - 1).bit_length(), spec.comm.size * MOST_BYTES)
             with torch.inference_mode(False):
-                larger = _share(of.route, wanted)
+                larger = _share(spec.comm, wanted)
             self._can_grow = larger is not None
             self._memory = self._memory if larger is None else larger
         if len(self._memory) < nbytes:
             return None
-        return self._memory[:nbytes].view(of.dtype).view(rows, -1)
+        return self._memory[:nbytes].view(spec.dtype).view(rows, -1)
 
 
 class SharedSequences:
     def __init__(self, reduce: ReduceInto) -> None:
         self.gathered, self.addends, self.reduce = SharedMatrix(), SharedMatrix(), reduce
 
-    def transfers(self, of: Pass) -> Transfers | None:
-        suits = of.part_bytes >= LEAST_BYTES and of.route.size * of.row_bytes <= MOST_BYTES
-        return ShmTransfers(of, self) if of.fuse and suits else None
+    def transfers(self, spec: SequenceSpec) -> Transfers | None:
+        suits = spec.part_bytes >= LEAST_BYTES and spec.comm.size * spec.row_bytes <= MOST_BYTES
+        return ShmTransfers(spec, self) if spec.fuse and suits else None
 
 
 class ShmTransfers(Transfers):
     """No peer is still reading the pass before: each has since agreed on this one."""
 
-    def __init__(self, of: Pass, shared: SharedSequences) -> None:
-        super().__init__(of)
+    def __init__(self, spec: SequenceSpec, shared: SharedSequences) -> None:
+        super().__init__(spec)
         self._shared = shared
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        of, fits = self.of, self.of.part_bytes <= MOST_BYTES
-        whole = self._shared.gathered.with_rows(of, of.route.size * of.rows) if fits else None
+        spec, fits = self.spec, self.spec.part_bytes <= MOST_BYTES
+        whole = self._shared.gathered.with_rows(spec, spec.comm.size * spec.rows) if fits else None
         if whole is None:
             return super().gather(part)
-        whole[of.span(of.route.rank)] = part
+        whole[spec.span(spec.comm.rank)] = part
 
         def spans() -> Iterator[slice]:
-            self._meet()
+            self._barrier()
             yield EVERYTHING
 
         return whole, spans()
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
-        of, rank, size = self.of, self.of.route.rank, self.of.route.size
-        *earlier, last = of.pieces(MOST_BYTES // size)
-        matrix = self._shared.addends.with_rows(of, size * size * (last.stop - last.start))
+        spec, rank, size = self.spec, self.spec.comm.rank, self.spec.comm.size
+        *earlier, last = spec.pieces(MOST_BYTES // size)
+        matrix = self._shared.addends.with_rows(spec, size * size * (last.stop - last.start))
         if matrix is None:
             return super().sum(multiply, out)
 
@@ -89,35 +89,35 @@ class ShmTransfers(Transfers):
             return matrix[: size * size * (piece.stop - piece.start)].chunk(size)
 
         def add(piece: slice) -> None:
-            self._meet()
+            self._barrier()
             addends = [theirs.chunk(size)[rank] for theirs in by_rank(piece)]
             self._shared.reduce(ReduceOp.SUM, addends, out[piece])
 
         for piece in earlier:
             self._multiply_piece(multiply, piece, by_rank(piece)[rank])
             add(piece)
-            self._meet()
+            self._barrier()
         self._multiply_piece(multiply, last, by_rank(last)[rank])
         return lambda: add(last)
 
-    def _meet(self) -> None:
-        dispatch.barrier(self.of.route)
+    def _barrier(self) -> None:
+        dispatch.barrier(self.spec.comm)
 
 
-def _share(route: Route, nbytes: int) -> Tensor | None:
+def _share(comm: Communicator, nbytes: int) -> Tensor | None:
     record = bytearray(_ADDRESS_BYTES)
     segment = memory = None
-    if route.rank == 0:
+    if comm.rank == 0:
         with _doing_without():
             segment = Segment.create()
             record[:] = json.dumps(segment.address).encode().ljust(_ADDRESS_BYTES)
-    dispatch.broadcast(route, torch.frombuffer(record, dtype=torch.uint8), 0)
+    dispatch.broadcast(comm, torch.frombuffer(record, dtype=torch.uint8), 0)
     if record[0]:
         with _doing_without():
             segment = segment or Segment.open(Address(*json.loads(record)))
-            segment.map(nbytes, route.rank)
+            segment.map(nbytes, comm.rank)
             memory = torch.frombuffer(segment.memory, dtype=torch.uint8)
-    (have_all,) = Reduction(route, ReduceOp.MIN, False).of_numbers([memory is not None])
+    (have_all,) = Reduction(comm, ReduceOp.MIN, False).of_numbers([memory is not None])
     return memory if have_all else None
 
 

@@ -15,9 +15,9 @@ import torch
 from accel.base import host
 from accel.errors import PlatformError
 
-from ...generic.terms import Terms
+from ...generic.group_config import GroupConfig
 from .hardware import Hardware
-from .watch import Watch
+from .status_words import StatusWords
 from .watchdog import Process, Watchdog, this_process
 
 if TYPE_CHECKING:
@@ -43,10 +43,10 @@ class Connection(abc.ABC):
     purpose: ClassVar[str]
     watchdog: Watchdog
 
-    def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
-        if (size := terms.members.size) not in _SIZES:
+    def __init__(self, config: GroupConfig, open_device: Callable[[], Device]) -> None:
+        if (size := config.members.size) not in _SIZES:
             raise Unavailable(f"it serves {_SIZES[0]} to {_SIZES[-1]} ranks, not {size}")
-        self._terms, self._pid = terms, os.getpid()
+        self._config, self._pid = config, os.getpid()
         self._undo = contextlib.ExitStack()
         try:
             with contextlib.ExitStack() as aside:
@@ -55,13 +55,15 @@ class Connection(abc.ABC):
         except BaseException:
             self.close()
             raise
-        terms.route.polls.append(self.watchdog.report)
+        config.comm.polls.append(self.watchdog.report)
 
     @abc.abstractmethod
     def _buffer_bytes(self, size: int, hardware: Hardware) -> int: ...
 
     @abc.abstractmethod
-    def _open(self, buffers: Sequence[int], watch: Watch, hardware: Hardware) -> Callable[[], bool]:
+    def _open(
+        self, buffers: Sequence[int], status: StatusWords, hardware: Hardware
+    ) -> Callable[[], bool]:
         """Takes up the buffers, which are zero. Returns a self-test whose kernels are loaded."""
 
     def check_device(self, device: torch.device) -> None:
@@ -77,7 +79,7 @@ class Connection(abc.ABC):
         if os.getpid() == self._pid and not _is_crashing():
             self._undo.close()
         elif hasattr(self, "watchdog"):
-            self.watchdog.patience = 0.001
+            self.watchdog.timeout = 0.001
         self._undo.pop_all()
 
     def _offer(self, open_device: Callable[[], Device], aside: contextlib.ExitStack) -> _Offer:
@@ -91,8 +93,8 @@ class Connection(abc.ABC):
         handles = self._together("allocate a buffer", lambda: self._allocate(offers))
         self._together("map the buffers", lambda: self._map(offers, handles))
         self._together("try the kernels", self._try)
-        self.watchdog.end_trial()
-        del self._trial
+        self.watchdog.end_self_test()
+        del self._self_test
 
     def _allocate(self, offers: Sequence[_Offer]) -> str:
         device = self.device
@@ -109,22 +111,22 @@ class Connection(abc.ABC):
         return device.memory.export(self._buffer).hex()
 
     def _map(self, offers: Sequence[_Offer], handles: Sequence[str]) -> None:
-        device, members = self.device, self._terms.members
+        device, members = self.device, self._config.members
         buffers = [self._buffer] * members.size
         for peer in members.peers:
             buffers[peer] = device.memory.open(bytes.fromhex(handles[peer]))
             self._undo.callback(device.while_current, device.memory.close, buffers[peer])
-        self._watch = Watch(pinned=device.where.type != "cpu")
+        self._status = StatusWords(pinned=device.where.type != "cpu")
         processes = [offer.process for offer in offers]
-        self.watchdog = Watchdog(self._terms, self._watch, processes, self.purpose)
+        self.watchdog = Watchdog(self._config, self._status, processes, self.purpose)
         self._undo.callback(self.watchdog.stop)
         self._undo.callback(device.synchronize)
-        self._trial = self._open(buffers, self._watch, self._hardware)
+        self._self_test = self._open(buffers, self._status, self._hardware)
 
     def _try(self) -> None:
         """Some hosts offer peer access that loses or delays writes."""
-        is_right = self._trial()
-        if self._watch.verdict():
+        is_right = self._self_test()
+        if self._status.failure():
             raise PlatformError("in the self-test, a peer's writes did not arrive")
         if not is_right:
             raise PlatformError("the self-test gave a wrong result")
@@ -137,8 +139,8 @@ class Connection(abc.ABC):
                 result = step()
         except Exception as error:
             problem = (str(error).strip() or repr(error))[-_LONGEST_REASON:]
-        replies = self._terms.gather(f"{action} for {self.purpose}", (problem, result))
-        if problems := self._terms.members.summarise([problem for problem, _ in replies]):
+        replies = self._config.gather(f"{action} for {self.purpose}", (problem, result))
+        if problems := self._config.members.summarise([problem for problem, _ in replies]):
             raise Unavailable(problems)
         return [result for _, result in replies]
 

@@ -56,7 +56,7 @@ class Device:
             function(*arguments)
 
     @contextlib.contextmanager
-    def in_turn(self) -> Iterator[None]:
+    def after_last_call(self) -> Iterator[None]:
         """Calls share the buffers, so one on another stream waits for the call before."""
         with torch.cuda.device(self.where):
             if not torch.cuda.is_current_stream_capturing():

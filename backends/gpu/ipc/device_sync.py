@@ -6,9 +6,9 @@ Program p of a rank talks only to program p of the others. Its first lanes each 
 import triton
 import triton.language as tl
 
-from .watch import Word
+from .status_words import Word
 
-_CLOCK, _PATIENCE, _GONE, _LOST, _LATE = (tl.constexpr(int(word)) for word in Word)
+_CLOCK, _TIMEOUT, _GONE, _LOST, _LATE = (tl.constexpr(int(word)) for word in Word)
 
 #: A look at the watch crosses the bus, so it comes only after this many polls.
 POLLS_PER_LOOK = tl.constexpr(1024)
@@ -67,7 +67,7 @@ def _lag(flags, step, is_peer, TARGET: tl.constexpr):
 
 
 @triton.jit
-def wait(flags, step, lanes, is_peer, watch, TARGET: tl.constexpr):
+def wait(flags, step, lanes, is_peer, status, TARGET: tl.constexpr):
     """Whether every peer's flag has reached `step`. If not, the watch says who is at fault."""
     lag = _lag(flags, step, is_peer, TARGET)
     worst = tl.max(lag)
@@ -82,40 +82,40 @@ def wait(flags, step, lanes, is_peer, watch, TARGET: tl.constexpr):
             # A rank that is a step ahead of the last is only waiting for it too.
             behind = tl.sum(tl.where(lag > 0, 1 << lanes % 32, 0))
             last = tl.sum(tl.where(lag == worst, 1 << lanes % 32, 0))
-            failed = give_up(watch, behind & gone, last, expired, TARGET)
-            looks, since, gone, expired = look(watch, lanes, looks, since, TARGET)
+            failed = give_up(status, behind & gone, last, expired, TARGET)
+            looks, since, gone, expired = look(status, lanes, looks, since, TARGET)
     tl.debug_barrier()
     return not failed
 
 
 @triton.jit
-def look(watch, lanes, looks, since, TARGET: tl.constexpr):
+def look(status, lanes, looks, since, TARGET: tl.constexpr):
     """Reads the watch. Act on it only after polling again: a rank may arrive and then leave."""
     # Each word by one lane, so that all of the program's threads decide alike.
-    words = load_fresh(_words(watch) + lanes, lanes <= _LATE, TARGET)
-    now, patience = _pick(words, lanes == _CLOCK), _pick(words, lanes == _PATIENCE)
+    words = load_fresh(_words(status) + lanes, lanes <= _LATE, TARGET)
+    now, timeout = _pick(words, lanes == _CLOCK), _pick(words, lanes == _TIMEOUT)
     since = tl.where(looks == 0, now, since)
-    expired = (now - since > patience) | (looks > patience * _MOST_LOOKS_PER_MILLISECOND)
+    expired = (now - since > timeout) | (looks > timeout * _MOST_LOOKS_PER_MILLISECOND)
     expired |= _pick(words, (lanes == _LOST) | (lanes == _LATE)) != 0
     return looks + 1, since, _pick(words, lanes == _GONE), expired
 
 
 @triton.jit
-def give_up(watch, lost, late, expired, TARGET: tl.constexpr):
+def give_up(status, lost, late, expired, TARGET: tl.constexpr):
     """Whether to. `lost` and `late` are sets of ranks, as bits."""
     if lost != 0:
-        tl.store(_words(watch) + _LOST, lost)
+        tl.store(_words(status) + _LOST, lost)
     elif expired:
         # The first verdict stands. Ranks that have given up make others wait too.
-        is_first = load_fresh(_words(watch) + _LATE, None, TARGET) == 0
-        tl.store(_words(watch) + _LATE, late, is_first)
+        is_first = load_fresh(_words(status) + _LATE, None, TARGET) == 0
+        tl.store(_words(status) + _LATE, late, is_first)
     return (lost != 0) | expired
 
 
 @triton.jit
-def verdict(watch, lanes, TARGET: tl.constexpr):
+def failure(status, lanes, TARGET: tl.constexpr):
     """The ranks that are lost and those that are late, once a wait has given up."""
-    words = load_fresh(_words(watch) + lanes, lanes <= _LATE, TARGET)
+    words = load_fresh(_words(status) + lanes, lanes <= _LATE, TARGET)
     return _pick(words, lanes == _LOST), _pick(words, lanes == _LATE)
 
 

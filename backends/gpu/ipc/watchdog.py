@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from accel.base import host, log
 from accel.comm.faults import fault_error
 
-from ...generic.terms import Terms
-from .watch import Watch
+from ...generic.group_config import GroupConfig
+from .status_words import StatusWords
 
-TRIAL_SECONDS = 30
+SELF_TEST_SECONDS = 30
 _TICK_SECONDS = 0.05
 
 #: A namespace of process ids, an id in it, and when that process started.
@@ -23,12 +23,12 @@ def this_process() -> Process:
 
 class Watchdog:
     def __init__(
-        self, terms: Terms, watch: Watch, processes: Sequence[Process], purpose: str
+        self, config: GroupConfig, status: StatusWords, processes: Sequence[Process], purpose: str
     ) -> None:
-        self._terms, self._watch, self._purpose = terms, watch, purpose
+        self._config, self._status, self._purpose = config, status, purpose
         #: Seconds that a kernel waits, in place of the group's timeout.
-        self.patience: float | None = TRIAL_SECONDS
-        self._is_on_trial = True
+        self.timeout: float | None = SELF_TEST_SECONDS
+        self._is_self_testing = True
         # One that cannot be seen from here is missed only at the timeout.
         self._visible = {
             rank: (pid, start)
@@ -40,17 +40,17 @@ class Watchdog:
         self._thread = threading.Thread(target=self._run, name="accel-quick-reduce", daemon=True)
         self._thread.start()
 
-    def end_trial(self) -> None:
+    def end_self_test(self) -> None:
         """Until now a kernel could fail without harm to the group."""
-        self.patience, self._is_on_trial = None, False
+        self.timeout, self._is_self_testing = None, False
         self._tick()
 
     def report(self) -> None:
         """Makes the group refuse further calls, if a kernel has given up."""
-        terms, verdict = self._terms, self._watch.verdict()
-        if verdict and not self._is_on_trial:
-            error = fault_error(*verdict, terms.members, terms.timeout())
-            if terms.route.fail(error):
+        config, failure = self._config, self._status.failure()
+        if failure and not self._is_self_testing:
+            error = fault_error(*failure, config.members, config.timeout())
+            if config.comm.fail(error):
                 log.logger.error(
                     "NaN stands in place of the results of %s: %s", self._purpose, error
                 )
@@ -68,7 +68,7 @@ class Watchdog:
 
     def _tick(self) -> None:
         gone = [rank for rank, process in self._visible.items() if _has_ended(*process)]
-        self._watch.update(self.patience or self._terms.timeout(), gone)
+        self._status.update(self.timeout or self._config.timeout(), gone)
 
 
 def _has_ended(pid: int, start: str) -> bool:

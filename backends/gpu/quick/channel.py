@@ -12,8 +12,8 @@ from accel.tensors.norm import Norm
 
 from ..common.triton_support import Launch
 from ..ipc.hardware import THREADS, Hardware, launch_settings, warp_size
-from ..ipc.watch import Watch
-from . import device_mail, device_norm, one_shot, two_shot
+from ..ipc.status_words import StatusWords
+from . import device_ll, device_norm, one_shot, two_shot
 from .norm_plan import MOST_WORDS, NormPlan, norm_plan
 
 #: A lossless call of up to this many bytes takes one exchange.
@@ -49,7 +49,7 @@ def _plan(size: int, bits: int, itemsize: int) -> _Plan:
 
 
 def buffer_bytes(size: int, hardware: Hardware) -> int:
-    region: int = device_mail.CONTROL_BYTES.value + 2 * size * _NORM_CELL_BYTES
+    region: int = device_ll.CONTROL_BYTES.value + 2 * size * _NORM_CELL_BYTES
     return _norm_offset(size, hardware) + region * _norm_programs(hardware)
 
 
@@ -63,7 +63,7 @@ def _norm_programs(hardware: Hardware) -> int:
 
 
 def _one_shot_region_bytes(size: int) -> int:
-    region: int = device_mail.CONTROL_BYTES.value + 2 * size * 8 * THREADS
+    region: int = device_ll.CONTROL_BYTES.value + 2 * size * 8 * THREADS
     return region * _ceiling(ONE_SHOT_BYTES, 4 * THREADS)
 
 
@@ -83,8 +83,10 @@ def _registers(target: str, threads: int) -> dict[str, int]:
 class Channel:
     """Each buffer has `buffer_bytes`, zero at first. Kernels keep all their state there."""
 
-    def __init__(self, rank: int, buffers: Sequence[int], watch: Watch, hardware: Hardware) -> None:
-        self._rank, self._size, self._watch, self._hardware = rank, len(buffers), watch, hardware
+    def __init__(
+        self, rank: int, buffers: Sequence[int], status: StatusWords, hardware: Hardware
+    ) -> None:
+        self._rank, self._size, self._status, self._hardware = rank, len(buffers), status, hardware
         self._small_buffers = (*buffers[rank:], *buffers[:rank])
         offset = _one_shot_region_bytes(self._size)
         self._large_buffers = tuple(address + offset for address in self._small_buffers)
@@ -124,7 +126,7 @@ class Channel:
         settings |= _registers(target, warp_size(target) * _NORM_RESIDENT)
         if starts_early:
             settings["launch_pdl"] = True
-        arguments = *tensors, float(norm.eps), self._norm_buffers, self._watch.address, self._rank
+        arguments = *tensors, float(norm.eps), self._norm_buffers, self._status.address, self._rank
         return Launch(device_norm.add_rms_norm, rows * plan.parts, arguments, settings)
 
     def launches(
@@ -155,5 +157,5 @@ class Channel:
             settings |= {"BITS": bits, "TILE": tile, "TILES": tiles, "CELL": _CELL_BYTES}
             settings |= _registers(target, THREADS * resident)
         mode = int(op is ReduceOp.MEAN or op is ReduceOp.MAX)
-        arguments = source, out, count, buffers, self._watch.address, self._rank, mode
+        arguments = source, out, count, buffers, self._status.address, self._rank, mode
         return Launch(kernel, programs, arguments, settings)

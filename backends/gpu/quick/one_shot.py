@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from ..common import device_math as math
-from . import device_mail as mail
+from . import device_ll as ll
 
 
 @triton.jit(
@@ -15,7 +15,7 @@ def one_shot(
     out,
     count,
     buffers,
-    watch,
+    status,
     rank,
     mode,
     EXTREMUM: tl.constexpr,
@@ -26,16 +26,16 @@ def one_shot(
     SIZE: tl.constexpr = len(buffers)
     CELL: tl.constexpr = 8 * THREADS
     dtype: tl.constexpr = source.dtype.element_ty
-    region = mail.region_of(tl.program_id(0), SIZE, CELL)
-    at = tl.program_id(0) * THREADS + mail.lanes_of(THREADS)
+    region = ll.region_of(tl.program_id(0), SIZE, CELL)
+    at = tl.program_id(0) * THREADS + ll.lanes_of(THREADS)
 
-    number, failed = mail.state(buffers[0] + region)
-    own = mail.load_word(source, at, count, False)
-    words, failed = mail.exchange(
-        (own,) * SIZE, buffers, region, number + 1, failed, watch, rank, False, CELL, TARGET
+    number, failed = ll.state(buffers[0] + region)
+    own = ll.load_word(source, at, count, False)
+    words, failed = ll.exchange(
+        (own,) * SIZE, buffers, region, number + 1, failed, status, rank, False, CELL, TARGET
     )
-    mail.save(buffers[0] + region, number + 1, failed)
-    totals, results = mail.reduced(words, dtype, mode, EXTREMUM), ()
+    ll.save(buffers[0] + region, number + 1, failed)
+    totals, results = ll.reduced(words, dtype, mode, EXTREMUM), ()
     for column in tl.static_range(len(totals)):
         results += (math.finished(totals[column], mode, SIZE, EXTREMUM, dtype),)
-    mail.store_word(out, at, count, results, False)
+    ll.store_word(out, at, count, results, False)

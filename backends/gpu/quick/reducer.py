@@ -10,18 +10,18 @@ import torch
 from accel.base import log
 from accel.comm.faults import Fault, fault_error
 from accel.comm.reducer import Call, Reducer
-from accel.comm.transfers import Pass, Transfers
+from accel.comm.transfers import SequenceSpec, Transfers
 from accel.ops import ReduceOp
 from accel.platforms import fp8
 from accel.tensors import codecs, dtypes
 from accel.tensors.norm import Norm
 
-from ...generic.terms import Terms
+from ...generic.group_config import GroupConfig
 from ..ipc.connection import Connection, Unavailable
 from ..ipc.device import Device
-from ..ipc.watch import Watch
+from ..ipc.status_words import StatusWords
 from ..sequence.peer_transfers import Windows
-from . import norm_plan, trial
+from . import norm_plan, self_test
 
 if TYPE_CHECKING:
     from ..ipc.hardware import Hardware
@@ -37,12 +37,14 @@ class ChannelConnection(Connection):
 
         return buffer_bytes(size, hardware)
 
-    def _open(self, buffers: Sequence[int], watch: Watch, hardware: Hardware) -> Callable[[], bool]:
+    def _open(
+        self, buffers: Sequence[int], status: StatusWords, hardware: Hardware
+    ) -> Callable[[], bool]:
         from .channel import Channel
 
-        members = self._terms.members
-        self.channel = Channel(members.rank, buffers, watch, hardware)
-        return trial.Trial(self.channel, members, self.device.where).run
+        members = self._config.members
+        self.channel = Channel(members.rank, buffers, status, hardware)
+        return self_test.SelfTest(self.channel, members, self.device.where).run
 
 
 class QuickReducer(Reducer):
@@ -50,13 +52,13 @@ class QuickReducer(Reducer):
 
     name = "quick-reduce"
 
-    def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
-        self._terms, self._settings, self._open_device = terms, terms.quick_reduce, open_device
+    def __init__(self, config: GroupConfig, open_device: Callable[[], Device]) -> None:
+        self._config, self._settings, self._open_device = config, config.quick_reduce, open_device
         self._connection: ChannelConnection | None = None
-        self._windows = Windows(terms, open_device)
-        self._obstacle: str | None = None
+        self._windows = Windows(config, open_device)
+        self._unusable_reason: str | None = None
         self.leaves_plain_calls = self._settings.codec is None or self._unavailable() is not None
-        if terms.checks_calls:
+        if config.checks_calls:
             # Now: within a call, it would come before the check, and wait for ranks that differ.
             self._connect()
 
@@ -102,7 +104,7 @@ class QuickReducer(Reducer):
         self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
     ) -> None:
         def launch(channel: Channel) -> None:
-            if norm.scale is None or fp8.is_native(self._terms.platform, out.device, out.dtype):
+            if norm.scale is None or fp8.is_native(self._config.platform, out.device, out.dtype):
                 return channel.norm_launch(source, norm, out, total).run()
             normed = torch.empty_like(source)
             channel.norm_launch(source, norm._replace(scale=None), normed, total).run()
@@ -110,8 +112,8 @@ class QuickReducer(Reducer):
 
         self._launch(source, launch)
 
-    def transfers(self, of: Pass) -> Transfers | None:
-        return self._windows.transfers(of)
+    def transfers(self, spec: SequenceSpec) -> Transfers | None:
+        return self._windows.transfers(spec)
 
     def close(self) -> None:
         self._windows.close()
@@ -123,27 +125,27 @@ class QuickReducer(Reducer):
         assert connection is not None
         connection.check_device(source.device)
         try:
-            with connection.device.in_turn():
+            with connection.device.after_last_call():
                 launch(connection.channel)
         except BaseException:
             # This rank is now a launch behind, and its next call would meet its peers' last.
-            members = self._terms.members
-            self._terms.route.fail(fault_error(Fault.INTERRUPTED, [members.rank], members, 0))
+            members = self._config.members
+            self._config.comm.fail(fault_error(Fault.INTERRUPTED, [members.rank], members, 0))
             raise
 
     def _unavailable(self) -> str | None:
         """For when it is wanted: why it cannot be had, which the user should hear once."""
         self._connect()
-        members = self._terms.members
-        if self._obstacle and members.size > 1 and members.rank == 0:
-            log.warn_once(f"accel does without quick-reduce: {self._obstacle}")
-        return self._obstacle
+        members = self._config.members
+        if self._unusable_reason and members.size > 1 and members.rank == 0:
+            log.warn_once(f"accel does without quick-reduce: {self._unusable_reason}")
+        return self._unusable_reason
 
     def _connect(self) -> None:
         """All ranks try together, once."""
-        if self._connection or self._obstacle:
+        if self._connection or self._unusable_reason:
             return
         try:
-            self._connection = ChannelConnection(self._terms, self._open_device)
+            self._connection = ChannelConnection(self._config, self._open_device)
         except Unavailable as reason:
-            self._obstacle = str(reason)
+            self._unusable_reason = str(reason)

@@ -31,7 +31,7 @@ def two_shot(
     out,
     count,
     buffers,
-    watch,
+    status,
     rank,
     mode,
     EXTREMUM: tl.constexpr,
@@ -83,7 +83,7 @@ def two_shot(
                     cell = _part_cell(rank, SIZE - turn, BITS) * CELL + tile * TILE_BYTES
                     _send(buffers[turn] + cells + cell, parts[turn - 1], BITS)
             sync.store_release(their_flags, step + 1, is_peer, TARGET)
-            healthy = sync.wait(my_flags, step + 1, lanes, is_peer, watch, TARGET)
+            healthy = sync.wait(my_flags, step + 1, lanes, is_peer, status, TARGET)
 
         if healthy:
             for tile in range(tiles):
@@ -100,7 +100,7 @@ def two_shot(
                     _send(outbox, result, BITS)
                 _store(out, at, count, result)
             sync.store_release(their_flags, step + 2, is_peer, TARGET)
-            healthy = sync.wait(my_flags, step + 2, lanes, is_peer, watch, TARGET)
+            healthy = sync.wait(my_flags, step + 2, lanes, is_peer, status, TARGET)
 
         if healthy:
             for tile in range(tiles):

@@ -8,13 +8,13 @@ from ..ipc import device_sync as sync
 
 #: Before a window's cells: a flag per rank, the count of steps, and a verdict from any rank.
 CONTROL_BYTES = tl.constexpr(4096)
-_STEPS, _VERDICT = tl.constexpr(16), tl.constexpr(17)
+_STEPS, _FAILURE = tl.constexpr(16), tl.constexpr(17)
 _LOST_BITS, _LATE_SHIFT = tl.constexpr(0xFF), tl.constexpr(8)
 _FAR_AHEAD = tl.constexpr(1 << 30)
 
 
 @triton.jit(do_not_specialize=["rank", "leaves"])
-def meet(buffers, watch, rank, leaves, THREADS: tl.constexpr, TARGET: tl.constexpr):
+def barrier(buffers, status, rank, leaves, THREADS: tl.constexpr, TARGET: tl.constexpr):
     """A barrier between the ranks' streams. `buffers` are in the ranks' order.
 
     A rank that gives up, or `leaves` a pass, goes on to overwrite its cells. So it first tells the
@@ -30,25 +30,25 @@ def meet(buffers, watch, rank, leaves, THREADS: tl.constexpr, TARGET: tl.constex
     steps = own.to(tl.pointer_type(tl.int32)) + _STEPS
     step = tl.load(steps) + 1
 
-    verdict = _verdict(own, lanes, TARGET) | leaves << rank
-    if verdict == 0:
+    failure = _failure(own, lanes, TARGET) | leaves << rank
+    if failure == 0:
         sync.store_release(theirs + 4 * rank, step, is_peer, TARGET)
-        if not sync.wait(own + 4 * lanes, step, lanes, is_peer, watch, TARGET):
-            lost, late = sync.verdict(watch, lanes, TARGET)
-            verdict = lost | late << _LATE_SHIFT
+        if not sync.wait(own + 4 * lanes, step, lanes, is_peer, status, TARGET):
+            lost, late = sync.failure(status, lanes, TARGET)
+            failure = lost | late << _LATE_SHIFT
         tl.store(steps, step)
-    if verdict != 0:
-        sync.store_release(theirs + 4 * _VERDICT, verdict, lanes < SIZE, TARGET)
+    if failure != 0:
+        sync.store_release(theirs + 4 * _FAILURE, failure, lanes < SIZE, TARGET)
         sync.store_release(theirs + 4 * rank, step + _FAR_AHEAD, is_peer, TARGET)
 
 
 @triton.jit(do_not_specialize=["result", "nbytes"])
-def spoil(result, nbytes, own, watch, THREADS: tl.constexpr, TARGET: tl.constexpr):
+def spoil(result, nbytes, own, status, THREADS: tl.constexpr, TARGET: tl.constexpr):
     """Fills a result with NaN, in any dtype, if some rank has given up."""
     lanes = tl.arange(0, THREADS)
-    verdict = _verdict(own.to(tl.int64), lanes, TARGET)
-    if verdict != 0:
-        sync.give_up(watch, verdict & _LOST_BITS, verdict >> _LATE_SHIFT, True, TARGET)
+    failure = _failure(own.to(tl.int64), lanes, TARGET)
+    if failure != 0:
+        sync.give_up(status, failure & _LOST_BITS, failure >> _LATE_SHIFT, True, TARGET)
         halves = result.to(tl.int64).to(tl.pointer_type(tl.int16))
         count = nbytes.to(tl.int64) // 2
         for start in range(0, count, THREADS):
@@ -68,7 +68,7 @@ def add(addends, out, count, SIZE: tl.constexpr, TILE: tl.constexpr):
 
 
 @triton.jit
-def _verdict(own, lanes, TARGET: tl.constexpr):
+def _failure(own, lanes, TARGET: tl.constexpr):
     """Read by one lane, so that all of the program's threads decide alike."""
-    word = sync.load_fresh(own.to(tl.pointer_type(tl.int32)) + lanes, lanes == _VERDICT, TARGET)
-    return tl.sum(tl.where(lanes == _VERDICT, word, 0))
+    word = sync.load_fresh(own.to(tl.pointer_type(tl.int32)) + lanes, lanes == _FAILURE, TARGET)
+    return tl.sum(tl.where(lanes == _FAILURE, word, 0))

@@ -17,13 +17,13 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from accel.base import log
-from accel.comm.transfers import Multiply, Pass, Transfers, Wait
+from accel.comm.transfers import Multiply, SequenceSpec, Transfers, Wait
 
 from ...generic import library_transfers
-from ...generic.terms import Terms
+from ...generic.group_config import GroupConfig
 from ..ipc.connection import Connection, Unavailable
 from ..ipc.device import Device
-from ..ipc.watch import Watch
+from ..ipc.status_words import StatusWords
 
 if TYPE_CHECKING:
     from ..ipc.hardware import Hardware
@@ -39,36 +39,40 @@ class WindowConnection(Connection):
 
         return buffer_bytes(size)
 
-    def _open(self, buffers: Sequence[int], watch: Watch, hardware: Hardware) -> Callable[[], bool]:
-        from .window import Trial, Window
+    def _open(
+        self, buffers: Sequence[int], status: StatusWords, hardware: Hardware
+    ) -> Callable[[], bool]:
+        from .window import SelfTest, Window
 
-        rank = self._terms.members.rank
-        self.window = Window(rank, buffers, watch, self.device)
-        return Trial(self.window, rank, len(buffers), self.device.where).run
+        rank = self._config.members.rank
+        self.window = Window(rank, buffers, status, self.device)
+        return SelfTest(self.window, rank, len(buffers), self.device.where).run
 
 
 class Windows:
     """Connects at the first pass that would gain."""
 
-    def __init__(self, terms: Terms, open_device: Callable[[], Device]) -> None:
-        self._terms, self._open_device = terms, open_device
+    def __init__(self, config: GroupConfig, open_device: Callable[[], Device]) -> None:
+        self._config, self._open_device = config, open_device
         self._connection: WindowConnection | None = None
         self._has_tried = False
 
-    def transfers(self, of: Pass) -> Transfers | None:
+    def transfers(self, spec: SequenceSpec) -> Transfers | None:
         # Without the library, the other way is through the host, which is slower at any size.
-        is_small = of.part_bytes < library_transfers.LEAST_BYTES and not self._terms.obstacle
-        if not of.fuse or is_small:
+        is_small = (
+            spec.part_bytes < library_transfers.LEAST_BYTES and not self._config.unusable_reason
+        )
+        if not spec.fuse or is_small:
             return None
         if not self._has_tried:
             try:
-                self._connection = WindowConnection(self._terms, self._open_device)
+                self._connection = WindowConnection(self._config, self._open_device)
             except Unavailable as reason:
                 log.logger.info("accel's sequence-parallel matmuls use no peer memory: %s", reason)
             self._has_tried = True
         connection = self._connection
-        fits = connection and of.row_bytes <= connection.window.cell_bytes
-        return PeerTransfers(of, connection) if connection and fits else None
+        fits = connection and spec.row_bytes <= connection.window.cell_bytes
+        return PeerTransfers(spec, connection) if connection and fits else None
 
     def close(self) -> None:
         if self._connection is not None:
@@ -76,10 +80,10 @@ class Windows:
 
 
 class PeerTransfers(Transfers):
-    def __init__(self, of: Pass, connection: WindowConnection) -> None:
-        super().__init__(of)
+    def __init__(self, spec: SequenceSpec, connection: WindowConnection) -> None:
+        super().__init__(spec)
         self._connection, self._window = connection, connection.window
-        self._pieces = of.pieces(self._window.cell_bytes)
+        self._pieces = spec.pieces(self._window.cell_bytes)
         #: Of the gather: the pieces that no round has taken yet, and the spans under way.
         self._unsent: collections.deque[tuple[slice, Tensor]] = collections.deque()
         self._arriving: collections.deque[tuple[slice, Wait]] = collections.deque()
@@ -88,9 +92,9 @@ class PeerTransfers(Transfers):
 
     @contextlib.contextmanager
     def running(self, results: Sequence[Tensor]) -> Iterator[None]:
-        with self._connection.device.in_turn():
+        with self._connection.device.after_last_call():
             try:
-                self._connection.check_device(self.of.device)
+                self._connection.check_device(self.spec.device)
                 yield
             except BaseException:
                 self._window.leave()
@@ -101,8 +105,8 @@ class PeerTransfers(Transfers):
                 self._window.spoil_if_failed(result)
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        whole = self.of.new_sequence()
-        whole[self.of.span(self.of.route.rank)] = part
+        whole = self.spec.new_sequence()
+        whole[self.spec.span(self.spec.comm.rank)] = part
         self._unsent.extend((piece, whole) for piece in self._pieces)
         self._begin_round()
 
@@ -117,17 +121,17 @@ class PeerTransfers(Transfers):
         return whole, spans()
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
-        of, rank, window = self.of, self.of.route.rank, self._window
-        addends = of.new_sequence()
+        spec, rank, window = self.spec, self.spec.comm.rank, self._window
+        addends = spec.new_sequence()
         for piece in self._pieces:
             if piece.start or not self._has_begun:  # else it joins the gather's round
                 self._begin_round()
-            own = addends[of.span(rank, piece)]
-            for taker, giver in of.turns():
-                multiply(of.span(taker, piece), window.cell(taker, own))
-                window.meet()
-                self._fetch(giver, rank, addends[of.span(giver, piece)])
-            multiply(of.span(rank, piece), own)
+            own = addends[spec.span(rank, piece)]
+            for taker, giver in spec.steps():
+                multiply(spec.span(taker, piece), window.cell(taker, own))
+                window.barrier()
+                self._fetch(giver, rank, addends[spec.span(giver, piece)])
+            multiply(spec.span(rank, piece), own)
 
         def wait() -> None:
             self._last_copy()
@@ -137,19 +141,19 @@ class PeerTransfers(Transfers):
 
     def _begin_round(self) -> None:
         """With the gather's next piece, if it has one."""
-        of, rank, window = self.of, self.of.route.rank, self._window
+        spec, rank, window = self.spec, self.spec.comm.rank, self._window
         self._last_copy()
-        window.meet()
+        window.barrier()
         self._has_begun = True
         if not self._unsent:
             return
         piece, whole = self._unsent.popleft()
-        own = whole[of.span(rank, piece)]
+        own = whole[spec.span(rank, piece)]
         window.cell(rank, own).copy_(own)
-        window.meet()
-        self._arriving.append((of.span(rank, piece), lambda: None))
-        for _, giver in of.turns():
-            span = of.span(giver, piece)
+        window.barrier()
+        self._arriving.append((spec.span(rank, piece), lambda: None))
+        for _, giver in spec.steps():
+            span = spec.span(giver, piece)
             self._arriving.append((span, self._fetch(giver, giver, whole[span])))
 
     def _fetch(self, peer: int, cell: int, out: Tensor) -> Wait:

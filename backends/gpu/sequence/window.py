@@ -11,7 +11,7 @@ from accel.tensors import numerics
 from ..common.triton_support import Launch
 from ..ipc.device import Device
 from ..ipc.hardware import launch_settings
-from ..ipc.watch import Watch
+from ..ipc.status_words import StatusWords
 from . import device_window as kernels
 
 #: All of a rank's cells together.
@@ -33,15 +33,17 @@ def buffer_bytes(size: int) -> int:
 class Window:
     """Everything is queued on the current stream, but for the copies. Graphs replay it rightly."""
 
-    def __init__(self, rank: int, buffers: Sequence[int], watch: Watch, device: Device) -> None:
-        self._rank, self._buffers, self._watch, self._device = rank, tuple(buffers), watch, device
+    def __init__(
+        self, rank: int, buffers: Sequence[int], status: StatusWords, device: Device
+    ) -> None:
+        self._rank, self._buffers, self._status, self._device = rank, tuple(buffers), status, device
         self._settings = launch_settings(device.memory.target)
         self.cell_bytes = cell_bytes(len(buffers))
         self._own = device.bytes_at(buffers[rank], buffer_bytes(len(buffers)))
 
     def load(self) -> None:
         """The kernels that a rank cannot do without once it has begun to wait."""
-        self._meeting().load()
+        self._barrier().load()
         self._spoiling(self._own).load()
 
     def cell(self, index: int, like: Tensor) -> Tensor:
@@ -49,14 +51,14 @@ class Window:
         start = self._offset(index)
         return self._own[start : start + like.nbytes].view(like.dtype).view(like.shape)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         """What follows sees all that the peers had queued before they came here."""
-        self._meeting().run()
+        self._barrier().run()
 
     def leave(self) -> None:
         """For good, within a pass. No rank's kernels wait for another's any longer."""
-        self._watch.give_up_on(self._rank)
-        self._meeting(leaves=True).run()
+        self._status.give_up_on(self._rank)
+        self._barrier(leaves=True).run()
 
     def fetch(self, peer: int, index: int, out: Tensor) -> Callable[[], None]:
         """Copies from its cell, on a side stream. Returns what makes this stream wait for that."""
@@ -71,13 +73,13 @@ class Window:
         """`result` has no gaps. It becomes NaN if a meeting has failed, here or on a peer."""
         self._spoiling(result).run()
 
-    def _meeting(self, leaves: bool = False) -> Launch:
-        arguments = self._buffers, self._watch.address, self._rank, int(leaves)
-        return Launch(kernels.meet, 1, arguments, self._settings)
+    def _barrier(self, leaves: bool = False) -> Launch:
+        arguments = self._buffers, self._status.address, self._rank, int(leaves)
+        return Launch(kernels.barrier, 1, arguments, self._settings)
 
     def _spoiling(self, result: Tensor) -> Launch:
         own = self._buffers[self._rank]
-        arguments = result.data_ptr(), result.nbytes, own, self._watch.address
+        arguments = result.data_ptr(), result.nbytes, own, self._status.address
         return Launch(kernels.spoil, 1, arguments, self._settings)
 
     def _offset(self, index: int) -> int:
@@ -85,7 +87,7 @@ class Window:
         return control + index * self.cell_bytes
 
 
-class Trial:
+class SelfTest:
     """The self-test. It takes the cells more than once, so that a stale one shows."""
 
     def __init__(self, window: Window, rank: int, size: int, device: torch.device) -> None:
@@ -103,10 +105,10 @@ class Trial:
         window, rank = self._window, self._rank
         for rows in self._found:
             window.cell(rank, rows[rank]).copy_(rows[rank])
-            window.meet()
+            window.barrier()
             for peer, row in enumerate(rows):
                 if peer != rank:
                     window.fetch(peer, peer, row)()
-            window.meet()
+            window.barrier()
         adds_rightly = torch.equal(self._total.cpu(), numerics.pairwise_sum(self._right[0]))
         return torch.equal(self._found.cpu(), self._right) and adds_rightly

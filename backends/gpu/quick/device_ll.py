@@ -44,7 +44,7 @@ def exchange(
     region,
     number,
     failed,
-    watch,
+    status,
     rank,
     PEEKS: tl.constexpr,
     CELL: tl.constexpr,
@@ -81,8 +81,8 @@ def exchange(
         polls += 1
         if waiting & (polls == sync.POLLS_PER_LOOK):
             behind = tl.reduce(absent, 0, _either)
-            failed = sync.give_up(watch, behind & gone, behind, expired, TARGET)
-            looks, since, gone, expired = sync.look(watch, lanes, looks, since, TARGET)
+            failed = sync.give_up(status, behind & gone, behind, expired, TARGET)
+            looks, since, gone, expired = sync.look(status, lanes, looks, since, TARGET)
             waiting, polls = not failed, 0
 
     found = ()

@@ -22,7 +22,7 @@ from .partials import Partials
 from .placement import Placement
 
 if TYPE_CHECKING:
-    from .board import Board
+    from .intra_node import IntraNodeBuffer
 
 #: A round's messages, and what to do once they have arrived.
 Round: TypeAlias = tuple[list[Transfer], Callable[[], None]]
@@ -37,29 +37,34 @@ def piece_bytes(size: int, chunk_bytes: int | None) -> int:
     return max(_ALIGNMENT, share // _ALIGNMENT * _ALIGNMENT)
 
 
-class Relay:
+class Hierarchical:
     """Its callers are within `with link:`, and know that all ranks have made the same call."""
 
     def __init__(
         self,
         link: Link,
         placement: Placement,
-        board: Board | None,
+        intra_node: IntraNodeBuffer | None,
         chunk_bytes: int | None,
         reduce: ReduceInto,
     ) -> None:
-        self._link, self._placement, self._board, self._reduce = link, placement, board, reduce
+        self._link, self._placement, self._intra_node, self._reduce = (
+            link,
+            placement,
+            intra_node,
+            reduce,
+        )
         me, size = link.members.rank, placement.size
         self._me, self._size, self._home = me, size, placement.host_of(me)
         self._piece_bytes = piece_bytes(size, chunk_bytes)
         #: By owner, the rank of this host that deals with it.
-        self._deputies = [placement.deputy(self._home, owner) for owner in range(size)]
+        self._proxies = [placement.proxy(self._home, owner) for owner in range(size)]
         #: The other hosts' ranks that this one deals with, and those that deal with it.
-        self._wards = [owner for owner in link.members.peers if self._deputies[owner] == me]
-        self._agents = [placement.deputy(host, me) for host in placement.hosts if me not in host]
+        self._wards = [owner for owner in link.members.peers if self._proxies[owner] == me]
+        self._agents = [placement.proxy(host, me) for host in placement.hosts if me not in host]
         self._own_blocks = [block for block in placement.blocks if block[0] in self._home]
         self._senders = {
-            block: placement.deputy(placement.host_of(block[0]), me)
+            block: placement.proxy(placement.host_of(block[0]), me)
             for block in placement.blocks
             if block[0] not in self._home
         }
@@ -79,7 +84,7 @@ class Relay:
 
     def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         """Down a binary tree of hosts, so that none sends more than two copies."""
-        link, board, root = self._link, self._board, call.root
+        link, intra_node, root = self._link, self._intra_node, call.root
         carriers = [root, *(host[0] for host in self._placement.hosts if root not in host)]
         carrier = root if root in self._home else self._home[0]
         at = carriers.index(carrier)
@@ -94,11 +99,11 @@ class Relay:
             def finish() -> None:
                 link.wait(sends)
                 sends[:] = [link.send(piece, child, Tag.COLLECT) for child in children]
-                if board is not None and carrier == self._me:
-                    copy_bytes(board.outbox(), piece)
-                    board.meet()
-                elif board is not None:
-                    copy_bytes(piece, board.meet()[carrier][: piece.numel()])
+                if intra_node is not None and carrier == self._me:
+                    copy_bytes(intra_node.outbox(), piece)
+                    intra_node.barrier()
+                elif intra_node is not None:
+                    copy_bytes(piece, intra_node.barrier()[carrier][: piece.numel()])
 
             return [link.recv(piece, parent, Tag.COLLECT) for parent in parents], finish
 
@@ -116,7 +121,7 @@ class Relay:
                 for block, sender in self._senders.items():
                     terms[block] = torch.empty(numel, dtype=partials.dtype_for(block), device="cpu")
                     transfers.append(link.recv(terms[block], sender, Tag.SCATTER))
-            slots = self._post(pieces, [o for o in range(self._size) if self._deputies[o] != me])
+            slots = self._post(pieces, [o for o in range(self._size) if self._proxies[o] != me])
 
             def term(block: range, owner: int) -> torch.Tensor:
                 piece = pieces[owner]
@@ -150,9 +155,9 @@ class Relay:
 
             def finish() -> None:
                 slots = self._post(pieces, [me, *self._wards])
-                for owner, deputy in enumerate(self._deputies):
-                    if deputy != me:
-                        copy_bytes(pieces[owner], self._cell(slots[deputy], owner, pieces[owner]))
+                for owner, proxy in enumerate(self._proxies):
+                    if proxy != me:
+                        copy_bytes(pieces[owner], self._cell(slots[proxy], owner, pieces[owner]))
 
             return transfers, finish
 
@@ -173,12 +178,12 @@ class Relay:
 
     def _post(self, pieces: list[torch.Tensor], owners: Sequence[int]) -> dict[int, torch.Tensor]:
         """Shows those owners' pieces to this host's ranks, and returns what each of them shows."""
-        if self._board is None:
+        if self._intra_node is None:
             return {}
-        outbox = self._board.outbox()
+        outbox = self._intra_node.outbox()
         for owner in owners:
             copy_bytes(outbox[owner * self._piece_bytes :], pieces[owner])
-        return self._board.meet()
+        return self._intra_node.barrier()
 
     def _cell(self, slot: torch.Tensor, owner: int, like: torch.Tensor) -> torch.Tensor:
         start = owner * self._piece_bytes

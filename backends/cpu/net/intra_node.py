@@ -33,18 +33,18 @@ class _Watcher:
         if absent := channel.absent():
             if gone:
                 raise Failed(Fault.LOST, self.ranks[gone[0]])
-            self.link.heed(self.ranks[absent[0]], seconds_waited)
+            self.link.check_progress(self.ranks[absent[0]], seconds_waited)
 
     def raise_mismatch(self, channel: _native.Channel) -> None:
         raise AssertionError("a bare barrier compares nothing")
 
     def raise_fault(self, channel: _native.Channel) -> None:
-        first = self.ranks[channel.verdict()[1][0]]
+        first = self.ranks[channel.failure()[1][0]]
         raise Failed(Fault.INTERRUPTED if first == self.link.members.rank else None, first)
 
 
-class Board:
-    """Each rank writes to its `outbox`, all `meet`, and each reads what the others wrote."""
+class IntraNodeBuffer:
+    """Each rank writes to its `outbox`, all `barrier`, and each reads what the others wrote."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ class Board:
     def outbox(self) -> torch.Tensor:
         return self._slots_at(self._channel.steps() + 1)[self._me]
 
-    def meet(self) -> dict[int, torch.Tensor]:
+    def barrier(self) -> dict[int, torch.Tensor]:
         """Every rank's outbox, as bytes. They may be read until the next meeting."""
         self._channel.barrier()
         return self._slots_at(self._channel.steps())

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 NUMELS = (1000, 1 << 18) * 3
 
 
-class Trial:
+class SelfTest:
     def __init__(self, channel: Channel, members: Members, device: torch.device) -> None:
         """Compiles, so that no rank waits in a kernel for another that cannot."""
         self._cases: list[tuple[torch.Tensor, torch.Tensor]] = []

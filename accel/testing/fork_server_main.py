@@ -22,7 +22,7 @@ import pytest
 
 from ..base import torch_internals
 from . import hardware, worker
-from .nursery import END, FORK, GREET, MESSAGE
+from .fork_server import END, FORK, GREET, MESSAGE
 from .options import ignore_the_users_pytest
 
 # These would act on what the workers print, log and warn, which is for the real session to do.

@@ -19,13 +19,13 @@ from ..errors import AccelError
 from ..launcher import launch_info
 from ..platforms import registry
 from ..platforms.platform import Platform
+from .call_queue import CallQueue, Job, Task
 from .faults import Fault, fault_error
 from .members import Members
-from .reducer import METHODS, Call, Reducer, Shortcut, ShortcutInto, ShortcutNorm
+from .reducer import METHODS, Call, FastPath, FastPathInto, FastPathNorm, Reducer
 from .side_stream import SideStream
-from .turns import Job, Task, Turns
 
-_Shortcuts = tuple[Shortcut, "ShortcutInto | None", "ShortcutNorm | None"]
+_FastPaths = tuple[FastPath, "FastPathInto | None", "FastPathNorm | None"]
 
 
 class _Local(Reducer):
@@ -45,32 +45,32 @@ class _Local(Reducer):
     reduce_scatter = all_gather = broadcast = all_reduce
 
 
-def _no_shortcut(data: object, op: object, deterministic: object, in_place: bool) -> None:
+def _no_fast_path(data: object, op: object, deterministic: object, in_place: bool) -> None:
     return None
 
 
-def _either(first: Shortcut, second: Shortcut) -> Shortcut:
+def _either(first: FastPath, second: FastPath) -> FastPath:
     def either(data: object, op: object, deterministic: object, in_place: bool) -> Any:
         result = first(data, op, deterministic, in_place)
         return second(data, op, deterministic, in_place) if result is None else result
 
-    return first if second is _no_shortcut else either
+    return first if second is _no_fast_path else either
 
 
-class Route:
+class Communicator:
     """What accel keeps for one group. It lives no longer than the group."""
 
     # Not a global: a group may be dropped after Python has cleared those.
-    _NO_SHORTCUTS = _no_shortcut, None, None
+    _NO_FAST_PATHS = _no_fast_path, None, None
 
     def __init__(self, group: ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        #: Taken for all but the shortcut.
-        self.turns = Turns(self._update_shortcut, self._note_interrupt)
+        #: Taken for all but the fast_path.
+        self.queue = CallQueue(self._update_fast_path, self._note_interrupt)
         #: Off while it would overtake an asynchronous call, and after a failure.
-        self.shortcut: Shortcut = _no_shortcut
-        self.shortcut_into: ShortcutInto | None = None
-        self.shortcut_norm: ShortcutNorm | None = None
+        self.fast_path: FastPath = _no_fast_path
+        self.fast_path_into: FastPathInto | None = None
+        self.fast_path_norm: FastPathNorm | None = None
         #: The device, other than the CPU, that the group has been used with.
         self.accelerator: torch.device | None = None
         #: Each calls `fail` if work that was queued on a device has failed.
@@ -83,8 +83,8 @@ class Route:
         self._closed: str | None = None
         self._failure: AccelError | None = None
         self._side: SideStream | None = None
-        self._shortcuts: _Shortcuts = self._NO_SHORTCUTS
-        self._shortcut_lock = threading.RLock()
+        self._fast_paths: _FastPaths = self._NO_FAST_PATHS
+        self._fast_path_lock = threading.RLock()
 
     @property
     def group(self) -> ProcessGroup | None:
@@ -92,7 +92,7 @@ class Route:
 
     def run(self, job: Job) -> Any:
         """Runs a call now, after all that came before it."""
-        with self.turns:
+        with self.queue:
             if self._side is not None and self._side.last is not None:
                 self._side.join(self._side.last)
             return job()
@@ -101,21 +101,21 @@ class Route:
         """Runs a call on CPU data in the background, after all that came before it."""
         group = self.group
         if self._closed or self.size == 1:
-            with self.turns:  # there is nobody to wait for, and no thread should be left behind
-                return self.turns.submit(job)
+            with self.queue:  # there is nobody to wait for, and no thread should be left behind
+                return self.queue.submit(job)
         # The group is what keeps this route open, and the user may drop it.
-        return self.turns.submit(lambda: (job(), group)[0])
+        return self.queue.submit(lambda: (job(), group)[0])
 
     def side_stream(self, device: torch.device) -> SideStream:
         if self._side is None or self._side.device != device:
-            self._side = SideStream(device, self._update_shortcut)
+            self._side = SideStream(device, self._update_fast_path)
         return self._side
 
     def fail(self, error: AccelError) -> bool:
         """From any thread: makes every later call raise `error`. False if one already does."""
         is_first = self._failure is None
         self._failure = self._failure or error
-        self._update_shortcut()
+        self._update_fast_path()
         return is_first
 
     def check_failure(self) -> None:
@@ -149,12 +149,12 @@ class Route:
             raise AccelError(self._closed)
         self.check_failure()
 
-    def _update_shortcut(self) -> None:
-        with self._shortcut_lock:
-            is_clear = self.turns.is_idle() and not (self._side and self._side.last)
+    def _update_fast_path(self) -> None:
+        with self._fast_path_lock:
+            is_clear = self.queue.is_idle() and not (self._side and self._side.last)
             is_open = is_clear and not self._failure
-            shortcuts = self._shortcuts if is_open else self._NO_SHORTCUTS
-            self.shortcut, self.shortcut_into, self.shortcut_norm = shortcuts
+            fast_paths = self._fast_paths if is_open else self._NO_FAST_PATHS
+            self.fast_path, self.fast_path_into, self.fast_path_norm = fast_paths
 
     def _note_interrupt(self) -> None:
         members = Members(self.rank, self.size, None)
@@ -170,22 +170,22 @@ class Route:
         if device.type != "cpu":
             self.accelerator = device
         first = next((reducer for reducer in reducers if not reducer.leaves_plain_calls), None)
-        if first is not None and first.shortcut:
-            plain, into, norm = self._shortcuts
-            plain = _either(first.shortcut, plain)
-            self._shortcuts = plain, first.shortcut_into or into, first.shortcut_norm or norm
-            self._update_shortcut()
+        if first is not None and first.fast_path:
+            plain, into, norm = self._fast_paths
+            plain = _either(first.fast_path, plain)
+            self._fast_paths = plain, first.fast_path_into or into, first.fast_path_norm or norm
+            self._update_fast_path()
         return reducers
 
     def release(self) -> None:
         """Frees the reducers, after the asynchronous calls. A later call sets new ones up."""
-        self.turns.finish()
+        self.queue.finish()
         self._free()
-        self.turns.stop()
+        self.queue.stop()
 
     def close(self) -> None:
         try:
-            self.turns.finish()
+            self.queue.finish()
         finally:
             self.abort()
 
@@ -195,7 +195,7 @@ class Route:
         self._free()
         while self.on_destroy:
             self.on_destroy.pop()()
-        self.turns.stop()
+        self.queue.stop()
 
     def disown(self) -> None:
         """A forked child, such as a DataLoader's worker, must not pass for its parent's rank."""
@@ -206,12 +206,12 @@ class Route:
 
     def renew_locks(self) -> None:
         """After a fork: the threads that held them are gone."""
-        self._shortcut_lock = threading.RLock()
-        self.turns = Turns(self._update_shortcut, self._note_interrupt)
+        self._fast_path_lock = threading.RLock()
+        self.queue = CallQueue(self._update_fast_path, self._note_interrupt)
 
     def _free(self) -> None:
-        self._shortcuts = self._NO_SHORTCUTS
-        self._update_shortcut()
+        self._fast_paths = self._NO_FAST_PATHS
+        self._update_fast_path()
         self._by_device_type.clear()
         self.polls.clear()
         while self._by_platform:
@@ -220,12 +220,12 @@ class Route:
 
 
 #: By id of the group. A weak dictionary would cost a tenth of a small all_reduce.
-routes: dict[int, Route] = {}
-_routes_lock = threading.RLock()
-_ALONE = Route(None)
+communicators: dict[int, Communicator] = {}
+_communicators_lock = threading.RLock()
+_ALONE = Communicator(None)
 
 
-def route_for(group: ProcessGroup | None) -> Route:
+def communicator_for(group: ProcessGroup | None) -> Communicator:
     if group is None:
         group = dist.GroupMember.WORLD
     if group is None:
@@ -236,53 +236,53 @@ def route_for(group: ProcessGroup | None) -> Route:
                 " call accel.init() first"
             )
         return _ALONE
-    return routes.get(id(group)) or _add_route(group)
+    return communicators.get(id(group)) or _add_communicator(group)
 
 
-def _add_route(group: ProcessGroup) -> Route:
+def _add_communicator(group: ProcessGroup) -> Communicator:
     if not isinstance(group, ProcessGroup):
         if group is dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError("this process is not a member of the group")
         hint = "; pass its get_group()" if hasattr(group, "get_group") else ""
         raise TypeError(f"group must be a ProcessGroup, not {type(group).__name__}{hint}")
-    with _routes_lock:
-        if id(group) not in routes:
-            route = routes[id(group)] = Route(group)
+    with _communicators_lock:
+        if id(group) not in communicators:
+            comm = communicators[id(group)] = Communicator(group)
             if torch_internals.is_in_world(group) and dist.group.WORLD is forks.inherited_world:
-                route.disown()
-            torch_internals.call_on_destroy(group, route.close)
-            weakref.finalize(group, _drop_route, id(group)).atexit = False
-        return routes[id(group)]
+                comm.disown()
+            torch_internals.call_on_destroy(group, comm.close)
+            weakref.finalize(group, _drop_communicator, id(group)).atexit = False
+        return communicators[id(group)]
 
 
-def _drop_route(key: int) -> None:
-    routes.pop(key).close()
+def _drop_communicator(key: int) -> None:
+    communicators.pop(key).close()
 
 
 def release_world() -> None:
     """Frees the reducers of torch's world and its subgroups."""
-    for route in list(routes.values()):
-        group = route.group
+    for comm in list(communicators.values()):
+        group = comm.group
         if group is not None and torch_internals.is_in_world(group):
-            route.release()
+            comm.release()
 
 
 @atexit.register
 def end_asynchronous_calls() -> None:
     """At exit. Peers may count on them, unless this rank is failing, which they should hear now."""
-    for route in list(routes.values()):
-        if hasattr(sys, "last_value") and not route.turns.is_idle():
-            route.abort()
-        route.turns.finish()
-        route.turns.stop()
+    for comm in list(communicators.values()):
+        if hasattr(sys, "last_value") and not comm.queue.is_idle():
+            comm.abort()
+        comm.queue.finish()
+        comm.queue.stop()
 
 
 def _disown_after_fork() -> None:
-    global _routes_lock
-    _routes_lock = threading.RLock()
+    global _communicators_lock
+    _communicators_lock = threading.RLock()
     _ALONE.renew_locks()
-    for route in list(routes.values()):
-        route.disown()
+    for comm in list(communicators.values()):
+        comm.disown()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 
 import accel
 from accel.base import log, settings, torch_internals
-from accel.comm import routing, store_gather, timeouts
+from accel.comm import communicator, store_gather, timeouts
 from accel.comm.members import Members
 from accel.errors import AccelError
 from accel.platforms.platform import Platform
@@ -17,13 +17,13 @@ from accel.platforms.sharing import device_fingerprint, ranks_that_share
 
 
 @dataclass(frozen=True)
-class Terms:
+class GroupConfig:
     platform: Platform
-    route: routing.Route
+    comm: communicator.Communicator
     #: The group's backend for the device. Calling it directly saves microseconds.
     backend: Any
     #: Why the vendor's library cannot be used on this group, or None if it can.
-    obstacle: str | None
+    unusable_reason: str | None
     checks_calls: bool
     quick_reduce: settings.QuickReduce
     members: Members
@@ -41,7 +41,7 @@ class _Offer(NamedTuple):
     quick_reduce: Sequence[Any] = ()
 
 
-def agree(platform: Platform, group: ProcessGroup) -> Terms:
+def agree(platform: Platform, group: ProcessGroup) -> GroupConfig:
     """Through the store: the library would hang on a missing rank, or fail on a shared device."""
     members, store = Members.of(group), torch_internals.store_of(group)
     clock = torch_internals.any_backend_of(group, platform.device_type)
@@ -56,11 +56,11 @@ def agree(platform: Platform, group: ProcessGroup) -> Terms:
     if errors := members.summarise([offer.error for offer in offers]):
         raise AccelError(errors, (rank for rank, offer in enumerate(offers) if offer.error))
     backend = torch_internals.backend_of(group, platform.device_type)
-    return Terms(
+    return GroupConfig(
         platform,
-        routing.route_for(group),
+        communicator.communicator_for(group),
         backend,
-        _obstacle(platform, backend, members, offers),
+        _unusable_reason(platform, backend, members, offers),
         any(offer.checks_calls for offer in offers),
         _common_quick_reduce(members, offers),
         members,
@@ -89,19 +89,19 @@ def _common_quick_reduce(members: Members, offers: Sequence[_Offer]) -> settings
     return chosen[0]._replace(codec=None, why_off=reason)
 
 
-def _obstacle(
+def _unusable_reason(
     platform: Platform, backend: Any, members: Members, offers: Sequence[_Offer]
 ) -> str | None:
     library = platform.dist_backend
     if sharing := ranks_that_share([offer.device for offer in offers]):
-        obstacle = f"{members.name(sharing)} share a device, which {library} does not allow"
+        unusable_reason = f"{members.name(sharing)} share a device, which {library} does not allow"
     elif backend is None or backend.name() != library:
-        obstacle = f"the group has no {library} backend"
+        unusable_reason = f"the group has no {library} backend"
     else:
         return None
-    notice = f"accel reduces {platform.device_type} tensors through host memory: {obstacle}"
+    notice = f"accel reduces {platform.device_type} tensors through host memory: {unusable_reason}"
     if sharing and members.rank == 0:
         log.warn_once(notice)
     else:
         log.logger.info(notice)
-    return obstacle
+    return unusable_reason

@@ -29,27 +29,29 @@ class _Notice(NamedTuple):
     sent: int = 1
 
 
-class RollCall:
+class FailureDetector:
     def __init__(self, backend: Any, members: Members, tag: int) -> None:
         self._backend, self._members, self._tag = backend, members, tag
-        board = torch.zeros(members.size, len(_Notice._fields), dtype=torch.int64, device="cpu")
-        self._rows = list(board)
-        self._board = board.numpy()
+        notices = torch.zeros(members.size, len(_Notice._fields), dtype=torch.int64, device="cpu")
+        self._rows = list(notices)
+        self._notices = notices.numpy()
         self._transfers = []
         for peer in members.peers:
             # A closed connection is reported by the first message that matters.
             with contextlib.suppress(RuntimeError):
                 self._transfers.append(backend.recv([self._rows[peer]], peer, tag))
 
-    def has_begun(self) -> bool:
-        return bool(self._board[:, -1].any())
+    def has_notice(self) -> bool:
+        return bool(self._notices[:, -1].any())
 
-    def hold(self, fault: Fault | None, peer: int, ticks_waited: int) -> tuple[Fault, list[int]]:
+    def diagnose(
+        self, fault: Fault | None, peer: int, ticks_waited: int
+    ) -> tuple[Fault, list[int]]:
         """Reports what this rank saw of `peer`, and returns the fault and its culprits."""
         me = self._members.rank
-        if fault is Fault.LOST and self._board[peer, -1]:
+        if fault is Fault.LOST and self._notices[peer, -1]:
             fault = None  # it gave its reason before it closed the connection
-        self._board[me] = _Notice(fault or 0, peer, ticks_waited)
+        self._notices[me] = _Notice(fault or 0, peer, ticks_waited)
         closed = set()
         for other in self._members.peers:
             try:
@@ -60,18 +62,18 @@ class RollCall:
         start = time.monotonic()
         while True:
             notices = {
-                rank: _Notice(*row) for rank, row in enumerate(self._board.tolist()) if row[-1]
+                rank: _Notice(*row) for rank, row in enumerate(self._notices.tolist()) if row[-1]
             }
             silent = [rank for rank in range(self._members.size) if rank not in notices]
-            verdict = _judge(notices, silent, closed)
-            timed_out = verdict[0] in (Fault.TIMED_OUT, Fault.CUT_OFF)
-            patience = _ANSWER_SECONDS_AFTER_TIMEOUT if timed_out else _ANSWER_SECONDS
-            if closed.issuperset(silent) or time.monotonic() - start > patience:
-                return verdict
+            failure = _blame(notices, silent, closed)
+            timed_out = failure[0] in (Fault.TIMED_OUT, Fault.CUT_OFF)
+            limit = _ANSWER_SECONDS_AFTER_TIMEOUT if timed_out else _ANSWER_SECONDS
+            if closed.issuperset(silent) or time.monotonic() - start > limit:
+                return failure
             time.sleep(0.005)
 
 
-def _judge(
+def _blame(
     notices: dict[int, _Notice], silent: list[int], closed: set[int]
 ) -> tuple[Fault, list[int]]:
     def accused(fault: Fault) -> list[int]:

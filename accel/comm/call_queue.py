@@ -15,7 +15,7 @@ Job: TypeAlias = Callable[[], Any]
 
 _THREAD_NAME = "accel-async"
 # A call whose group is closed under it ends within a roll call's time.
-_LONGEST_FAREWELL_SECONDS = 2
+_EXIT_WAIT_SECONDS = 2
 
 
 def is_background() -> bool:
@@ -30,7 +30,7 @@ class Task(futures.Future[Any]):
     horizon = math.inf
 
 
-class Turns:
+class CallQueue:
     """`with turns:` is for a call that runs now; `submit` is for one that runs in the background.
 
     Whichever thread has the turn first runs what is queued. So a thread of this class is only one
@@ -131,7 +131,7 @@ class Turns:
         if worker is not None:
             worker[1].put(False)
             if worker[0] is not threading.current_thread() and not self.is_mine():
-                worker[0].join(_LONGEST_FAREWELL_SECONDS)
+                worker[0].join(_EXIT_WAIT_SECONDS)
 
     def is_mine(self) -> bool:
         return self._holder == threading.get_ident()

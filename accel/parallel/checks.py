@@ -14,8 +14,8 @@ from torch import Tensor
 
 from ..base import settings
 from ..collectives import api as collectives
+from ..comm.communicator import Communicator
 from ..comm.members import Members
-from ..comm.routing import Route
 from ..errors import AccelError, CollectiveMismatchError
 from ..tensors import arguments
 from ..tensors.arguments import PLAIN_TYPES
@@ -98,50 +98,50 @@ def check_operands(x: Tensor, ws: Sequence[Tensor]) -> None:
 
 
 @contextlib.contextmanager
-def refusing(route: Route) -> Iterator[None]:
+def notify_peers_on_error(comm: Communicator) -> Iterator[None]:
     """If the block raises, tells the peers, who are waiting in `agree`."""
     try:
         yield
     except Exception:
-        if route.size > 1:
+        if comm.size > 1:
             with contextlib.suppress(AccelError):
-                _exchange(route, _Call(), False)
+                _exchange(comm, _Call(), False)
         raise
 
 
-def agree(route: Route, step: int, part: Sequence[int], like: Tensor, fuse: bool) -> bool:
+def agree(comm: Communicator, step: int, part: Sequence[int], like: Tensor, fuse: bool) -> bool:
     """Whether all ranks want to fuse. `part` is the shape of a rank's part of the sequence."""
-    with refusing(route):
+    with notify_peers_on_error(comm):
         fuse = fuse and settings.fuses_sequence_parallel()
     length, *batch, width = part
     kind, layout = (_DTYPES.index(like.dtype), like.is_cpu), zlib.crc32(str(batch).encode())
-    rows = _exchange(route, _Call(step, *kind, length, math.prod(batch), width, layout), fuse)
+    rows = _exchange(comm, _Call(step, *kind, length, math.prod(batch), width, layout), fuse)
     calls = [_Call(*row[:-1]) for row in rows]
     if len(set(calls)) > 1:
-        raise _mismatch(route, calls)
+        raise _mismatch(comm, calls)
     return all(row[-1] for row in rows)
 
 
-def _mismatch(route: Route, calls: Sequence[_Call]) -> CollectiveMismatchError:
-    assert route.group is not None
+def _mismatch(comm: Communicator, calls: Sequence[_Call]) -> CollectiveMismatchError:
+    assert comm.group is not None
     made = [call for call in calls if call.step >= 0]
     usual, cause = max(made, key=made.count), "ranks made different calls"
     if all(call._replace(length=usual.length) == usual for call in calls):
         cause = "ranks have unequal parts of the sequence, so pad it until it divides"
     elif all(call._replace(layout=usual.layout) == usual for call in calls):
         cause = "ranks have different batch dimensions"
-    listing = Members.of(route.group).summarise(list(map(str, calls)))
+    listing = Members.of(comm.group).summarise(list(map(str, calls)))
     odd = [rank for rank, call in enumerate(calls) if call != usual]
     return CollectiveMismatchError(f"{cause} (length x batch x width): {listing}", odd)
 
 
-def _exchange(route: Route, call: _Call, fuse: bool) -> Any:
-    if route.group is None:
+def _exchange(comm: Communicator, call: _Call, fuse: bool) -> Any:
+    if comm.group is None:
         raise AccelError("this group was destroyed")
     # As a sum, which takes one exchange over gloo where a gather takes two.
-    rows = [[0] * (len(call) + 1)] * route.size
-    rows[route.rank] = [*call, fuse]
-    return collectives.all_reduce(torch.tensor(rows, device="cpu"), group=route.group).tolist()
+    rows = [[0] * (len(call) + 1)] * comm.size
+    rows[comm.rank] = [*call, fuse]
+    return collectives.all_reduce(torch.tensor(rows, device="cpu"), group=comm.group).tolist()
 
 
 def _kind(value: object) -> str:

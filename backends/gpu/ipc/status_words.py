@@ -14,7 +14,7 @@ class Word(enum.IntEnum):
     #: In milliseconds, like the next.
     CLOCK = 0
     #: How long a kernel waits for a peer.
-    PATIENCE = 1
+    TIMEOUT = 1
     #: The ranks whose processes have ended.
     GONE = 2
     #: Those of them that a kernel needed.
@@ -23,22 +23,22 @@ class Word(enum.IntEnum):
     LATE = 4
 
 
-class Watch:
+class StatusWords:
     def __init__(self, pinned: bool) -> None:
         self._tensor = torch.zeros(len(Word), dtype=torch.int32, device="cpu", pin_memory=pinned)
         self._words = self._tensor.numpy()
         self.address = self._tensor.data_ptr()
 
-    def update(self, patience_seconds: float, gone: list[int]) -> None:
+    def update(self, timeout_seconds: float, gone: list[int]) -> None:
         self._words[Word.CLOCK] = (int(time.monotonic() * 1000) + 2**31) % 2**32 - 2**31
-        self._words[Word.PATIENCE] = min(int(patience_seconds * 1000), 2**26)
+        self._words[Word.TIMEOUT] = min(int(timeout_seconds * 1000), 2**26)
         self._words[Word.GONE] = sum(1 << rank for rank in gone)
 
     def give_up_on(self, rank: int) -> None:
         """Ends every wait of this rank's kernels."""
         self._words[Word.LOST] |= 1 << rank
 
-    def verdict(self) -> tuple[Fault, list[int]] | None:
+    def failure(self) -> tuple[Fault, list[int]] | None:
         """Why a kernel gave up, if one has."""
         lost, late = self._words[Word.LOST :].tolist()
         if not lost and not late:

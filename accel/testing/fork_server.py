@@ -1,4 +1,4 @@
-"""The process that ranks are forked from, as pytest sees it. `forking` is its program.
+"""The process that ranks are forked from, as pytest sees it. `fork_server_main` is its program.
 
 A fork of a process that has imported torch starts in a fiftieth of the time of a new interpreter.
 pytest's own process will not do for that: it may have threads, or have started a driver.
@@ -23,7 +23,7 @@ _START_SECONDS = 600
 _END_SECONDS = 30
 
 
-class Nursery:
+class ForkServer:
     """Ends every rank, and whatever the ranks started, when it is closed or pytest dies."""
 
     def __init__(
@@ -37,7 +37,8 @@ class Nursery:
         self._socket.settimeout(_START_SECONDS)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
         path = [str(entry) for entry in sys.path]
-        program = f"import sys; sys.path[:] = {path!r}; import {__package__}.forking as f; f.main()"
+        main = f"{__package__}.fork_server_main"
+        program = f"import sys; sys.path[:] = {path!r}; from {main} import main; main()"
         options = json.dumps([theirs.fileno(), pytest_arguments, preload])
         with theirs:
             self._process = subprocess.Popen(

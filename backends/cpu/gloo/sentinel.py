@@ -14,7 +14,7 @@ from ..kernels import extension
 _UNTOUCHED = 0xACCE_15EE_DF00_D5A1
 
 
-class Tripwire:
+class Sentinel:
     """Overwrites BYTES bytes at `address`, which must outlive it."""
 
     BYTES = 8
@@ -23,10 +23,10 @@ class Tripwire:
         self._address = address
         ctypes.c_uint64.from_address(address).value = _UNTOUCHED
 
-    def trip(self) -> None:
+    def overwrite(self) -> None:
         ctypes.c_uint64.from_address(self._address).value = 0
 
-    def trips_within(self, seconds: float) -> bool:
+    def changes_within(self, seconds: float) -> bool:
         """Spins, offering the core and the GIL to others."""
         return _wait_for_change(self._address, _UNTOUCHED, seconds)
 
