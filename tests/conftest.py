@@ -3,11 +3,9 @@ import os
 import hypothesis
 import pytest
 
-import accelerators
-import installs
-import ranks
-from machines import Machine
-from projects import Project
+from support import accelerators, installs, ranks
+from support.machines import Machine
+from support.projects import Project
 
 accelerators.install_the_double()
 
@@ -74,7 +72,7 @@ def rank(_launch, transport, accel_ctx):
 @pytest.fixture
 def ways(rank, monkeypatch):
     """Makes sequence-parallel matmuls fuse at any size, and is the set of the transfers used."""
-    import sequences  # which loads the extension, that other tests hide
+    from support import sequences  # which loads the extension, that other tests hide
 
     sequences.fuse_at_any_size(monkeypatch.setattr)
     return sequences.note_the_ways(monkeypatch.setattr)

@@ -10,9 +10,9 @@ import torch.distributed as dist
 import accel
 from accel import cli
 from accel.base import settings
-from accelerators import NCCL
-from commands import ROOT
-from ranks import on
+from support.accelerators import NCCL
+from support.commands import ROOT
+from support.ranks import on
 
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 

@@ -5,7 +5,7 @@ import re
 import sys
 
 import accel
-from commands import ROOT, run
+from support.commands import ROOT, run
 
 
 def sources(*folders):

@@ -3,8 +3,8 @@
 import json
 import zipfile
 
-from commands import ROOT, run
-from installs import copy_repository, install
+from support.commands import ROOT, run
+from support.installs import copy_repository, install
 
 
 def bench(programs):

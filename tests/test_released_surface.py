@@ -12,7 +12,7 @@ import torch
 
 import accel
 from accel import cli
-from commands import run
+from support.commands import run
 
 REDUCTION = "op=SUM, group=None, *, codec=None, deterministic=None, async_op=False"
 ATTENTION = (

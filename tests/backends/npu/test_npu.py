@@ -1,0 +1,149 @@
+"""Detecting and setting up Ascend NPUs, on a stand-in for torch_npu."""
+
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel
+from accel.base import host
+from support.ranks import on, shared_port
+
+MASK = "ASCEND_RT_VISIBLE_DEVICES"
+
+
+def detect(rank):
+    del os.environ[MASK]
+    torch.cuda.is_available = lambda: True  # as after transfer_to_npu
+    npu = accel.current_platform()
+    assert (npu.name, npu.device_type, accel.select_backend()) == ("npu", "npu", "hccl")
+    assert (npu.is_npu(), accel.is_torch_npu_available()) == (True, True)
+    assert not any([npu.is_cuda_alike(), npu.is_cpu(), accel.is_torch_cuda_available()])
+    assert npu.visible_devices() == list(range(8))
+    os.environ[MASK] = "2,5,9"
+    assert (npu.visible_devices(), npu.device_count()) == ([2, 5], 2)
+    assert not torch.npu.is_initialized()
+
+    assert npu.get_device_name(1) == npu.get_device_architecture() == "Ascend910B3"
+    assert npu.get_device_total_memory() == 61 << 30
+    assert npu.supported_dtypes() == [torch.bfloat16, torch.float16, torch.float32]
+    assert (npu.fp8_dtype(), npu.get_device_capability()) == (None, None)
+    assert not npu.has_device_capability(10)
+
+
+def mask_wrongly(rank):
+    npu = accel.get_platform("npu")
+    for mask in ("1,0", "0,0"):
+        os.environ[MASK] = mask
+        for call in (accel.current_platform, accel.init, npu.device_count):
+            with pytest.raises(accel.PlatformError, match=f"{MASK}='{mask}' .* ascending"):
+                call()
+    assert accel.all_reduce(torch.ones(1), group=alone()) == 1
+    os.environ[MASK] = ""
+    assert accel.current_platform().name == "cpu"
+
+
+def alone():
+    return accel.stateless_group("localhost", accel.find_available_port(), 0, 1, "gloo")
+
+
+@pytest.mark.distributed(1, init=False)
+@on("npu-double")
+@pytest.mark.parametrize("check", [detect, mask_wrongly])
+def test_detection(rank, check):
+    check(rank)
+
+
+def set_up(rank, mask):
+    os.environ[MASK] = mask
+    ctx = accel.init(timeout=60)
+    assert accel.init() is ctx
+    assert torch.npu.current_device() == ctx.device.index
+    total = accel.all_reduce(torch.tensor([rank + 1.0], device=ctx.device))
+    assert total.device == ctx.device
+    return str(ctx.device), dist.get_backend(), total.item()
+
+
+@pytest.mark.distributed(3, init=False)
+@on("npu-double")
+def test_each_rank_gets_the_device_of_its_local_rank(rank):
+    assert set_up(rank, "1,4,6,7") == (f"npu:{rank}", "hccl", 6)
+
+
+@pytest.mark.distributed(2, init=False)
+@on("npu-double")
+def test_a_rank_that_sees_one_device_uses_it_whatever_its_local_rank(rank):
+    port = shared_port()
+    del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"]
+    os.environ.update(SLURM_PROCID=str(rank), SLURM_NTASKS="2", SLURM_LOCALID=str(2 + rank))
+    os.environ["MASTER_PORT"] = str(port)
+    assert set_up(rank, str(rank)) == ("npu:0", "hccl", 3)
+    assert accel.init().local_rank == 2 + rank
+
+
+@pytest.mark.distributed(2, init=False)
+@on("npu-double")
+def test_an_adopted_world_keeps_the_users_device(rank):
+    del os.environ[MASK]
+    torch.npu.set_device(4 + rank)
+    dist.init_process_group("hccl")
+    assert (accel.init().device.index, torch.npu.current_device()) == [(4, 4), (5, 5)][rank]
+
+
+@pytest.mark.distributed(2, init=False)
+@on("npu-double")
+@pytest.mark.parametrize(("uuids", "backend"), [("aa", "gloo"), ("ab", "hccl"), ("00", "hccl")])
+def test_tasks_that_each_see_a_device_0_share_it_only_if_its_uuid_says_so(rank, uuids, backend):
+    os.environ.update({MASK: "0", "DOUBLE_UUID": uuids[rank]})
+    host.device_namespace = lambda: f"task {rank}"
+    accel.init(timeout=60)
+    assert dist.get_backend() == backend
+
+
+def log_hccl_calls(dtype, op):
+    from torch_npu import hccl
+
+    hccl.log.clear()
+    tensor = torch.zeros(8, dtype=torch.uint8).view(dtype)
+    accel.all_reduce(tensor, op)
+    return hccl.log, accel.explain(tensor, op=op).reducer
+
+
+@pytest.mark.distributed(2)
+@on("npu-double")
+def test_hccl_is_given_what_it_can_do_and_no_more(rank):
+    f16, f32 = torch.float16, torch.float32
+    plans = {
+        (f16, "sum"): [f16],
+        (f16, "mean"): [f32],
+        (torch.bfloat16, "mean"): [torch.bfloat16],
+        (f32, "max"): [torch.int32],
+        (torch.int16, "min"): [torch.int16],
+        (torch.int8, "mean"): [torch.int64],
+        (torch.complex64, "sum"): [f32],
+        (torch.float64, "sum"): [],
+        (torch.float8_e5m2, "max"): [],
+        (torch.bool, "sum"): [],
+    }
+    for call, log in plans.items():
+        assert log_hccl_calls(*call) == (log, "hccl" if log else "host"), call
+
+
+@pytest.mark.distributed(2, fresh=True)
+@on("npu-double")
+def test_in_place_reaches_a_tensor_that_flattening_copies(rank):
+    from torch_npu import kernels
+
+    tensor = torch.full((2, 3), rank + 1.0)
+    kernels.private_format.add(tensor.data_ptr())
+    accel.all_reduce_(tensor, "max")
+    kernels.private_format.clear()
+    assert tensor.tolist() == [[2] * 3] * 2
+
+
+def test_an_npu_without_torch_npu(machine):
+    npu = accel.get_platform("npu")
+    assert (npu.unusable_reason(), npu.device_count()) == ("torch_npu is not installed", 0)
+    machine.write("dev/davinci3")
+    assert "torch-npu of the same version" in npu.unusable_reason().cure

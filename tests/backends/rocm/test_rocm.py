@@ -1,0 +1,136 @@
+"""The ROCm platform, on simulated machines. Masks follow the source of ROCR, HIP and torch."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import accel
+from accel.backends.gpu.common import torch_view
+from accel.backends.rocm import kfd
+from support.machines import Card
+
+rocm = accel.get_platform("rocm")
+ROCR, HIP, CUDA = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
+
+
+@pytest.fixture
+def ten_gpus(machine):
+    machine.build(hip="7.0.51831")
+    machine.install_amd(*[90402] * 10)
+    return machine
+
+
+def test_the_torch_build_decides_between_vendors(ten_gpus):
+    ten_gpus.install_nvidia(Card("c0"))
+    assert accel.current_platform() is rocm
+    assert (rocm.device_type, accel.select_backend()) == ("cuda", "nccl")
+    assert (rocm.is_rocm(), rocm.is_cuda_alike(), accel.is_torch_cuda_available()) == (True,) * 3
+    assert not any([rocm.is_cuda(), rocm.is_npu(), rocm.is_cpu()])
+    assert rocm.get_device_name(9) == "AMD Instinct number 9"
+    assert rocm.get_device_total_memory() == 192 << 30
+
+    ten_gpus.build(cuda="13.0")
+    assert accel.current_platform().name == "cuda"
+    assert not isinstance(rocm.unusable_reason(), accel.Problem)
+    ten_gpus.build()
+    assert accel.current_platform().name == "cpu"
+    assert "a ROCm build" in rocm.unusable_reason().cure
+
+
+@pytest.mark.parametrize("started", [False, True])
+@pytest.mark.parametrize(
+    ("target", "architecture", "torch_capability", "fp8"),
+    [
+        (90010, "gfx90a", (9, 0), None),
+        (90402, "gfx942", (9, 4), torch.float8_e4m3fnuz),
+        (90500, "gfx950", (9, 5), torch.float8_e4m3fn),
+        (110000, "gfx1100", (11, 0), None),
+        (120001, "gfx1201", (12, 0), torch.float8_e4m3fn),
+    ],
+)
+def test_no_architecture_passes_for_an_nvidia_gpu(
+    machine, started, target, architecture, torch_capability, fp8
+):
+    machine.build(hip="7.0")
+    machine.install_amd(target)
+    if started:
+        properties = SimpleNamespace(name="AMD", total_memory=1, uuid="")
+        properties.major, properties.minor = torch_capability
+        properties.gcnArchName = f"{architecture}:sramecc+:xnack-"
+        machine.start_runtime(properties)
+        assert torch.cuda.is_available()
+    platform = accel.current_platform()
+    assert (platform, platform.get_device_architecture()) == (rocm, architecture)
+    assert platform.fp8_dtype() == fp8
+    assert torch.bfloat16 in platform.supported_dtypes()
+    assert platform.get_device_capability() is None
+    assert not platform.has_device_capability(80)
+    assert not platform.is_device_capability(torch_capability)
+
+
+@pytest.mark.parametrize(
+    ("masks", "visible"),
+    [
+        ({}, list(range(10))),
+        ({HIP: "3,1"}, [3, 1]),
+        ({CUDA: "3,1"}, [3, 1]),
+        ({HIP: "2", CUDA: "3,1"}, [2]),
+        ({HIP: "", CUDA: "1"}, []),
+        ({HIP: "-1"}, []),
+        ({HIP: "0, 1"}, [0]),
+        ({HIP: "1,1,2,10,3"}, [1, 2]),
+        ({HIP: "GPU-ab02"}, [2]),
+        ({ROCR: ""}, []),
+        ({ROCR: "0, 1"}, [0, 1]),
+        ({ROCR: "1,1,2"}, [1]),
+        ({ROCR: "0x9,010,7x,1"}, [9, 8]),
+        ({ROCR: "gpu-AB03cdef,1"}, [3, 1]),
+        ({ROCR: "GPU-ab0"}, []),
+        ({ROCR: "4,6,8", HIP: "2,0"}, [8, 4]),
+        ({ROCR: "4,6,8", CUDA: "1"}, [6]),
+        ({ROCR: "1", HIP: "1"}, []),
+        ({ROCR: "1", HIP: "0,1"}, []),
+    ],
+    ids=str,
+)
+def test_masks(ten_gpus, masks, visible):
+    ten_gpus.set(**masks)
+    assert (rocm.visible_devices(), rocm.device_count()) == (visible, len(visible))
+    assert accel.current_platform().name == ("rocm" if visible else "cpu")
+    if visible:
+        assert rocm.get_device_name(0).endswith(f"number {visible[0]}")
+    else:
+        assert "masked" in rocm.unusable_reason()
+
+
+def test_two_masks_that_leave_nothing_are_both_named(ten_gpus):
+    ten_gpus.set(**{ROCR: "1", HIP: "1"})
+    assert f"{ROCR}='1' and {HIP}='1'" in rocm.unusable_reason()
+    assert f"{HIP} counts from 0 among the GPUs that {ROCR} leaves" in rocm.unusable_reason().cure
+
+
+def test_gpus_that_a_container_or_cgroup_hides_are_not_numbered(ten_gpus):
+    (ten_gpus.root / "dev/dri/renderD128").unlink()
+    (ten_gpus.root / "sys/class/kfd/kfd/topology/nodes/3/properties").unlink()
+    ten_gpus.set(**{HIP: "0"})
+    assert rocm.get_device_name().endswith("number 2")
+
+
+def test_why_a_rocm_build_finds_nothing(machine, monkeypatch):
+    machine.build(hip="7.0")
+    assert "offers this process no GPU" in rocm.unusable_reason()
+    machine.install_amd(90402)
+    with monkeypatch.context() as patch:
+        patch.setattr(kfd, "can_open", lambda path: False)
+        assert "may not open /dev/kfd" in rocm.unusable_reason()
+        assert "render" in rocm.unusable_reason().cure
+    (machine.root / "dev/kfd").unlink()
+    assert "--device /dev/kfd" in rocm.unusable_reason().cure
+
+
+def test_under_wsl_a_child_asks_torch(machine):
+    machine.build(hip="7.0")
+    machine.write("dev/dxg")
+    machine.torch_sees = [torch_view.Gpu("Radeon", 11, 0, 24 << 30, "", "gfx1100")]
+    assert accel.current_platform().get_device_architecture() == "gfx1100"

@@ -1,0 +1,90 @@
+"""`accel bench` reports and checks. How fast anything is, is not tested."""
+
+import argparse
+import json
+import sys
+
+import pytest
+import torch
+
+import accel
+from accel.cli import bench, main, timing
+from accel.cli.bench_options import format_size, parse_sizes
+from support.commands import run, torchrun
+
+QUICK = ["bench", "--sizes", "64,300K", "--rounds", "1"]
+
+
+def test_it_starts_its_own_ranks_and_prints_json():
+    output = run(
+        sys.executable,
+        "-m",
+        "accel",
+        *QUICK,
+        "-n",
+        "3",
+        "--dtype",
+        "bfloat16",
+        "--json",
+        "--codecs",
+        "fp,INT4",
+    )
+    report = json.loads(output.stdout)
+    assert (report["ranks"], report["dtype"]) == (3, "bfloat16")
+    assert [row["bytes"] for row in report["results"]] == [64, 300 << 10]
+    for row in report["results"]:
+        assert row["reducer"] == "shm"
+        assert row["speedup"] == pytest.approx(row["torch_us"] / row["accel_us"])
+        assert row["accel_gb_per_s"] == pytest.approx(row["bytes"] / row["accel_us"] / 1000)
+    lossless, lossy = report["results"][1]["codecs"]
+    assert [(way["codec"], way["reducer"]) for way in (lossless, lossy)] == [
+        ("fp", "shm"),
+        ("int4", "codec"),
+    ]
+    assert 0 < lossless["error"] < 0.003 < 0.1 < lossy["error"] < 0.126
+
+
+def test_a_codec_that_does_not_fit_the_op(capsys):
+    assert main(["bench", "--codecs", "all", "--op", "max"]) == 1
+    assert "SUM and MEAN only" in capsys.readouterr().err
+
+
+def test_under_torchrun_one_rank_prints_the_table():
+    title, header, *rows, _ = torchrun(2, "-m", "accel", *QUICK, "--op", "MAX").stdout.splitlines()
+    assert "MAX of float32, 2 ranks" in title
+    assert "gloo us" in header
+    assert [row.split()[:3] for row in rows] == [["64", "B", "shm"], ["300", "KiB", "shm"]]
+
+
+@pytest.mark.distributed(2)
+def test_a_wrong_result_on_one_rank_fails_all(accel_ctx, monkeypatch):
+    def wrong(tensor, op, codec):
+        return accel.all_reduce_(tensor, op).add_(accel_ctx.rank)
+
+    monkeypatch.setattr(bench, "all_reduce_", wrong)
+    options = argparse.Namespace(sizes=[64], dtype="float32", op="sum", rounds=1, codecs=[])
+    with pytest.raises(accel.AccelError, match=r"^all_reduce of 64 B gave a wrong result$"):
+        bench._measure(accel_ctx, options)
+
+
+def test_ranks_get_different_data():
+    first, second = (timing.rank_data(rank, 100_000, torch.float32) for rank in (0, 1))
+    assert first.shape == (100_000,)
+    assert (first != second).float().mean() > 0.99
+
+
+def test_sizes():
+    assert parse_sizes("64, 4k,4KB,16 MiB,1G") == [64, 4096, 4096, 16 << 20, 1 << 30]
+    assert list(map(format_size, (64, 4096, 4100, 1 << 20))) == ["64 B", "4 KiB", "4100 B", "1 MiB"]
+
+
+@pytest.mark.parametrize("option", [["--sizes", "4X"], ["--sizes", "0"], ["-n", "0"]])
+def test_bad_options_are_named(capsys, option):
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", *option])
+    assert repr(option[1]) in capsys.readouterr().err
+
+
+def test_a_size_that_does_not_fit_the_dtype(capsys):
+    assert main(["bench", "--sizes", "6"]) == 1
+    assert "6 bytes is not a whole number of float32" in capsys.readouterr().err

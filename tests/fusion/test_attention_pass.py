@@ -1,0 +1,147 @@
+"""The pass that fuses attention with its quantisation."""
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch._inductor.decomposition import select_decomp_table
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.functional import scaled_dot_product_attention
+
+import accel
+import accel.fusion
+from accel.fusion import attention_pass
+from support.accelerators import NCCL
+from support.ranks import on
+from support.sequences import draw, here
+from test_attention import operands
+from test_fusion_pass import FP8, hf_norm, quantize, rewritten
+
+SHAPE = 2, 4, 2, 7, 7, 64
+
+
+def torchs(q, k, v, **options):
+    return scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+
+
+def by_token(heads):
+    return heads.transpose(1, 2).reshape(heads.shape[0], heads.shape[2], -1)
+
+
+def inputs(shape=SHAPE):
+    return *operands(shape, torch.bfloat16), torch.full((), 0.004)
+
+
+def assert_near(found, right):
+    """Two kernels' results may be a step of bfloat16 apart, and so one of float8."""
+    for ours, theirs in zip(found, right, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        torch.testing.assert_close(ours.float(), theirs.float(), rtol=0.13, atol=2)
+
+
+def every_form(q, k, v, scale):
+    results = []
+    for attend in (accel.attention, torchs):
+        heads = [attend(q * turn, k, v, is_causal=turn > 2, scale=0.1) for turn in range(1, 7)]
+        results += [
+            quantize(by_token(heads[0]), scale),
+            quantize(heads[1].permute(0, 2, 1, 3).contiguous().view(14, -1), 0.004),
+            quantize(heads[2], scale),
+            quantize(heads[3].flatten(), scale.view(1)),
+            (by_token(heads[4].float()) * (1 / scale)).clamp(-448, 448).to(FP8),
+            (by_token(heads[5]).unsqueeze(0).squeeze().float() * 250).clamp(-448, 448).to(FP8),
+        ]
+    return results
+
+
+@pytest.mark.distributed(1)
+@on("shm", NCCL)
+def test_every_attention_move_and_quantisation(rank):
+    ours, code = rewritten(every_form, inputs(), compare=assert_near)
+    assert ours.matches == {"attention_quant": 12}
+    assert "clamp" not in code
+    assert "_scaled_dot_product" not in code
+    way = "fell back" if torch.get_default_device().type == "cpu" else "fused kernel"
+    assert str(ours.report()[0]) == (
+        f"attention_quant of bfloat16 [2, 4, 7, 64] on 7 keys, to float8_e4m3fn: {way} at 14 rows"
+    )
+    assert (
+        rewritten(every_form, inputs(), compare=assert_near, attention_quant=False)[0].matches == {}
+    )
+
+
+def near_misses(q, k, v, scale):
+    heads = [attend(q * turn, k, v) for turn in range(2, 9) for attend in (accel.attention, torchs)]
+    mask = torch.ones(7, 7, dtype=torch.bool).triu()
+    return [
+        *(result for both in heads[:2] for result in (quantize(by_token(both), scale), both + 1)),
+        *(result for both in map(by_token, heads[2:4]) for result in (quantize(both, scale), both)),
+        *(quantize(by_token(both), scale, most=240) for both in heads[4:6]),
+        *(quantize(by_token(both), scale * torch.arange(1, 257)) for both in heads[6:8]),
+        *(quantize(both, both.abs().max().float()) for both in heads[8:10]),
+        *(quantize(both[:, 1:], scale) for both in heads[10:12]),
+        *(quantize(both.half(), scale) for both in heads[12:]),
+        quantize(torchs(q, k, v, attn_mask=mask), scale),
+        quantize(accel.attention(q, k, v, output_scale=scale), 2.0),
+    ]
+
+
+def test_near_misses_and_graphs_with_gradients_stay():
+    assert rewritten(near_misses, inputs())[0].matches == {}
+    q, *others = inputs()
+    assert rewritten(every_form, [q.requires_grad_(), *others])[0].matches == {}
+
+
+@pytest.mark.parametrize(("keys", "rewrites"), [(7, 1), (20, 0)])
+def test_the_gpus_flash_kernel_stays_if_its_mask_is_not_accels(keys, rewrites):
+    """`causal_lower_right` calls it in this way."""
+
+    def causal(q, k):
+        flash = torch.ops.aten._scaled_dot_product_flash_attention
+        return quantize(by_token(flash(q, k, k, 0.0, True)[0]), 0.004)
+
+    q, k = (torch.empty(2, 4, length, 64, dtype=torch.half, device="meta") for length in (7, keys))
+    graph = make_fx(causal, select_decomp_table(), tracing_mode="fake")(q, k).graph
+    attention_pass.rewrite(graph)
+    assert str(graph).count("ops.accel.attention") == rewrites
+
+
+def test_a_forced_backend_stays_forced():
+    def forced(q, k, v, scale):
+        return [quantize(by_token(accel.attention(q, k, v, backend="math")), scale)]
+
+    ours, code = rewritten(forced, inputs())
+    assert (ours.matches, code.count("'math'")) == ({"attention_quant": 1}, 1)
+
+
+def layer(q, k, v, scale, projection, residual, weight):
+    narrow = quantize(by_token(torchs(q, k, v)), scale)
+    total = accel.all_reduce((narrow.float() @ projection).to(q.dtype)) + residual
+    return narrow, hf_norm(total, weight)
+
+
+@pytest.mark.distributed(2)
+@on("shm", NCCL)
+def test_it_composes_with_the_all_reduces_pass(rank):
+    projection, residual, weight = draw(rank, (256, 32), (2, 7, 32), (32,))
+    others = here(projection), here(residual, torch.bfloat16), here(weight, torch.bfloat16)
+    ours, _ = rewritten(layer, [*inputs(), *others], compare=assert_near)
+    assert ours.matches == {"attention_quant": 1, "all_reduce_rms_norm": 1}
+
+
+@pytest.mark.distributed(1, fresh=True)
+@on("shm", NCCL)
+def test_inductor_with_growing_keys_and_its_cache(rank, tmp_path, monkeypatch):
+    def decode(q, k, v, scale):
+        return [quantize(by_token(attend(q, k, v)), scale) for attend in (accel.attention, torchs)]
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    for hits in (0, 1):
+        torch.compiler.reset()
+        backend, before = accel.fusion.Backend(), counters["inductor"]["fxgraph_cache_hit"]
+        compiled = torch.compile(decode, backend=backend, dynamic=True, fullgraph=True)
+        for batch, keys in ((3, 9), (5, 33)):
+            given = inputs((batch, 4, 2, 1, keys, 64))
+            assert_near(compiled(*given), decode(*given))
+        assert counters["inductor"]["fxgraph_cache_hit"] - before == hits
+        assert backend.matches == {"attention_quant": 2}
+        assert [found.fused + found.fell_back for found in backend.report()] == [[3, 5]] * 2

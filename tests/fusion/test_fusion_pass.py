@@ -1,0 +1,243 @@
+"""The pass. Most tests run its graph as it is, which spares Inductor's C++ compiler."""
+
+import functools
+import itertools
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from torch import nn
+from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.utils import counters
+from torch._inductor.decomposition import select_decomp_table
+from torch._inductor.fx_passes.post_grad import remove_noop_ops
+
+import accel
+import accel.fusion
+from support.accelerators import NCCL
+from support.ranks import on
+from support.sequences import draw, here
+
+FP8 = torch.float8_e4m3fn
+
+
+def hf_norm(x, weight, eps=1e-5):
+    wide = x.to(torch.float32)
+    wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
+    return weight * wide.to(x.dtype)
+
+
+def torch_norm(x, weight, eps=0.3):
+    return nn.functional.rms_norm(x, weight.shape, weight, eps)
+
+
+def dist_sum(x):
+    x = x.clone()
+    dist.all_reduce(x)
+    return x
+
+
+def functional_sum(x):
+    return functional.all_reduce(x, "sum", dist.group.WORLD)
+
+
+def quantize(x, scale, most=448):
+    return (x.float() / scale).clamp(-most, most).to(FP8)
+
+
+def operands(rank, dtype=torch.bfloat16, rows=3):
+    """x, a residual, a weight and a scale."""
+    tensors = [here(t, dtype) for t in draw(rank, (2, rows, 64), (2, rows, 64), (64,))]
+    return *tensors, torch.full((), 0.01)
+
+
+def assert_same(found, right):
+    """A few values in a hundred may be a step apart. The other rounding would move a quarter."""
+    for ours, theirs in zip(found, right, strict=True):
+        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+        is_wide = ours.dtype is torch.float32
+        step = torch.finfo(ours.dtype).eps * (8 if is_wide else 2)
+        torch.testing.assert_close(ours.float(), theirs.float(), rtol=step, atol=step / 16)
+        assert is_wide or (ours.float() != theirs.float()).float().mean() < 0.03
+
+
+def rewritten(function, *calls, compare=assert_same, **switches):
+    """The pass and its graph's code, having compared the graph's results with the function's."""
+    ours, codes = accel.fusion.Pass(**switches), []
+
+    def compiler(module, _):
+        remove_noop_ops(module.graph)
+        ours(module.graph)
+        module.recompile()
+        codes.append(module.code)
+        return torch._functorch.aot_autograd.make_boxed_func(module)
+
+    torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
+    compiled = torch.compile(function, backend=backend, fullgraph=True)
+    for inputs in calls:
+        compare(compiled(*inputs), function(*inputs))
+    return ours, "".join(codes)
+
+
+def count_sums(code):
+    return code.count("all_reduce.default")
+
+
+def every_form(x, residual, weight, scale):
+    results = []
+    kinds = itertools.product((accel.all_reduce, dist_sum, functional_sum), (hf_norm, torch_norm))
+    for turn, (add_up, norm) in enumerate(kinds):
+        total = add_up(x * (turn + 1))
+        results += [norm(total, weight), total]
+        total = residual + add_up(x.view(-1, 64) * (turn + 7)).view(x.shape)
+        normed = norm(total, weight)
+        if turn % 3 == 2:
+            narrow = (normed.float() * (1 / scale)).clamp(-448, 448).to(FP8)
+        else:
+            narrow = quantize(normed.view(-1, 64), 0.02) if turn % 3 else quantize(normed, scale)
+        results += [narrow, total]
+    return results
+
+
+@pytest.mark.distributed(2)
+@on("shm", NCCL)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_sum_norm_and_quantisation(rank, dtype):
+    ours, code = rewritten(every_form, operands(rank, dtype))
+    assert (ours.matches, count_sums(code)) == ({"all_reduce_rms_norm": 12}, 0)
+    assert "rsqrt" not in code
+    assert "clamp" not in code
+    assert [(found.fused, found.fell_back) for found in ours.report()] == [([6], [])] * 12
+
+
+def layer(x, residual, weight, scale):
+    total = accel.all_reduce(x) + residual
+    return quantize(hf_norm(total, weight), scale), total
+
+
+@pytest.mark.distributed(2)
+@on("gloo")
+def test_each_fusion_can_be_turned_off_and_the_report_shows_a_fallback(rank):
+    ours, code = rewritten(layer, operands(rank), all_reduce_rms_norm=False)
+    assert (ours.matches["all_reduce_rms_norm"], count_sums(code)) == (0, 1)
+    ours, code = rewritten(layer, operands(rank), quantization=False)
+    assert (count_sums(code), "clamp" in code) == (0, True)
+    assert list(map(str, ours.report())) == [
+        "all_reduce_rms_norm of bfloat16 [2, 3, 64], with a residual: fell back at 6 rows"
+    ]
+    with pytest.raises(TypeError, match="quantization must be True or False"):
+        accel.fusion.Backend(quantization="no")
+
+
+def near_misses(x, residual, weight, scale):
+    total = functools.partial(accel.all_reduce, x)
+
+    def by_hand(power=2, dim=-1, root=torch.rsqrt, other=None):
+        wide = total().float()
+        factor = root(wide.pow(power).mean(dim, keepdim=True) + 1e-5)
+        return weight * ((wide if other is None else other) * factor).to(x.dtype), factor
+
+    used = total()
+    early, late = total(), total()
+    return [
+        hf_norm(used + residual, weight),
+        used,
+        *by_hand(),  # its factor is a result
+        by_hand(power=4)[0],
+        by_hand(dim=1)[0],
+        by_hand(root=torch.sqrt)[0],
+        by_hand(other=residual.float())[0],
+        hf_norm(accel.all_reduce(x, "max"), weight),
+        hf_norm(functional.all_reduce(x, "max", dist.group.WORLD), weight),
+        hf_norm(accel.all_reduce(x, codec="fp"), weight),
+        hf_norm(torch.add(total(), residual, alpha=2), weight),
+        hf_norm(total() + weight, weight),
+        hf_norm(total() + residual.float(), weight),
+        hf_norm(total(), weight.float()),
+        hf_norm(total(), residual),
+        hf_norm(2 * total(), weight),
+        hf_norm(early + late * 2, weight),  # the first sum would have to pass the second
+        nn.functional.rms_norm(total(), x.shape[1:], residual[0]),
+        nn.functional.layer_norm(total(), [64], weight),
+    ]
+
+
+def nearly_quantized(x, residual, weight, scale):
+    shared, *normed = (hf_norm(accel.all_reduce(x), weight) for _ in range(5))
+    return [
+        quantize(shared, scale),
+        shared,
+        quantize(normed[0], scale, 400),
+        quantize(normed[1], weight.float().abs() + 1),
+        (normed[2].float() * scale).clamp(-448, 448).to(FP8),
+        (scale / normed[3].float()).clamp(-448, 448).to(FP8),
+    ]
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_near_misses_large_tensors_and_training_stay_as_they_are(rank):
+    ours, code = rewritten(near_misses, operands(rank))
+    assert (ours.report(), "rms_norm" in code) == ([], False)
+    ours, code = rewritten(nearly_quantized, operands(rank))
+    assert [found.description for found in ours.report()] == ["bfloat16 [2, 3, 64]"] * 5
+    assert rewritten(layer, operands(rank, rows=4097))[0].report() == []
+
+    def recomputed(x, weight):
+        normed = torch.utils.checkpoint.checkpoint(
+            hf_norm, functional_sum(x), weight, use_reentrant=False
+        )
+        return [normed]
+
+    x, _, weight, _ = operands(rank)
+    assert rewritten(recomputed, [x, weight.requires_grad_()])[0].report() == []
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_large_sizes_get_a_graph_of_their_own_unless_a_range_is_declared(rank):
+    ours, code = rewritten(layer, *(operands(rank, rows=rows) for rows in (3, 4, 5, 5000)))
+    assert ([found.fused for found in ours.report()][1:], count_sums(code)) == ([[8, 10]], 1)
+    x, residual, *rest = operands(rank)
+    for tensor in (x, residual):
+        torch._dynamo.mark_dynamic(tensor, 1, min=2, max=100_000)
+    assert rewritten(layer, [x, residual, *rest])[0].matches == {"all_reduce_rms_norm": 1}
+
+
+class Layers(nn.Module):
+    """With dynamic shapes, the compiler makes an input of `eps`."""
+
+    def __init__(self, add_up):
+        super().__init__()
+        self.add_up, self.eps = add_up, 0.25
+
+    def forward(self, x, residual, weight, scale):
+        total = self.add_up(x) + residual
+        total = self.add_up(hf_norm(total, weight, self.eps)) + total
+        return quantize(torch_norm(total, weight), scale), total
+
+
+@pytest.mark.distributed(2, fresh=True)
+@on("shm", NCCL)
+@pytest.mark.parametrize("add_up", [accel.all_reduce, functional_sum])
+def test_inductor_with_dynamic_shapes_its_cache_and_the_users_own_pass(rank, add_up, tmp_path):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path / str(rank))
+    model, seen = Layers(add_up), []
+
+    def theirs(graph):
+        seen.append(graph)
+
+    for hits, options in ((0, None), (1, None), (0, {"post_grad_custom_post_pass": theirs})):
+        torch.compiler.reset()
+        backend, before = accel.fusion.Backend(), counters["inductor"]["fxgraph_cache_hit"]
+        compiled = torch.compile(model, backend=backend, dynamic=True, options=options)
+        for rows in (3, 8):
+            assert_same(compiled(*operands(rank, rows=rows)), model(*operands(rank, rows=rows)))
+        if add_up is functional_sum:  # torch caches no graph that has accel's own collectives
+            assert counters["inductor"]["fxgraph_cache_hit"] - before == hits
+        assert backend.matches == {"all_reduce_rms_norm": 2}
+        assert [found.fused for found in backend.report()] == [[6, 16]] * 2
+    assert len(seen) == 1

@@ -1,0 +1,378 @@
+"""Each transport's own way to move a sequence: its pieces, its fallback and its failures."""
+
+import functools
+import itertools
+import os
+import resource
+import signal
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel
+from accel.backends.cpu.net import gloo_transfers
+from accel.backends.cpu.shm import segment
+from accel.backends.cpu.shm import transfers as shm_transfers
+from accel.base import host
+from accel.comm import communicator
+from accel.parallel import products, schedules
+from accel.parallel import sequence_parallel_leading_matmul as leading
+from accel.parallel import sequence_parallel_trailing_matmul as trailing
+from accel.testing.conformance import reference
+from support import interpreted
+from support.accelerators import NCCL, needs_gpu, needs_triton
+from support.ranks import Ranks, move_to_host, on
+from support.sequences import (
+    compare,
+    compare_zeros_and_ones,
+    draw,
+    fuse_at_any_size,
+    here,
+    mlp,
+    note_the_ways,
+    outcome,
+    part,
+    plain_mlp,
+    zeros_and_ones,
+)
+
+
+def compare_both(dimensions, group=None, dtype=torch.float32):
+    for which in ("leading", "trailing"):
+        compare(which, dimensions, dtype, zeros_and_ones, group, [True], atol=0, rtol=0)
+
+
+def check_the_order(rank, size, rows, width, dtype):
+    xs = [x.to(dtype) for x in draw(0, *[(size * rows, width)] * size)]
+    found = trailing(here(xs[rank]), torch.eye(width, dtype=dtype))
+    reference.assert_same_bits(found, part(reference.reduce(xs), 0))
+
+
+def shared_bytes():
+    lines = [line for line in host.read("proc/self/maps").splitlines() if "memfd:accel" in line]
+    borders = [line.split()[0].split("-") for line in lines]
+    return sum(int(end, 16) - int(start, 16) for start, end in borders)
+
+
+@pytest.mark.distributed(3, fresh=True)
+@on("shm")
+def test_shared_memory_grows_up_to_its_bound_and_is_freed(rank, ways, monkeypatch):
+    monkeypatch.setattr(shm_transfers, "MOST_BYTES", 8192)
+    before, sizes = shared_bytes(), []
+    for rows in (1, 40, 5, 200, 701):  # the last takes pieces, and is too long to gather there
+        compare_both((3 * rows, 7, 4))
+        check_the_order(rank, 3, rows, 7, torch.float32)
+        sizes.append(shared_bytes() - before)
+    assert 0 < sizes[0] < sizes[1] == sizes[2] < sizes[3] == sizes[4] == 2 * 3 * 8192
+    assert ways == {"ShmTransfers"}
+    compare_both((3, 1000, 2))  # one row of each part is too much
+    assert ways == {"ShmTransfers", "Transfers"}
+    accel.shutdown()
+    assert shared_bytes() == 0
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+@pytest.mark.parametrize(("culprit", "step"), [(0, "create"), (1, "open"), (1, "map")])
+def test_all_do_without_the_memory_that_one_cannot_have(rank, ways, culprit, step):
+    group = dist.new_group()
+    accel.barrier(group)
+    before, failing = shared_bytes(), mock.Mock(side_effect=OSError("no space"))
+    real = getattr(segment.Segment, step)
+    with mock.patch.object(segment.Segment, step, failing if rank == culprit else real):
+        compare_both((8, 3, 4), group)
+    assert (failing.called, shared_bytes()) == (rank == culprit, before)
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_a_slow_reader_is_not_overwritten_and_inference_mode_leaves_no_trace(rank, ways):
+    group, mm = dist.new_group(), torch.mm
+
+    def slow_mm(*operands, **options):
+        time.sleep(0.02 * rank)
+        return mm(*operands, **options)
+
+    function, plain = (functools.partial(f, group=group) for f in (mlp, plain_mlp))
+    with torch.inference_mode():
+        function(torch.ones(4, 2, 3), torch.ones(3, 2), torch.ones(2, 3), torch.ones(2, 3))
+    with mock.patch("torch.mm", slow_mm):
+        found = outcome(function, rank)
+    torch.testing.assert_close(found, outcome(plain, rank))
+
+
+@pytest.mark.distributed(4)
+@on(None)
+def test_several_hosts_overlap_if_every_rank_has_a_core_to_spare(rank, ways, monkeypatch):
+    monkeypatch.setattr(host, "identity", host.identity)
+    move_to_host(rank, "aabb")
+    for cores, way in (((4, 4, 4, 4), "InBackground"), ((4, 4, 3, 3), "Transfers")):
+        monkeypatch.setattr(host, "usable_cores", functools.partial(range, cores[rank]))
+        group = dist.new_group()
+        assert accel.explain(1, group).reducer == "shm+gloo"
+        ways.clear()
+        compare_both((4 * 9, 5, 6), group)
+        assert ways == {way}
+
+
+@pytest.mark.distributed(3)
+@on("gloo", NCCL)
+def test_a_rank_with_wide_weights_multiplies_all_rows_at_once(rank, ways, monkeypatch):
+    monkeypatch.setattr(products, "HIDDEN_PER_ROW", 1 if rank else 100)
+    with mock.patch("torch.mm", wraps=torch.mm) as mm:
+        compare("trailing", (3 * 3, 5, 3 * 4), torch.float32, zeros_and_ones, fuses=[True])
+    # The forward, x's gradient and the weight's.
+    assert [len(call.args[0]) for call in mm.call_args_list] == ([9, 9] if rank else [3] * 6) + [4]
+    compare("leading", (3 * 3, 5, 3 * 4), torch.float32, zeros_and_ones, fuses=[True])
+
+
+@pytest.mark.distributed(2)
+@on("gloo")
+def test_gloo_moves_sequences_that_are_too_long_to_keep_memory_for(rank, ways, monkeypatch):
+    monkeypatch.setattr(gloo_transfers, "MOST_KEPT_BYTES", 1000)
+    group = dist.new_group()
+    for length in (2, 20, 100, 4):
+        compare_both((length, 5, 4), group)
+    kept = communicator.communicator_for(group).cpu_reducers()[-1]._scratch._kept
+    assert [tensor.nbytes for tensor in kept.values()] == [20 * 5 * 4] * 3
+
+
+@pytest.mark.distributed(2)
+@on("shm", "gloo")
+def test_no_pass_of_another_thread_comes_between_agreement_and_transfers(rank, ways):
+    offer, has_agreed, sums = schedules.transfers_for, threading.Event(), []
+
+    def slow_offer(spec):
+        if not has_agreed.is_set():
+            has_agreed.set()
+            time.sleep(0.2 * rank)
+        return offer(spec)
+
+    def intrude():
+        has_agreed.wait()
+        sums.append(trailing(torch.full((2, 1), rank + 10.0), torch.ones(1, 1)).item())
+
+    trailing(torch.zeros(2, 1), torch.ones(1, 1))
+    (thread := threading.Thread(target=intrude)).start()
+    with mock.patch.object(schedules, "transfers_for", slow_offer):
+        result = trailing(torch.full((2, 1), rank + 1.0), torch.ones(1, 1))
+    thread.join()
+    assert (result.item(), sums) == (3, [21])
+
+
+@pytest.mark.distributed(2, fresh=True)
+@on("gloo")
+def test_a_rank_without_room_for_the_sequence_refuses_and_the_group_lives_on(rank):
+    x, w = torch.ones(1, 1).expand(1 << 18, 1 << 10), torch.ones(1 << 10, 1)
+    if rank:
+        in_use = int(host.read("proc/self/statm").split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (in_use + (1 << 30), resource.RLIM_INFINITY))
+    with pytest.raises(RuntimeError, match="allocate" if rank else "rank 1: .* no memory"):
+        leading(x, [w])
+    assert accel.all_reduce(1) == 2
+
+
+def multiply_until_it_fails(rank, kind):
+    fuse_at_any_size()
+    x, w, mm = torch.ones(300, 300), torch.ones(300, 300), torch.mm
+    trailing(x, w)
+
+    def last_mm(*operands, **options):
+        signal.raise_signal(signal.SIGKILL)
+        return mm(*operands, **options)
+
+    with mock.patch("torch.mm", last_mm if rank == 1 else mm):
+        for _ in range(100):
+            result = trailing(x, w) if kind == "trailing" else leading(x, [w])[0]
+            right = 900 if kind == "trailing" else 300
+            assert (result == right).all() or result.isnan().all()
+
+
+@pytest.mark.parametrize("transport", ["shm", "gloo", NCCL])
+@pytest.mark.parametrize("kind", ["leading", "trailing"])
+def test_a_rank_that_dies_within_a_pass_is_named(transport, kind):
+    with Ranks(3, transport) as ranks:
+        ranks.start(multiply_until_it_fails, kind)
+        for found in ranks.outcomes([0, 2]):
+            assert type(found.error) is accel.PeerLostError, found.trace
+            assert found.error.ranks == (1,)
+
+
+# Peer memory, under Triton's interpreter.
+
+
+def interpret():
+    interpreted.install()
+    accel.init(timeout=60)
+    fuse_at_any_size()
+    return note_the_ways()
+
+
+@needs_triton
+@pytest.mark.distributed([2, 5], init=False)
+@on(None)
+def test_peer_memory_in_one_round_and_in_several(rank, world_size):
+    ways = interpret()
+    from accel.backends.gpu.sequence.window import cell_bytes
+
+    many = cell_bytes(world_size) // (8 * 4) * 3 // 2 + 1
+    compare_both((world_size * many, 8, 3))
+    if world_size == 2:
+        compare_both((2, 3, 5, 1), dtype=torch.float16)
+        for frozen in ((0,), (1, 2)):
+            torch.testing.assert_close(*(outcome(f, rank, frozen=frozen) for f in (mlp, plain_mlp)))
+    for dtype in (torch.bfloat16, torch.float32, torch.float64):
+        check_the_order(rank, world_size, 3, 7, dtype)
+    assert ways == {"PeerTransfers"}
+    accel.shutdown()
+    assert interpreted.mappings == {}
+
+
+@needs_triton
+@pytest.mark.distributed(2, init=False)
+@on(None)
+def test_without_peer_memory_all_ranks_use_the_library(rank):
+    ways = interpret()
+    from accel.backends.gpu.ipc import watchdog
+
+    watchdog.SELF_TEST_SECONDS = 1
+    for defect in ("has no peer access", "refuses to map", "loses writes"):
+        interpreted.defect = defect if rank else None
+        compare_both((8, 3, 4), dist.new_group())
+        assert (ways, interpreted.mappings) == ({"OnSideStream"}, {})
+
+
+@needs_triton
+@pytest.mark.distributed(1, init=False)
+@on(None)
+def test_the_kernel_adds_any_number_of_ranks_in_the_canonical_order(rank):
+    interpreted.install()
+    from accel.backends.gpu.sequence import device_window
+
+    for size in range(2, 9):
+        addends, out = *draw(size, (size, 100)), torch.empty(100)
+        device_window.add[(2,)](addends, out, 100, size, 64)
+        reference.assert_same_bits(out, reference.reduce(list(addends)))
+
+
+def fail_in_a_backward(rank, how, connect=interpret):
+    connect()
+    from accel.backends.gpu.sequence.window import Window
+
+    operands = [torch.ones(3, 3, requires_grad=True) for _ in range(3)]
+    results, original, turns = leading(operands[0], operands[1:]), Window.barrier, itertools.count()
+    accel.init(timeout=1 if how == "late" else 600)
+
+    def troubled(window):
+        if rank == 1 and next(turns) == 2:
+            if how == "raises":
+                raise MemoryError
+            time.sleep(3)
+        original(window)
+
+    with mock.patch.object(Window, "barrier", troubled):
+        gradients = torch.autograd.grad(results, operands, results)
+    assert [gradient.isnan().all() for gradient in gradients] == [True] * 3
+    accel.all_reduce(1)
+
+
+@needs_triton
+@pytest.mark.parametrize("transport", [None, NCCL])
+@pytest.mark.parametrize("how", ["late", "raises"])
+def test_a_rank_that_fails_between_two_meetings_spoils_all_results_and_is_named(transport, how):
+    with Ranks(3, transport, init=bool(transport)) as ranks:
+        ranks.start(fail_in_a_backward, how, fuse_at_any_size if transport else interpret)
+        outcomes = ranks.outcomes()
+    if how == "raises":
+        assert type(outcomes.pop(1).error) is MemoryError
+    for found in outcomes:
+        kind = accel.CollectiveTimeoutError if how == "late" else accel.PeerLostError
+        assert type(found.error) is kind, found.trace
+        assert found.error.ranks == (1,)
+
+
+# On a GPU.
+
+
+@needs_gpu
+@pytest.mark.distributed(2)
+@on("nccl")
+@pytest.mark.parametrize("which", ["leading", "trailing"])
+def test_gpus_on_two_hosts_use_the_library(rank, ways, which, monkeypatch):
+    monkeypatch.setattr(host, "identity", lambda: f"host {rank}")
+    compare_zeros_and_ones(which, dist.new_group(), True, True)
+    assert ways == {"OnSideStream"}
+
+
+@needs_gpu
+@pytest.mark.distributed([2, 3, 8])
+@on("nccl")
+def test_parts_that_are_larger_than_a_cell(rank, world_size, ways):
+    from accel.backends.gpu.sequence.window import cell_bytes
+
+    rows = cell_bytes(world_size) // (1001 * 4) * 5 // 4
+    compare_both((world_size * rows, 1001, world_size))
+    check_the_order(rank, world_size, 1000, 65, torch.bfloat16)
+    assert ways == {"PeerTransfers"}
+
+
+@needs_gpu
+@pytest.mark.distributed(3)
+@on("nccl")
+def test_graph_replays_with_fresh_inputs_and_a_slow_gpu(rank, ways):
+    shapes = (64, 2, 96), (96, 8 + rank), (8 + rank, 96), (8 + rank, 96)
+    inputs = [torch.zeros(shape, requires_grad=True) for shape in shapes]
+
+    def step(function):
+        result = function(*inputs)
+        return [result.detach(), *torch.autograd.grad(result.sum(), inputs)]
+
+    graph = torch.cuda.CUDAGraph()
+    with accel.graph_capture() as capture:
+        with torch.cuda.stream(capture.stream):
+            step(mlp)
+        with torch.cuda.graph(graph, stream=capture.stream):
+            found = step(mlp)
+    for turn in range(10):
+        for tensor, values in zip(
+            inputs, draw(10 * turn + rank, *shapes, kind=zeros_and_ones), strict=True
+        ):
+            tensor.detach().copy_(values)
+        torch.cuda._sleep(20_000_000 * (turn % 3 == rank))
+        graph.replay()
+        torch.testing.assert_close(found, step(mlp if turn % 2 else plain_mlp))
+    capture.check()
+    assert ways == {"PeerTransfers"}
+
+
+@needs_gpu
+@pytest.mark.distributed(2)
+@on("nccl")
+def test_calls_on_two_streams_keep_their_order(rank, ways):
+    streams, results = [torch.cuda.Stream(), torch.cuda.Stream()], []
+    for turn in range(10):
+        with torch.cuda.stream(streams[turn % 2]):
+            torch.cuda._sleep(5_000_000 * (turn % 2 == rank))
+            results.append(trailing(torch.full((2048, 1), rank + turn + 0.0), torch.ones(1, 512)))
+    torch.cuda.synchronize()
+    assert [result.unique().tolist() for result in results] == [[2 * t + 1] for t in range(10)]
+    assert ways == {"PeerTransfers"}
+
+
+def share_the_gpu_without_a_library(rank):
+    os.environ.pop("NCCL_HOSTID")
+    torch.set_default_device(accel.init(timeout=60).device)
+    assert accel.explain(torch.ones(1)).reducer == "host"
+    ways = note_the_ways()
+    compare_both((8, 3, 4))
+    return ways
+
+
+@needs_gpu
+def test_ranks_that_nccl_refuses_use_peer_memory_at_any_size():
+    with Ranks(2, "nccl", init=False) as ranks:
+        assert ranks.run(share_the_gpu_without_a_library) == [{"PeerTransfers"}] * 2
