@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from torch.distributed import ProcessGroup
 
 from ..base import torch_internals
-from ..errors import AccelError
 
 
 @dataclass(frozen=True)
@@ -41,11 +40,6 @@ class Members:
             if text:
                 ranks_of.setdefault(text, []).append(rank)
         return "; ".join(f"{self.name(ranks)}: {text}" for text, ranks in ranks_of.items())
-
-    def check_versions(self, by_rank: Sequence[str]) -> None:
-        if len(set(by_rank)) > 1:
-            versions = self.summarise([f"accel {version}" for version in by_rank])
-            raise AccelError(f"ranks run different versions: {versions}")
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch.distributed import ProcessGroup
 
-import accel
 from accel.base import host, log, settings
 from accel.comm import communicator
 from accel.comm.members import Members
+from accel.comm.negotiation import run_on_all_ranks, shorten
 from accel.comm.reducer import METHODS, Call, Reducer
 from accel.errors import AccelError
 
@@ -26,15 +26,10 @@ from .shm.segment import Address, Segment
 
 _warned = False
 
-_LONGEST_REASON = 300
-
 
 class Offer(NamedTuple):
     """What one rank brings. It travels as JSON."""
 
-    version: str
-    #: Why this rank cannot take part at all.
-    error: str | None
     #: Why it cannot use shared memory.
     obstacle: str | None
     transport: str
@@ -91,22 +86,23 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
 
 def _agree(link: Link) -> list[Reducer]:
     """Every decision is made from all ranks' offers, so all ranks make the same one."""
-    members = link.members
-    offer, instruction_set, segment = _make_offer()
-    replies = link.gather(offer)
-    try:
-        members.check_versions([reply[0] for reply in replies])
-    except AccelError as error:
-        raise _Impasse(str(error)) from None
-    offers = [Offer(*reply) for reply in replies]
-    if errors := members.summarise([offer.error for offer in offers]):
-        raise _Impasse(errors, (rank for rank, offer in enumerate(offers) if offer.error))
+    members, segment = link.members, None
+
+    def make_offer() -> Offer:
+        nonlocal segment
+        offer, segment = _make_offer()
+        return offer
+
+    offers = [
+        Offer(*offer) for offer in run_on_all_ranks(members, link.gather, make_offer, _Impasse)
+    ]
+    instruction_set = extension.pick_instruction_set(settings.cpu().isa)
     chunk_bytes = min((offer.chunk_bytes for offer in offers if offer.chunk_bytes), default=None)
 
     insisting = [rank for rank, offer in enumerate(offers) if offer.transport == "shm"]
     placement = Placement([other.machine if insisting else other.network for other in offers])
     apart = _Fallback(f"the ranks are on {len(placement.hosts)} hosts", False)
-    cores = _cores_per_rank(offers, offer.machine)
+    cores = _cores_per_rank(offers, offers[members.rank].machine)
 
     outcome: Reducer | _Fallback | None = _rule_out_shm(offers, members)
     if not outcome and len(placement.hosts) > 1:
@@ -128,34 +124,25 @@ def _agree(link: Link) -> list[Reducer]:
     return [_Unavailable("shm", outcome.reason), gloo]
 
 
-def _make_offer() -> tuple[Offer, str | None, Segment | None]:
-    """Problems go into the offer: raising here would leave the peers waiting."""
-    error = instruction_set = segment = chunk_bytes = None
-    transport, obstacle = "auto", extension.missing_reason
-    try:
-        chosen = settings.cpu()
-        transport, chunk_bytes = chosen.transport, chosen.chunk_bytes
-        instruction_set = extension.pick_instruction_set(chosen.isa)
-    except AccelError as invalid:
-        error = str(invalid)
-    if not obstacle and transport != "gloo":
+def _make_offer() -> tuple[Offer, Segment | None]:
+    chosen, segment, obstacle = settings.cpu(), None, extension.missing_reason
+    extension.pick_instruction_set(chosen.isa)  # raises here, where the peers hear of it
+    if not obstacle and chosen.transport != "gloo":
         try:
             segment = Segment.create()
         except OSError as failure:
             obstacle = f"cannot create shared memory: {failure}"
     offer = Offer(
-        version=accel.__version__,
-        error=error and error[:_LONGEST_REASON],
-        obstacle=obstacle and obstacle[:_LONGEST_REASON],
-        transport=transport,
-        chunk_bytes=chunk_bytes,
+        obstacle=obstacle and shorten(obstacle),
+        transport=chosen.transport,
+        chunk_bytes=chosen.chunk_bytes,
         machine=host.identity(),
         network=host.network_namespace(),
         pid=os.getpid(),
         cores=f"{sum(1 << core for core in host.usable_cores()):x}",
         segment=segment.address if segment else None,
     )
-    return offer, instruction_set, segment
+    return offer, segment
 
 
 def _cores_per_rank(offers: Sequence[Offer], machine: str) -> float:
@@ -204,7 +191,7 @@ def _try_shm(
                 )
             reducer = HostsReducer(link, placement, intra_node, chunk_bytes, cores, instruction_set)
     except OSError as failure:
-        problem = f"cannot map rank {ranks[0]}'s memory: {failure}"[:_LONGEST_REASON]
+        problem = shorten(f"cannot map rank {ranks[0]}'s memory: {failure}")
     problems = members.summarise(link.gather(problem))
     return _Fallback(problems, True) if problems or reducer is None else reducer
 

@@ -7,11 +7,10 @@ from typing import Any, NamedTuple
 
 from torch.distributed import ProcessGroup
 
-import accel
 from accel.base import log, settings, torch_internals
 from accel.comm import communicator, store_gather, timeouts
 from accel.comm.members import Members
-from accel.errors import AccelError
+from accel.comm.negotiation import run_on_all_ranks
 from accel.platforms.platform import Platform
 from accel.platforms.sharing import device_fingerprint, ranks_that_share
 
@@ -34,11 +33,9 @@ class GroupConfig:
 
 
 class _Offer(NamedTuple):
-    version: str
-    error: str | None
     checks_calls: bool
     device: str | None
-    quick_reduce: Sequence[Any] = ()
+    quick_reduce: Sequence[Any]
 
 
 def agree(platform: Platform, group: ProcessGroup) -> GroupConfig:
@@ -50,11 +47,13 @@ def agree(platform: Platform, group: ProcessGroup) -> GroupConfig:
     def gather(action: str, value: object) -> list[Any]:
         return store_gather.gather(store, action, members, value, timeout())
 
-    replies = gather(f"begin to reduce {platform.device_type} tensors", _make_offer(platform))
-    members.check_versions([reply[0] for reply in replies])
-    offers = [_Offer(*reply) for reply in replies]
-    if errors := members.summarise([offer.error for offer in offers]):
-        raise AccelError(errors, (rank for rank, offer in enumerate(offers) if offer.error))
+    def make_offer() -> _Offer:
+        return _Offer(
+            settings.checks_calls(), device_fingerprint(platform), settings.quick_reduce()
+        )
+
+    gather_offers = functools.partial(gather, f"begin to reduce {platform.device_type} tensors")
+    offers = [_Offer(*offer) for offer in run_on_all_ranks(members, gather_offers, make_offer)]
     backend = torch_internals.backend_of(group, platform.device_type)
     return GroupConfig(
         platform,
@@ -67,16 +66,6 @@ def agree(platform: Platform, group: ProcessGroup) -> GroupConfig:
         timeout,
         gather,
     )
-
-
-def _make_offer(platform: Platform) -> _Offer:
-    """Problems go into the offer: raising here would leave the peers waiting."""
-    try:
-        checks_calls, device = settings.checks_calls(), device_fingerprint(platform)
-        quick_reduce = settings.quick_reduce()
-    except Exception as error:
-        return _Offer(accel.__version__, str(error) or repr(error), False, None)
-    return _Offer(accel.__version__, None, checks_calls, device, quick_reduce)
 
 
 def _common_quick_reduce(members: Members, offers: Sequence[_Offer]) -> settings.QuickReduce:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
+import functools
 import os
 import sys
 import threading
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 
 from accel.base import host
-from accel.errors import PlatformError
+from accel.comm.negotiation import run_on_all_ranks
+from accel.errors import AccelError, PlatformError
 
 from ...generic.group_config import GroupConfig
 from .hardware import Hardware
@@ -24,10 +26,9 @@ if TYPE_CHECKING:
     from .device import Device
 
 _SIZES = range(2, 9)
-_LONGEST_REASON = 300
 
 
-class Unavailable(Exception):
+class Unavailable(AccelError):
     """Raised on all ranks at the same point."""
 
 
@@ -132,17 +133,11 @@ class Connection(abc.ABC):
             raise PlatformError("the self-test gave a wrong result")
 
     def _together(self, action: str, step: Callable[[], object]) -> list[Any]:
-        """Every rank's result of `step`."""
-        result = problem = None
-        try:
-            with torch.inference_mode(False):
-                result = step()
-        except Exception as error:
-            problem = (str(error).strip() or repr(error))[-_LONGEST_REASON:]
-        replies = self._config.gather(f"{action} for {self.purpose}", (problem, result))
-        if problems := self._config.members.summarise([problem for problem, _ in replies]):
-            raise Unavailable(problems)
-        return [result for _, result in replies]
+        """Returns every rank's result of `step`. If it raises on any rank, all raise Unavailable."""
+        gather = functools.partial(self._config.gather, f"{action} for {self.purpose}")
+        # A tensor that is made in inference mode could not be written outside it.
+        with torch.inference_mode(False):
+            return run_on_all_ranks(self._config.members, gather, step, Unavailable)
 
 
 def _is_crashing() -> bool:
