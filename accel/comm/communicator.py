@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import copy
 import os
 import sys
 import threading
@@ -77,6 +78,11 @@ class Communicator:
         self.polls: list[Callable[[], None]] = []
         #: Called once, when the group is destroyed.
         self.on_destroy: list[Callable[[], None]] = []
+        #: The CPU backend's link over gloo. It must last as long as the group's connections, even
+        #: past `close`: gloo spins for ever on a message whose receive buffer has been freed.
+        self.link: Any = None
+        #: The rendezvous store of a stateless group, on the rank that serves it.
+        self.store_server: dist.TCPStore | None = None
         self._group = None if group is None else weakref.ref(group)
         self._by_device_type: dict[str, Sequence[Reducer]] = {}
         self._by_platform: dict[str, Sequence[Reducer]] = {}
@@ -114,7 +120,8 @@ class Communicator:
     def fail(self, error: AccelError) -> bool:
         """From any thread: makes every later call raise `error`. False if one already does."""
         is_first = self._failure is None
-        self._failure = self._failure or error
+        # A copy, as the traceback of an error that is raised would keep the group alive.
+        self._failure = self._failure or copy.copy(error)
         self._update_fast_path()
         return is_first
 
@@ -122,7 +129,7 @@ class Communicator:
         for poll in self.polls:
             poll()
         if self._failure:
-            raise type(self._failure)(str(self._failure), self._failure.ranks)
+            raise copy.copy(self._failure)
 
     def reducers(self, device: torch.device) -> Sequence[Reducer]:
         """The first call for a device type is collective."""
@@ -256,7 +263,10 @@ def _add_communicator(group: ProcessGroup) -> Communicator:
 
 
 def _drop_communicator(key: int) -> None:
-    communicators.pop(key).close()
+    comm = communicators.pop(key)
+    comm.close()
+    # An autograd graph may still refer to the communicator, and must not keep these sockets open.
+    comm.link = comm.store_server = None
 
 
 def release_world() -> None:

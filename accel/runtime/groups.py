@@ -1,6 +1,5 @@
 """Groups outside torch's world, and the end of any group."""
 
-import weakref
 from datetime import timedelta
 
 import torch
@@ -17,9 +16,6 @@ from ..platforms import registry
 from ..platforms.platform import Platform
 from ..tensors.arguments import check_whole_number
 from . import rendezvous, world
-
-# Kept apart from the group, which the user may hold on to after it is destroyed.
-_servers: "weakref.WeakKeyDictionary[ProcessGroup, dist.TCPStore]" = weakref.WeakKeyDictionary()
 
 
 def stateless_group(
@@ -55,11 +51,11 @@ def stateless_group(
         with network.confined(variables):
             group = _create(platform, name, store, Members(rank, world_size, None), limit)
         torch_internals.name_group(group)
+        comm = communicator.communicator_for(group)
         # An accelerator's reducers wait for the first call, which shows the device that is meant.
         if platform.is_cpu():
-            communicator.communicator_for(group).reducers(torch.device("cpu"))
-        if server is not None:
-            _servers[group] = server
+            comm.reducers(torch.device("cpu"))
+        comm.store_server = server
     finally:
         # A traceback would keep the port taken, and a retry would fail.
         del server
@@ -75,9 +71,10 @@ def destroy_group(group: ProcessGroup) -> None:
         return
     if group is None:
         raise TypeError("destroy_group needs a group; accel.shutdown() ends the world")
-    communicator.communicator_for(group).close()
+    comm = communicator.communicator_for(group)
+    comm.close()
     torch_internals.disassemble_group(group)
-    _servers.pop(group, None)
+    comm.store_server = None
     if torch_internals.is_in_world(group):
         dist.destroy_process_group(group)
 

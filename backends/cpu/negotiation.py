@@ -11,15 +11,15 @@ import torch
 from torch.distributed import ProcessGroup
 
 from accel.base import host, log, settings
-from accel.comm import communicator
 from accel.comm.members import Members
 from accel.comm.negotiation import run_on_all_ranks, shorten
 from accel.comm.reducer import METHODS, Call, Reducer
 from accel.errors import AccelError
 
+from ..generic.lossy import LossyReducer
 from .gloo.link import Link
 from .kernels import extension
-from .lossy import LossyReducer
+from .lossy import GlooExchange
 from .net.placement import Placement
 from .net.reducers import GlooReducer, HostsReducer, LinkReducer, intra_node_bytes
 from .shm.segment import Address, Segment
@@ -77,11 +77,10 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
     link.rest()
     if isinstance(outcome, AccelError):
         raise outcome
-    comm = communicator.communicator_for(group)
     if isinstance(outcome[-1], LinkReducer):
         # Whatever still holds the group would keep its connections open, and the peers waiting.
-        comm.on_destroy.append(link.close)
-    return [LossyReducer(link, outcome[-1], comm), *outcome]
+        link.comm.on_destroy.append(link.close)
+    return [LossyReducer(GlooExchange(link, outcome[-1]), group.rank(), group.size()), *outcome]
 
 
 def _agree(link: Link) -> list[Reducer]:
@@ -181,7 +180,7 @@ def _try_shm(
     try:
         segment = own_segment if members.rank == ranks[0] else Segment.open(Address(*address))
         if len(placement.hosts) == 1:
-            watcher = Watcher(segment, members, others, link.timeout)
+            watcher = Watcher(segment, members, others, link.timeout, link.comm)
             reducer = ShmReducer(watcher, chunk_bytes, cores, instruction_set)
         else:
             if len(ranks) > 1:

@@ -13,7 +13,7 @@ from accel.platforms.platform import Platform
 from .checked import Checked
 from .group_config import GroupConfig, agree
 from .library import LibraryReducer
-from .library_lossy import LossyReducer
+from .lossy import LibraryExchange, LossyReducer
 from .through_host import HostReducer
 
 Maker = Callable[[GroupConfig], Reducer]
@@ -28,8 +28,13 @@ def reducers(
     """The library wherever it is right, a vendor's own reducers around it, and last the CPU's."""
     config = agree(platform, group)
     host = HostReducer(config)
-    chain = [*(make(config) for make in (*before, LossyReducer, LibraryReducer, *after)), host]
+    chain = [*(make(config) for make in (*before, _lossy, LibraryReducer, *after)), host]
     return [Checked(reducer, host) for reducer in chain] if config.checks_calls else chain
+
+
+def _lossy(config: GroupConfig) -> Reducer:
+    has_float64 = "float64" in config.platform.library_dtypes or config.platform.is_cpu()
+    return LossyReducer(LibraryExchange(config), config.comm.rank, config.comm.size, has_float64)
 
 
 def create_backend(platform: Platform, *arguments: Any) -> Any:

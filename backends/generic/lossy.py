@@ -1,23 +1,52 @@
 """all_reduce with a lossy codec, over anything that moves bytes. It is quick-reduce's reference."""
 
-from typing import Protocol
+import abc
+import contextlib
 
 import torch
 
+from accel.base import torch_internals
 from accel.comm.reducer import Call, Reducer
 from accel.ops import ReduceOp
 from accel.tensors import codecs, numerics
+
+from .group_config import GroupConfig
 
 #: How many values of a tensor are worked on at once, which bounds the scratch memory.
 PIECE = {True: 1 << 19, False: 1 << 23}  # by whether it is on the CPU
 
 
-class Exchange(Protocol):
-    """`rows` and `out` have a row of bytes for each rank."""
+class Exchange(abc.ABC):
+    """Moves the encoded bytes. `rows` and `out` have one row for each rank."""
 
+    #: Why it cannot be used on this group, or None if it can.
+    unusable_reason: str | None = None
+
+    @abc.abstractmethod
     def all_to_all(self, out: torch.Tensor, rows: torch.Tensor) -> None: ...
 
+    @abc.abstractmethod
     def all_gather(self, out: torch.Tensor, row: torch.Tensor) -> None: ...
+
+    def begin(self, call: Call) -> contextlib.AbstractContextManager[None]:
+        """Returns the context in which all the exchanges of `call` are made."""
+        return contextlib.nullcontext()
+
+    def close(self) -> None:  # noqa: B027
+        """Frees what the exchange holds."""
+
+
+class LibraryExchange(Exchange):
+    """Moves the bytes with the vendor's library."""
+
+    def __init__(self, config: GroupConfig) -> None:
+        self._backend, self.unusable_reason = config.backend, config.unusable_reason
+
+    def all_to_all(self, out: torch.Tensor, rows: torch.Tensor) -> None:
+        torch_internals.all_to_all(self._backend, out.view(-1), rows.view(-1))
+
+    def all_gather(self, out: torch.Tensor, row: torch.Tensor) -> None:
+        torch_internals.all_gather(self._backend, out.view(-1), row)
 
 
 class LossyReducer(Reducer):
@@ -36,12 +65,18 @@ class LossyReducer(Reducer):
     def codec_for(self, call: Call) -> str | None:
         return call.codec
 
+    def declines(self, call: Call) -> str | None:
+        return self._exchange.unusable_reason
+
+    def close(self) -> None:
+        self._exchange.close()
+
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         assert call.codec is not None
         cycle = self._size * codecs.SPAN
         piece = max(1, PIECE[source.is_cpu] // cycle) * cycle
         # Inference mode lets this write to any tensor, as the other reducers do.
-        with torch.inference_mode():
+        with self._exchange.begin(call), torch.inference_mode():
             for start in range(0, call.numel, piece):
                 part = source[start : start + piece]
                 if self._size > 1:

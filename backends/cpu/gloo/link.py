@@ -5,16 +5,16 @@ import enum
 import functools
 import json
 import time
-import weakref
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.distributed import ProcessGroup
 
 from accel.base import torch_internals
 from accel.comm import timeouts
+from accel.comm.communicator import Communicator, communicator_for
 from accel.comm.faults import Fault, fault_error
 from accel.comm.members import Members
 from accel.errors import AccelError
@@ -61,35 +61,34 @@ class Link:
 
     @staticmethod
     def of(group: ProcessGroup) -> "Link":
-        if group not in _links:
+        comm = communicator_for(group)
+        if comm.link is None:
             members, own = Members.of(group), torch_internals.any_backend_of(group, "cpu")
             timeout = functools.partial(timeouts.timeout_seconds, own)
             backend = torch_internals.backend_of(group, "cpu")
             if backend is None or backend.name() != "gloo":
                 backend = side_gloo.connect(group, members, timeout())
-            _links[group] = Link(backend, members, timeout)
-        return _links[group]
+            comm.link = Link(comm, backend, members, timeout)
+        return cast(Link, comm.link)
 
-    def __init__(self, backend: Any, members: Members, timeout: Callable[[], float]) -> None:
+    def __init__(
+        self, comm: Communicator, backend: Any, members: Members, timeout: Callable[[], float]
+    ) -> None:
         self.members = members
         self.timeout = timeout
         #: How long a wait spins before it sleeps.
         self.spin_seconds = 0.0
-        self._backend = backend
+        self.comm, self._backend = comm, backend
         self._helper = HelperThread()
         self._failure_detector = FailureDetector(backend, members, Tag.NOTICE)
-        self._failure: tuple[Fault, list[int]] | None = None
+        #: True during a collective, and for good after one has failed.
         self._busy = False
         self._awaited: Transfer | None = None
         self._ticks_waited = 0
         self._probe = torch.zeros(1, dtype=torch.uint8, device="cpu")
 
-    def check(self) -> None:
-        if self._failure:
-            raise fault_error(*self._failure, self.members, self.timeout())
-
     def __enter__(self) -> None:
-        self.check()
+        self.comm.check_failure()
         if self._busy:
             raise AccelError("a collective is already running on this group")
         self._busy = True
@@ -102,13 +101,15 @@ class Link:
         seen = error if isinstance(error, Failed) else None
         me = self.members.rank
         fault, peer = (seen.fault, seen.peer) if seen else (Fault.INTERRUPTED, me)
-        self._failure = Fault.INTERRUPTED, [me]  # stands if the roll call is interrupted too
+        failure = Fault.INTERRUPTED, [me]  # stands if the diagnosis is interrupted too
         try:
-            self._failure = self._failure_detector.diagnose(fault, peer, self._ticks_waited)
+            failure = self._failure_detector.diagnose(fault, peer, self._ticks_waited)
         finally:
+            error = fault_error(*failure, self.members, self.timeout())
+            self.comm.fail(error)
             self.disconnect()
         if seen:
-            raise fault_error(*self._failure, self.members, self.timeout()) from seen.__cause__
+            raise error from seen.__cause__
 
     def send(self, tensor: torch.Tensor, peer: int, tag: Tag) -> Transfer:
         try:
@@ -204,7 +205,7 @@ class Link:
 
     def close(self) -> None:
         """`disconnect`, once the peers have what was sent to them."""
-        if not self._failure and not self._busy:
+        if not self._busy:
             sockets.drain()
         self.disconnect()
 
@@ -217,8 +218,3 @@ class Link:
             with contextlib.suppress(Failed):
                 self.settle(self.recv(self._probe, peer, Tag.PROBE), timedelta(milliseconds=1))
         self._helper.stop(wait_seconds=10 * TICK_SECONDS)
-
-
-# A link lasts as long as its group's connections do: a notice may arrive at any time, and gloo
-# spins for ever on a message whose buffer is gone.
-_links: "weakref.WeakKeyDictionary[ProcessGroup, Link]" = weakref.WeakKeyDictionary()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from accel.comm import call_queue
+from accel.comm.communicator import Communicator
 from accel.comm.faults import Fault, fault_error
 from accel.comm.members import Members
 from accel.comm.reducer import METHODS, Call, Reducer
@@ -32,6 +33,7 @@ class Watcher:
     #: The ranks whose death shows. A process cannot see its own locks, so threads are left out.
     other_processes: Sequence[int]
     timeout: Callable[[], float]
+    comm: Communicator
 
     def tick(self, channel: _native.Channel, seconds_waited: float) -> None:
         if not seconds_waited:
@@ -50,7 +52,8 @@ class Watcher:
 
     def raise_fault(self, channel: _native.Channel) -> None:
         fault, culprits = channel.failure()
-        raise fault_error(Fault(fault), culprits, self.members, self.timeout())
+        self.comm.fail(error := fault_error(Fault(fault), culprits, self.members, self.timeout()))
+        raise error
 
 
 class ShmReducer(Reducer):
