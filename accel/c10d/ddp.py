@@ -3,12 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from torch.distributed import GradBucket, ProcessGroup
+from torch.distributed import GradBucket, ProcessGroup, Work
 
-from ..collectives import plans
-from ..comm import work
+from ..collectives.plans import all_reduce_, perform
 from ..comm.communicator import communicator_for
-from ..comm.local_errors import NotifyPeersOnError
 from ..ops import ReduceOp
 from ..tensors import arguments
 
@@ -27,9 +25,8 @@ def ddp_hook(*, codec: str | None = None, deterministic: bool | None = None) -> 
     def accel_hook(
         group: ProcessGroup | None, bucket: GradBucket
     ) -> torch.futures.Future[torch.Tensor]:
-        comm, gradients = communicator_for(group), bucket.buffer()
-        with NotifyPeersOnError(comm, gradients, async_op=True):
-            plan = plans.all_reduce_(comm, gradients, ReduceOp.MEAN, codec, deterministic)
-        return work.start(comm, plan, for_cpp=True).get_future()
+        comm, options = communicator_for(group), (ReduceOp.MEAN, codec, deterministic)
+        work: Work = perform(all_reduce_, comm, bucket.buffer(), True, *options, for_cpp=True)
+        return work.get_future()
 
     return accel_hook

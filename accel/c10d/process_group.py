@@ -11,8 +11,8 @@ from torch.distributed import ProcessGroup, Work
 
 from ..base import torch_internals
 from ..base.torch_internals import never_traced
+from ..collectives.plans import perform
 from ..comm import communicator, work
-from ..comm.local_errors import NotifyPeersOnError
 from ..errors import PlatformError
 from ..ops import Collective, ReduceOp
 from ..platforms import registry
@@ -221,15 +221,20 @@ class AccelGroup(ProcessGroup):
         self, planner: Callable[..., work.Plan], opts: Any, tensors: list[Tensor], *rest: Any
     ) -> Work:
         comm, async_op = communicator.communicator_for(self), bool(getattr(opts, "asyncOp", True))
-        with NotifyPeersOnError(comm, tensors, async_op):
-            plan = planner(comm, tensors, *rest)
-            if plan.tensors and not plan.tensors[0].is_cpu:
+        used: list[Tensor] = []
+
+        def checked(*given: Any) -> work.Plan:
+            plan = planner(*given)
+            used.extend(plan.tensors)
+            if used and not used[0].is_cpu:
                 self._check_is_only_backend()
-        if async_op:
-            started = work.start(comm, plan, for_cpp=True)
-            torch_internals.register_in_flight(plan.tensors, started)
-            return started
-        return work.Finished(comm.run(plan.job))
+            return plan
+
+        result: Work = perform(checked, comm, tensors, async_op, *rest, for_cpp=True)
+        if not async_op:
+            return work.Finished(result)
+        torch_internals.register_in_flight(used, result)
+        return result
 
     def _check_is_only_backend(self) -> None:
         """torch drops the other backends of "cpu:accel,cuda:nccl", and says nothing."""

@@ -24,12 +24,17 @@ Planner = Callable[..., Plan]
 
 
 def perform(
-    planner: Planner, comm: Communicator, data: object, async_op: bool, *options: object
+    planner: Planner,
+    comm: Communicator,
+    data: object,
+    async_op: bool,
+    *options: object,
+    for_cpp: bool = False,
 ) -> Any:
     with NotifyPeersOnError(comm, data, async_op):
         arguments.check_async_op(async_op)
         plan = planner(comm, data, *options)
-    return start(comm, plan) if async_op else comm.run(plan.job)
+    return start(comm, plan, for_cpp) if async_op else comm.run(plan.job)
 
 
 def all_reduce(

@@ -15,7 +15,7 @@ from torch.distributed import ProcessGroup
 from ..base import torch_internals
 from ..comm.communicator import Communicator, communicator_for
 from ..comm.dispatch import result_dtype
-from ..comm.local_errors import NotifyPeersOnError
+from ..comm.work import Plan
 from ..errors import AccelError
 from ..ops import ReduceOp
 from ..tensors import arguments, nesting
@@ -119,14 +119,13 @@ def _all_reduce_many(
     codec: str | None,
     deterministic: bool | None,
 ) -> list[torch.Tensor]:
-    comm = communicator_for(group_for(group))
-    with NotifyPeersOnError(comm, tensors):
+    def plan(comm: Communicator, _: object) -> Plan:
         reduction = plans.reduction_for(comm, op, codec, deterministic)
-        for tensor in tensors:
-            arguments.check_reducible(tensor, reduction.op, reduction.codec)
+        operands = [plans.operand_for(tensor, reduction) for tensor in tensors]
         outs = [reduction.new_result(tensor, tensor.shape) for tensor in tensors]
-    comm.run(lambda: coalescing.all_reduce(reduction, outline, tensors, outs))
-    return outs
+        return Plan(lambda: (coalescing.all_reduce(reduction, outline, operands, outs), outs)[1])
+
+    return list(plans.perform(plan, communicator_for(group_for(group)), tensors, False))
 
 
 def _reduce_scatter(
