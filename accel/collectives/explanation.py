@@ -43,7 +43,7 @@ def explain(
     """
     if collective not in METHODS:
         raise ValueError(f"unknown collective {collective!r}: use one of {', '.join(METHODS)}")
-    kind, comm = Collective(METHODS.index(collective)), communicator_for(group)
+    kind, comm = Collective[collective.upper()], communicator_for(group)
     if isinstance(data, list | tuple | dict):
         raise TypeError("explain takes one tensor, array or number at a time")
     if codec is not None and kind is not Collective.ALL_REDUCE:
@@ -55,7 +55,7 @@ def explain(
     operand = plans.operand_for(data, reduction)
     if not isinstance(operand, torch.Tensor):
         call, operand = reduction.call_for_numbers([operand])
-    elif kind in (Collective.ALL_GATHER, Collective.BROADCAST):
+    elif not kind.reduces:
         call = dispatch.movement_call(kind, operand)
     else:
         call = reduction.call_for(operand)

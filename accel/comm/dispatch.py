@@ -19,8 +19,6 @@ from .reducer import Call, choose
 from .signature import BARRIER, NOTHING, NUMBERS, Signature, announce
 
 _CPU = torch.device("cpu")
-# Reducers have no reduce to one rank: the others drop their result. A norm may follow apart.
-_AS_ALL_REDUCE = (Collective.REDUCE, Collective.ALL_REDUCE_RMS_NORM)
 
 
 def run(
@@ -92,7 +90,10 @@ class Reduction(NamedTuple):
             op, dtype = ReduceOp.MIN if op is ReduceOp.MIN else ReduceOp.MAX, torch.uint8
         elif dtype.is_complex:
             dtype, numel = dtype.to_real(), 2 * numel
-        served = Collective.ALL_REDUCE if self.collective in _AS_ALL_REDUCE else self.collective
+        # A reduce to one rank is an all-reduce whose result the other ranks discard.
+        served = (
+            Collective.ALL_REDUCE if self.collective.method == "all_reduce" else self.collective
+        )
         return Call(
             op, dtype, numel, self.deterministic, signature, self.codec, served, self.is_packed
         )

@@ -21,8 +21,8 @@ FastPath: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | N
 FastPathInto: TypeAlias = "Callable[[Collective, ReduceOp, int, torch.Tensor, torch.Tensor], bool]"
 FastPathNorm: TypeAlias = "Callable[[torch.Tensor, Norm, torch.Tensor, torch.Tensor], bool | None]"
 
-#: By Collective, the method of a reducer that serves it.
-METHODS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast")
+#: The names of the methods of a reducer that runs every collective.
+METHODS = tuple(dict.fromkeys(collective.method for collective in Collective))
 
 
 class Call(NamedTuple):
@@ -121,7 +121,7 @@ class Reducer(abc.ABC):
         return None
 
     def run(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        getattr(self, METHODS[call.collective])(call, source, out)
+        getattr(self, call.collective.method)(call, source, out)
 
     def close(self) -> None:  # noqa: B027 - most reducers hold nothing
         """Frees what the reducer holds, without waiting for other ranks."""
@@ -131,7 +131,7 @@ def choose(call: Call, reducers: Sequence[Reducer]) -> tuple[Reducer, dict[str, 
     """The first that accepts `call`, and why each before it declined."""
     declined: dict[str, str] = {}
     for reducer in reducers:
-        if METHODS[call.collective] not in reducer.collectives or not reducer.concerns(call):
+        if call.collective.method not in reducer.collectives or not reducer.concerns(call):
             continue
         reason = reducer.declines(call)
         if reason is None:

@@ -19,7 +19,6 @@ _LOCAL_ERROR = "refused"
 _CODECS = (None, *codecs.NAMES)
 _OPS = tuple(ReduceOp)
 _KINDS = (_LOCAL_ERROR, NUMBERS, dtypes.SATURATING_E4M3, *dtypes.PLAIN_NAMES.values())
-_ROOTS = {Collective.BROADCAST: "from", Collective.REDUCE: "to"}
 
 
 class Place(enum.IntEnum):
@@ -55,7 +54,7 @@ class Signature(NamedTuple):
         op, kind = _OPS[what & 0xFF], _KINDS[what >> 8 & 0xFF]
         detail, how = what >> 16 & 0xFFFFFFFF, what >> 48
         collective, codec = Collective(how >> 5), _CODECS[how >> 2 & 7]
-        layout, root = (0, detail) if collective in _ROOTS else (detail, 0)
+        layout, root = (0, detail) if collective.root else (detail, 0)
         return cls(op, kind, numel, layout, root, collective, codec, Place(how & 3))
 
     def __str__(self) -> str:
@@ -64,10 +63,10 @@ class Signature(NamedTuple):
         name = self.collective.label
         if self.collective is Collective.BARRIER:
             return name
-        if self.collective not in (Collective.ALL_GATHER, Collective.BROADCAST):
+        if self.collective.reduces:
             name += f" {self.op.name}"
-        if self.collective in _ROOTS:
-            name += f" {_ROOTS[self.collective]} rank {self.root}"
+        if self.collective.root:
+            name += f" {self.collective.root} rank {self.root}"
         elements = f"{self.numel} element{'' if self.numel == 1 else 's'}"
         within = f", as part {self.layout:08x} of a list, tuple or dict" if self.layout else ""
         if self.collective is Collective.ALL_REDUCE_RMS_NORM:

@@ -7,15 +7,13 @@ import torch
 from accel.base import torch_internals
 from accel.comm.reducer import METHODS, Call, Reducer
 from accel.comm.transfers import SequenceSpec, Transfers
-from accel.ops import Collective, ReduceOp
+from accel.ops import ReduceOp
 from accel.tensors import dtypes, numerics
 from accel.tensors.arguments import OP_BY_ID, PLAIN_TYPES, TORCH_OPS, is_integer_mean
 
 from .group_config import GroupConfig
 from .library_transfers import library_transfers
 from .ordered import OrderedReducer
-
-_MOVEMENTS = (Collective.ALL_GATHER, Collective.BROADCAST)
 
 
 class LibraryReducer(Reducer):
@@ -47,7 +45,7 @@ class LibraryReducer(Reducer):
             self.fast_path = self._run_if_plain
 
     def declines(self, call: Call) -> str | None:
-        if self._unusable_reason or not call.numel or call.collective in _MOVEMENTS:
+        if self._unusable_reason or not call.numel or not call.collective.reduces:
             return self._unusable_reason
         if (call.dtype, call.op) not in self._carriers:
             return f"it has no exact {call.op.name} of {dtypes.PLAIN_NAMES[call.dtype]}"
