@@ -64,7 +64,7 @@ class LinkReducer(Reducer):
     def _check_and_run(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         with self._link:
             if self._opening.exchange(call, None, out):
-                getattr(self._hierarchical, METHODS[call.collective])(call, source, out)
+                getattr(self._hierarchical, call.collective.method)(call, source, out)
                 return
             error = self._find_mismatch(call)
         raise error
