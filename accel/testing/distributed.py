@@ -1,4 +1,4 @@
-"""Runs one test's body on every rank."""
+"""Runs a `pytest.mark.distributed` test on every rank. This module runs in pytest's process."""
 
 import logging
 import os
@@ -14,15 +14,22 @@ from .marks import Distributed, Misuse
 from .pool import Pool
 from .supervisor import Supervisor
 
-# Starting is not the test's doing, and may take longer than a short test may.
+# Starting the ranks has its own timeout, because it can take longer than a short test is allowed.
 _START_SECONDS = 120.0
-# The group must outwait the test, or ranks would give up before their stacks are taken.
+# The process group's timeout is this much longer than the test's. Otherwise the ranks of a hung
+# test would time out by themselves before the plugin had dumped their stacks.
 _GROUP_MARGIN_SECONDS = 60.0
-_TRIAL_SECONDS = 300.0
+_SELF_TEST_SECONDS = 300.0
 
 
 def run(item: pytest.Function, plan: Distributed, pool: Pool, forced: Mapping[str, str]) -> None:
-    """`forced` has variables that the ranks get whatever the test's fixtures have done."""
+    """Runs the test `item` on every rank, and raises if it fails or skips.
+
+    Reuses idle workers from `pool` if they have the same world size, environment and registered
+    platforms. The workers go back to the pool if no rank fails and their process group is reusable.
+
+    `forced` holds environment variables that the ranks get even if a fixture has changed them.
+    """
     sources = modules.sources_for(item.config, item.path, item.module)
     body = _body(item, plan)
     environment = {**os.environ, **forced}
@@ -41,7 +48,7 @@ def run(item: pytest.Function, plan: Distributed, pool: Pool, forced: Mapping[st
             ranks.prepare(steps.join, max(plan.timeout, _START_SECONDS) + _GROUP_MARGIN_SECONDS)
         ranks.allow(plan.timeout)
         outcomes = ranks.test(body)
-        is_kept = is_shared and ranks.have_a_sound_group()
+        is_kept = is_shared and ranks.group_is_reusable()
     finally:
         try:
             ranks.hand_over_output()
@@ -54,7 +61,7 @@ def run(item: pytest.Function, plan: Distributed, pool: Pool, forced: Mapping[st
 
 
 def try_the_device(config: pytest.Config, pool: Pool) -> str | None:
-    """Why a rank cannot compute on the platform's first device, or None if it can."""
+    """Runs a small computation on device 0 in a new worker. Returns what went wrong, or None."""
     team = pool.new_team(1, os.environ)
     try:
         for step in (
@@ -63,9 +70,9 @@ def try_the_device(config: pytest.Config, pool: Pool) -> str | None:
             (steps.try_the_device,),
         ):
             team.start(*step)
-            outcome = team.gather(seconds=_TRIAL_SECONDS).get(0)
+            outcome = team.gather(seconds=_SELF_TEST_SECONDS).get(0)
             if outcome is None:
-                return f"hung for {_TRIAL_SECONDS:g} s"
+                return f"hung for {_SELF_TEST_SECONDS:g} s"
             if outcome.is_failure:
                 return failures.headline(outcome, None)
     finally:
@@ -74,33 +81,35 @@ def try_the_device(config: pytest.Config, pool: Pool) -> str | None:
 
 
 def _body(item: pytest.Function, plan: Distributed) -> steps.Body:
+    """Collects what the ranks need to run the test. Raises `Misuse` if it cannot be pickled."""
     size = item.funcargs.get("world_size", plan.world_size)
     if not isinstance(size, fixtures.OnRanks) and size != plan.world_size:
         raise Misuse(
             f"the fixture world_size is {size!r}, but the test is for {plan.world_size} ranks:"
-            " give the size to pytest.mark.distributed, or parametrize the test by it"
+            " pass the size to pytest.mark.distributed, or parametrize the test on world_size"
         )
-    # Not the signature's parameters: mock.patch or a default may fill some.
+    # Use pytest's list, not the signature: mock.patch or a default may supply some parameters.
     names = item._fixtureinfo.argnames
     body = steps.Body(
         item.obj,
         fixtures.for_ranks({name: item.funcargs[name] for name in names}),
         item.stash.get(fixtures.DEFERRED, []),
-        [entry for entry in warnings.filters if pickling.obstacle(entry) is None],
+        [entry for entry in warnings.filters if pickling.pickle_error(entry) is None],
         logging.getLogger().level,
         os.environ.get("PYTEST_CURRENT_TEST", item.nodeid),
     )
-    if reason := pickling.obstacle(body):
+    if reason := pickling.pickle_error(body):
         raise Misuse(_explain_unsendable(body, reason))
     return body
 
 
 def _explain_unsendable(body: steps.Body, reason: str) -> str:
+    """Returns the error message for an unpicklable test, naming the argument at fault if any."""
     for arguments in (body.arguments, *(fixture.arguments for fixture in body.fixtures)):
         for name, value in arguments.items():
-            if not isinstance(value, fixtures.OnRanks) and (own := pickling.obstacle(value)):
+            if not isinstance(value, fixtures.OnRanks) and (own := pickling.pickle_error(value)):
                 return (
-                    f"{name!r} cannot be sent to the ranks: {own}. Give the test plain data, or"
-                    " let the fixture take accel_ctx, which makes it run on each rank"
+                    f"{name!r} cannot be sent to the ranks: {own}. Use a picklable value, or"
+                    " add accel_ctx to the fixture's parameters so that it runs on each rank"
                 )
     return f"the test, or its instance, cannot be sent to the ranks: {reason}"

@@ -1,4 +1,4 @@
-"""Says what went wrong on which rank, with the likeliest cause first."""
+"""Formats the report of a failed distributed test: a section per rank, likeliest cause first."""
 
 import linecache
 import os
@@ -20,16 +20,24 @@ def describe(
     stacks: Mapping[int, str],
     timeout: float,
 ) -> tuple[str, str]:
-    """One line, and the whole. `stacks` are of the ranks that have died or not answered."""
+    """Returns a one-line summary and the full report. All the mappings are keyed by rank.
+
+    - `outcomes`: the result of each rank that has returned, raised or died.
+    - `failures`: the outcomes that count as failures. If it is empty, the test timed out after
+      `timeout` seconds.
+    - `described`: pytest's (summary, traceback) from each rank that could provide them.
+    - `stacks`: the faulthandler dump of each rank that has died or is still running.
+    """
     entries = []
-    # A rank that dies makes its peers raise, and so does one that gives a bad argument.
+    # List dead ranks first. List last the errors that may only be a consequence of another rank's
+    # failure, such as a lost peer or a mismatched collective.
     for rank in sorted(failures, key=lambda r: (r not in stacks, is_secondary(failures[r].error))):
         line, text = described.get(rank) or (None, failures[rank].trace)
         text = readable_stacks(stacks[rank]) if rank in stacks else text
         entries.append((rank, headline(failures[rank], line), text))
     running = [rank for rank in stacks if rank not in outcomes]
     for rank in running:
-        stack = readable_stacks(stacks[rank]) or "  (it gave no stack)"
+        stack = readable_stacks(stacks[rank]) or "  (no stack dump was received)"
         entries.append((rank, "still running, here:", stack))
     for rank, outcome in outcomes.items():
         if rank not in failures:
@@ -41,6 +49,10 @@ def describe(
 
 
 def headline(outcome: Outcome, summary: str | None) -> str:
+    """Returns one line on how a rank failed: how its process exited, or what it raised.
+
+    `summary` is pytest's one-line description of the exception, if there is one.
+    """
     if outcome.exit_code is not None:
         return describe_exit(outcome.exit_code)
     summary = summary or f"{type(outcome.error).__name__}: {outcome.error}"
@@ -48,7 +60,7 @@ def headline(outcome: Outcome, summary: str | None) -> str:
 
 
 def sections(entries: Iterable[tuple[int, str, str]]) -> str:
-    """From (rank, title, text). Ranks with the same to say say it once."""
+    """Formats (rank, title, text) entries. Ranks with the same title and text share a section."""
     ranks_of: dict[tuple[str, str], list[int]] = {}
     for rank, title, text in entries:
         ranks_of.setdefault((title, text.strip("\n")), []).append(rank)
@@ -59,7 +71,10 @@ def sections(entries: Iterable[tuple[int, str, str]]) -> str:
 
 
 def readable_stacks(dump: str) -> str:
-    """faulthandler's, in a traceback's order and with the source, and the main thread's first."""
+    """Reformats a faulthandler dump like a Python traceback, with the main thread first.
+
+    Frames are listed outermost first, each with its line of source.
+    """
     threads: list[list[re.Match[str]]] = []
     for line in dump.splitlines():
         if line.startswith(("Thread 0x", "Current thread 0x")):
@@ -69,7 +84,7 @@ def readable_stacks(dump: str) -> str:
     lines = []
     for number, frames in enumerate(filter(None, reversed(threads))):
         ours = [at for at, frame in enumerate(frames) if os.path.dirname(frame[1]) == _PLUGIN]
-        # From the plugin's last frame on, unless that leaves nothing.
+        # Hide the plugin's frames and their callers, but always show at least one frame.
         first = min(ours[-1] + 1, len(frames) - 1) if ours else 0
         lines += ["Another thread:"] if number else []
         for frame in frames[first:]:

@@ -1,6 +1,8 @@
-"""Fixtures that run on each rank: `accel_ctx`, and those that ask for it.
+"""Support for fixtures that run on each rank: `accel_ctx`, and the fixtures that depend on it.
 
-All others run once, in pytest's process, and the ranks get copies of their values.
+pytest's process does not call such a fixture. It stores an `OnRanks` placeholder as the fixture's
+value, and each rank later makes the call. All other fixtures run once, in pytest's process, and the
+ranks get pickled copies of their values.
 """
 
 import contextlib
@@ -17,14 +19,18 @@ from .marks import Misuse, is_async
 
 @dataclass(eq=False, repr=False)
 class OnRanks:
-    """Stands, in pytest's process, for a value that each rank makes by calling `function`."""
+    """A placeholder for a fixture's value, which each rank computes as `function(**arguments)`.
+
+    `fixture` is the fixture's name. The arguments may be placeholders themselves.
+    """
 
     fixture: str
     function: Callable[..., object]
     arguments: Mapping[str, object] = field(default_factory=dict)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("_"):  # pickle's and pytest's questions
+        # pickle and pytest probe for optional private attributes, and need no explanation.
+        if name.startswith("_"):
             raise AttributeError(name)
         raise AttributeError(
             f"{self.fixture} exists only on the ranks. A fixture that reads its {name!r} must"
@@ -35,9 +41,9 @@ class OnRanks:
         return f"<{self.fixture}, on each rank>"
 
 
-#: In a test's stash: its stand-ins, in the order in which pytest set them up.
+#: The stash key for a test's `OnRanks` placeholders, in the order in which pytest set them up.
 DEFERRED = pytest.StashKey[list[OnRanks]]()
-#: What `record_property` has been given on this rank.
+#: The (name, value) pairs that the current test has passed to `record_property` on this rank.
 properties: list[tuple[str, object]] = []
 
 
@@ -57,11 +63,16 @@ _OWN_TO_EACH_RANK = {
 
 
 def for_ranks(arguments: Mapping[str, object]) -> dict[str, object]:
+    """Replaces `monkeypatch` and `record_property` with placeholders, so each rank gets its own."""
     return {name: _OWN_TO_EACH_RANK.get(name, value) for name, value in arguments.items()}
 
 
 def defer(definition: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest) -> OnRanks | None:
-    """The fixture's stand-in, if it needs a value that exists only on the ranks."""
+    """Returns a placeholder for a fixture that must run on the ranks, or None for any other.
+
+    A fixture must run on the ranks if one of its arguments is a placeholder. Its `request` argument
+    cannot be pickled, and is replaced by an object that has only `param`.
+    """
     arguments = {name: request.getfixturevalue(name) for name in definition.argnames}
     if not any(isinstance(value, OnRanks) for value in arguments.values()):
         return None
@@ -77,13 +88,14 @@ def defer(definition: "pytest.FixtureDef[Any]", request: pytest.FixtureRequest) 
 
 
 class Values:
-    """Makes one test's values on a rank. Their teardown goes onto `stack`."""
+    """Evaluates one test's `OnRanks` placeholders on a rank. Teardowns are pushed onto `stack`."""
 
     def __init__(self, stack: contextlib.ExitStack) -> None:
         self._stack = stack
         self._made: dict[OnRanks, object] = {}
 
     def of(self, value: object) -> object:
+        """Returns a placeholder's value, running its fixture once. Returns other values as is."""
         __tracebackhide__ = True
         if not isinstance(value, OnRanks):
             return value
@@ -96,6 +108,7 @@ class Values:
         return self._made[value]
 
     def call(self, function: Callable[..., object], arguments: Mapping[str, object]) -> object:
+        """Calls `function`, after evaluating any placeholders among `arguments`."""
         __tracebackhide__ = True
         values = {}
         for name, value in arguments.items():
@@ -104,6 +117,7 @@ class Values:
 
 
 def _finish(fixture: str, generator: Iterator[object]) -> None:
+    """Runs a fixture's teardown: the code after its `yield`."""
     __tracebackhide__ = True
     for _ in generator:
         raise RuntimeError(f"the fixture {fixture} has more than one `yield`")

@@ -1,7 +1,8 @@
-"""The process that ranks are forked from, as pytest sees it. `fork_server_main` is its program.
+"""Starts and controls the fork server, the process from which the ranks of tests are forked.
 
-A fork of a process that has imported torch starts in a fiftieth of the time of a new interpreter.
-pytest's own process will not do for that: it may have threads, or have started a driver.
+Forking a process that has already imported torch is about 50 times faster than starting a new
+interpreter. pytest's own process cannot be forked safely, because it may have threads or may have
+initialised a device driver. The server's own code is in `fork_server_main`.
 """
 
 import json
@@ -15,7 +16,8 @@ from pathlib import Path
 
 from ..errors import AccelError
 
-#: A request is a verb and a process id. A reply is two numbers too.
+#: A request is (command, process id). The reply is (process id, 0) for FORK, (has exited, exit
+#: code) for POLL and END, and (0, 0) for GREET, which only waits for the server to be ready.
 MESSAGE = struct.Struct("ii")
 GREET, FORK, POLL, END = range(4)
 
@@ -24,7 +26,10 @@ _END_SECONDS = 30
 
 
 class ForkServer:
-    """Ends every rank, and whatever the ranks started, when it is closed or pytest dies."""
+    """Starts a fork server, and sends it requests from pytest's process.
+
+    When it is closed or pytest dies, the server kills every worker and the processes they started.
+    """
 
     def __init__(
         self,
@@ -49,7 +54,8 @@ class ForkServer:
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 cwd=folder,
-                start_new_session=True,  # Ctrl-C is for pytest, which then ends the ranks
+                # Only pytest should receive Ctrl-C. It then stops the ranks itself.
+                start_new_session=True,
             )
         self._ask(GREET, 0)
 
@@ -58,11 +64,11 @@ class ForkServer:
         return not self._log.closed and self._process.poll() is None
 
     def fork(self, files: Sequence[int]) -> int:
-        """Starts a worker on these descriptors, and returns its process id."""
+        """Forks a worker and returns its process id. `files` are `worker.serve`'s descriptors."""
         return self._ask(FORK, 0, files)[0]
 
     def exit_code(self, pid: int) -> int | None:
-        """None while it runs. Negative for a signal."""
+        """Returns a worker's exit code (negative for a signal), or None if it is still running."""
         has_ended, code = self._ask(POLL, pid)
         return code if has_ended else None
 
@@ -77,23 +83,26 @@ class ForkServer:
         self._log.close()
         with self._socket:
             if self._process.poll() is None:
-                self._socket.shutdown(socket.SHUT_WR)  # a fork of pytest may hold a copy
+                # Closing would not signal end of file if a fork of pytest holds the socket too.
+                self._socket.shutdown(socket.SHUT_WR)
             try:
                 self._process.wait(_END_SECONDS)
             except subprocess.TimeoutExpired:
                 self._process.kill()
                 self._process.wait()
 
-    def _ask(self, verb: int, pid: int, files: Sequence[int] = ()) -> tuple[int, int]:
+    def _ask(self, command: int, pid: int, files: Sequence[int] = ()) -> tuple[int, int]:
+        """Sends a request and returns the reply. Closes the server on any error."""
         try:
-            socket.send_fds(self._socket, [MESSAGE.pack(verb, pid)], files)
+            socket.send_fds(self._socket, [MESSAGE.pack(command, pid)], files)
             first, second = MESSAGE.unpack(self._socket.recv(MESSAGE.size))
         except (OSError, struct.error) as error:
             output = "" if self._log.closed else self._output()
             self.close()
-            raise AccelError(f"the process that starts the ranks has failed\n{output}") from error
+            raise AccelError(f"the fork server that starts the ranks failed\n{output}") from error
         except BaseException:
-            self.close()  # the reply would be taken for that to the next request
+            # Otherwise the next request would read this request's reply.
+            self.close()
             raise
         return first, second
 

@@ -1,7 +1,7 @@
-"""The nursery's program: imports what is slow to import, and forks a worker whenever asked.
+"""The fork server's program: imports the slow modules once, then forks workers on request.
 
-It does so as the one test of a pytest session of its own. Workers inherit that session, so pytest
-rewrites their assertions, explains their comparisons and formats their tracebacks.
+The server runs as the only test of a private pytest session. Workers inherit that session, which
+gives them pytest's assertion rewriting, comparison diffs and traceback formatting.
 """
 
 import contextlib
@@ -25,7 +25,8 @@ from . import hardware, worker
 from .fork_server import END, FORK, GREET, MESSAGE
 from .options import ignore_the_users_pytest
 
-# These would act on what the workers print, log and warn, which is for the real session to do.
+# pytest plugins to disable. Most would intercept the workers' logs, warnings and stack dumps, which
+# the user's pytest session must report instead.
 _UNWANTED = "cacheprovider faulthandler logging threadexception unraisableexception warnings"
 _PR_SET_PDEATHSIG = 1
 
@@ -40,29 +41,33 @@ def main() -> None:
 
 
 class _Server:
+    """A pytest plugin that replaces collection with a single test, which serves requests."""
+
     def __init__(self, channel: socket.socket, preload: Sequence[str]) -> None:
         self._channel, self._preload = channel, preload
         self._running: set[int] = set()
         self._exit_codes: dict[int, int] = {}
 
     def pytest_collection(self, session: pytest.Session) -> bool:
-        worker.item = pytest.Function.from_parent(session, name="nursery", callobj=self._serve)
+        worker.item = pytest.Function.from_parent(session, name="server", callobj=self._serve)
         session.items = [worker.item]
         return True
 
     def _serve(self) -> None:
         parent = os.getppid()
-        warnings.simplefilter("ignore", pytest.PytestUnknownMarkWarning)  # unknown only here
+        # The project's marks are registered in the user's pytest session, but not in this one.
+        warnings.simplefilter("ignore", pytest.PytestUnknownMarkWarning)
         for name in self._preload:
             _preload(name)
-        gc.freeze()  # or each worker's first collection would copy every page
+        # Otherwise a worker's first garbage collection would trigger copy-on-write of every page.
+        gc.freeze()
         try:
-            for verb, pid, files in self._requests(parent):
-                if verb == FORK:
+            for command, pid, files in self._requests(parent):
+                if command == FORK:
                     reply = self._fork(files), 0
-                elif verb == END:
+                elif command == END:
                     reply = 1, self._end(pid)
-                elif verb == GREET:
+                elif command == GREET:
                     reply = 0, 0
                 else:
                     reply = self._poll(pid)
@@ -72,19 +77,22 @@ class _Server:
                 _kill_group(pid)
             for pid in self._running:
                 os.waitpid(pid, 0)
-        os._exit(0)  # finalising torch takes half a second
+        # Skip interpreter shutdown, which takes half a second with torch loaded.
+        os._exit(0)
 
     def _requests(self, parent: int) -> Iterator[tuple[int, int, list[int]]]:
-        # If pytest is killed, a process that it forked may keep the channel open.
+        """Yields (command, process id, descriptors) until pytest closes the socket or dies."""
+        # End of file is not enough: a fork of pytest may keep the socket open after pytest dies.
         while os.getppid() == parent:
             if select.select([self._channel], [], [], 0.5)[0]:
                 message, files, _, _ = socket.recv_fds(self._channel, MESSAGE.size, worker.FILES)
                 if not message:
                     return
-                verb, pid = MESSAGE.unpack(message)
-                yield verb, pid, files
+                command, pid = MESSAGE.unpack(message)
+                yield command, pid, files
 
     def _fork(self, files: Sequence[int]) -> int:
+        """Forks a worker that leads its own process group, and returns its process id."""
         pid = os.fork()
         if pid == 0:
             code = 1
@@ -100,23 +108,27 @@ class _Server:
             finally:
                 os._exit(code)
         with contextlib.suppress(OSError):
-            os.setpgid(pid, pid)  # whichever of the two comes first
+            # Both parent and child set the process group, because either may run first.
+            os.setpgid(pid, pid)
         self._running.add(pid)
         for descriptor in files:
             os.close(descriptor)
         return pid
 
     def _poll(self, pid: int) -> tuple[int, int]:
+        """Returns (1, exit code) if the worker has exited, or (0, 0) if it is still running."""
         if pid in self._running:
             found, status = os.waitpid(pid, os.WNOHANG)
             if not found:
                 return 0, 0
-            _kill_group(pid)  # now, before the id can pass to another process
+            # Kill the worker's children at once, before the system can reuse its process id.
+            _kill_group(pid)
             self._running.remove(pid)
             self._exit_codes[pid] = os.waitstatus_to_exitcode(status)
         return 1, self._exit_codes[pid]
 
     def _end(self, pid: int) -> int:
+        """Kills a worker's process group, and returns the worker's exit code."""
         if pid not in self._running:
             return self._exit_codes.pop(pid)
         _kill_group(pid)
@@ -125,6 +137,10 @@ class _Server:
 
 
 def _preload(name: str) -> None:
+    """Imports a module, and exits if the import fails or initialises a device driver.
+
+    A forked process cannot use a driver that its parent initialised. A throwaway fork checks this.
+    """
     try:
         importlib.import_module(name)
     except Exception as error:
@@ -136,12 +152,12 @@ def _preload(name: str) -> None:
             os._exit(0)
     if os.waitpid(pid, 0)[1]:
         pytest.exit(
-            f"accel_preload names {name}, whose import starts a driver: forks cannot use it"
+            f"accel_preload names {name}, whose import starts a driver, which forks cannot use"
         )
 
 
 def _kill_group(pid: int) -> None:
-    # The worker itself too, in case it has left its group.
+    # Also signal the worker directly, in case it has left its process group.
     for kill in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             kill(pid, signal.SIGKILL)

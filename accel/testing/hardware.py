@@ -1,4 +1,4 @@
-"""The devices that this run of the tests is on."""
+"""Detects the platform and the devices that the tests are running on."""
 
 import sys
 from typing import NamedTuple
@@ -13,7 +13,8 @@ _OTHER_TYPES = ("xpu", "mps", "hpu", "mtia")
 
 class Hardware(NamedTuple):
     platform: Platform
-    #: torch's. It is the platform's, unless there is an accelerator that accel does not serve.
+    #: torch's device type. It differs from `platform.device_type` only on an accelerator for which
+    #: accel has no platform, such as "xpu". `platform` is then the CPU platform.
     device_type: str
     #: None on the CPU, where any number of ranks can run.
     device_count: int | None
@@ -29,10 +30,12 @@ class Hardware(NamedTuple):
 
     @property
     def is_served(self) -> bool:
+        """Returns whether accel has a platform for this device type."""
         return self.device_type == self.platform.device_type
 
 
 def detect() -> Hardware:
+    """Returns the hardware in use, which may be an accelerator that accel has no platform for."""
     platform = registry.current_platform()
     if platform is not registry.get_platform("cpu"):
         return Hardware(platform, platform.device_type, platform.device_count())
@@ -48,6 +51,6 @@ def detect() -> Hardware:
 
 
 def device_types() -> list[str]:
-    """All that a test may name, whether or not they are here."""
+    """Returns every device type that `runs_on` accepts, whether or not this machine has it."""
     served = [platform.device_type for platform in registry.platforms()]
     return sorted({*served, *_OTHER_TYPES})

@@ -1,4 +1,8 @@
-"""What pytest, and the fixtures with which a project tidies up, would do around a test."""
+"""Context managers that isolate the tests on a rank from each other.
+
+Workers are reused, and pytest's logging and warning plugins do not run in them. So a rank restores
+global state, shows logs and reports unhandled exceptions by itself.
+"""
 
 import contextlib
 import logging
@@ -19,7 +23,10 @@ from ..platforms import queries
 
 
 def restoring(device_module: Any) -> contextlib.ExitStack:
-    """Puts back the global state that tests most often change."""
+    """Saves the global state that tests often change. Closing the returned stack restores it.
+
+    `device_module` is a module such as `torch.cuda`, whose random state is saved too, or None.
+    """
     undo = contextlib.ExitStack()
     undo.callback(_restore_environment, dict(os.environ))
     undo.callback(torch.set_default_dtype, torch.get_default_dtype())
@@ -28,7 +35,8 @@ def restoring(device_module: Any) -> contextlib.ExitStack:
     undo.callback(torch.set_num_threads, torch.get_num_threads())
     undo.callback(_restore_determinism, torch.get_deterministic_debug_mode())
     undo.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled())
-    with contextlib.suppress(RuntimeError):  # torch has no answer once its newer API is in use
+    # The getter raises once torch's newer precision API has been used.
+    with contextlib.suppress(RuntimeError):
         undo.callback(_restore_precision, torch.get_float32_matmul_precision())
     undo.callback(random.setstate, random.getstate())
     undo.callback(np.random.set_state, np.random.get_state())
@@ -39,6 +47,7 @@ def restoring(device_module: Any) -> contextlib.ExitStack:
 
 
 def logging_to_stderr(level: int) -> contextlib.ExitStack:
+    """Writes log records of at least `level` to stderr, until the returned stack is closed."""
     undo, root, handler = contextlib.ExitStack(), logging.getLogger(), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(levelname)-8s %(name)s: %(message)s"))
     undo.callback(root.setLevel, root.level)
@@ -50,7 +59,10 @@ def logging_to_stderr(level: int) -> contextlib.ExitStack:
 
 @contextlib.contextmanager
 def warning_of_stray_exceptions() -> Iterator[None]:
-    """Those of threads and of `__del__` become pytest's warnings, at the end of the block."""
+    """Collects exceptions raised in threads and `__del__`, and warns of them when the block ends.
+
+    The warnings have the same classes as those that pytest issues for an ordinary test.
+    """
     strays: list[Warning] = []
 
     def note(kind: type[Warning], where: str, stray: Any) -> None:
@@ -80,8 +92,8 @@ def _restore_environment(before: Mapping[str, str]) -> None:
 def _restore_default_device(before: torch.device) -> None:
     if torch.get_default_device() == before:
         return
-    # Even "cpu" installs a mode that every call of torch's goes through. But after None, torch 2.9
-    # can no longer say what the default is.
+    # Prefer None to "cpu", which installs a torch function mode that intercepts every torch call.
+    # That needs a newer torch: in 2.9, `get_default_device` fails after the default is set to None.
     may_unset = before.type == "cpu" and queries.is_torch_equal_or_newer("2.11.0.dev")
     torch.set_default_device(None if may_unset else before)
 

@@ -1,4 +1,4 @@
-"""What the marks ask for, and whether this machine has it."""
+"""Parses and validates the plugin's marks, and decides whether this machine must skip a test."""
 
 import inspect
 import os
@@ -24,13 +24,15 @@ DESCRIPTIONS = {
 
 
 class Misuse(pytest.fail.Exception):  # type: ignore[misc, name-defined]
-    """The test cannot run as it is written. That is not the failure that an `xfail` expects."""
+    """Raised when a test uses the plugin wrongly. It fails the test even under `xfail`."""
 
     def __init__(self, reason: str) -> None:
         super().__init__(reason, pytrace=False)
 
 
 class Distributed(NamedTuple):
+    """A test's `pytest.mark.distributed` settings, with the defaults filled in."""
+
     world_size: int
     timeout: float
     init: bool
@@ -38,15 +40,18 @@ class Distributed(NamedTuple):
 
 
 def skip_reason(item: pytest.Item) -> str | None:
-    """Reads every mark, so that a wrong one is an error on any machine."""
+    """Returns why the test must be skipped on this machine, or None if it can run.
+
+    Evaluates every mark, even after finding a reason, so an invalid mark raises on every machine.
+    """
     if not any(mark.name in DESCRIPTIONS for mark in item.iter_markers()):
         return None
     found, plan = hardware.detect(), plan_for(item)
-    judge = _Judge(found, options.number(item.config, "accel_max_ranks"))
+    skips = _SkipChecks(found, options.number(item.config, "accel_max_ranks"))
     needs = Needs(found.platform, plan.world_size if plan else 1)
     checks: dict[str, Callable[..., str | None]] = {
-        "runs_on": judge.runs_on,
-        "require_distributed": judge.require_distributed,
+        "runs_on": skips.runs_on,
+        "require_distributed": skips.require_distributed,
         "needs": needs.unmet,
     }
     reasons = []
@@ -57,12 +62,16 @@ def skip_reason(item: pytest.Item) -> str | None:
             # A test's own runs_on replaces its class's and its module's.
             if name != "runs_on" or node is marked[0][0]:
                 reasons.append(reason)
-    reasons.append(judge.can_start(plan.world_size) if plan else None)
+    reasons.append(skips.can_start(plan.world_size) if plan else None)
     return next(filter(None, reasons), None)
 
 
 def listed_sizes(node: pytest.Item, is_asked_for: bool) -> Sequence[object] | None:
-    """The world sizes to make one test each of, if that is called for."""
+    """Returns the world sizes to parametrize a test over, or None if it needs no parametrizing.
+
+    A list in the `distributed` mark is always returned. A single size is returned only if
+    `is_asked_for`, which says that the test or one of its fixtures has a `world_size` argument.
+    """
     mark = node.get_closest_marker("distributed")
     sizes = _apply(mark, _distributed)[0] if mark else None
     if isinstance(sizes, Sequence):
@@ -71,6 +80,7 @@ def listed_sizes(node: pytest.Item, is_asked_for: bool) -> Sequence[object] | No
 
 
 def parametrizes_size(node: pytest.Item) -> bool:
+    """Returns whether a distributed test has a `parametrize` mark that sets `world_size`."""
     if node.get_closest_marker("distributed") is None:
         return False
     given = [
@@ -80,6 +90,11 @@ def parametrizes_size(node: pytest.Item) -> bool:
 
 
 def plan_for(item: pytest.Item) -> Distributed | None:
+    """Returns the test's `distributed` settings, or None if it does not have that mark.
+
+    Unless the mark gives a single world size, the size is the test's `world_size` parameter, or
+    else the largest `require_distributed` count, or else 2.
+    """
     case = getattr(item, "callspec", None)
     marked = [*(case.marks if case else ()), *item.iter_markers()]
     mark = next((mark for mark in marked if mark.name == "distributed"), None)
@@ -89,7 +104,7 @@ def plan_for(item: pytest.Item) -> Distributed | None:
     if not isinstance(size, int):
         given = case.params if case else {}
         if size is not None and "world_size" not in given:
-            _refuse(mark, "a list of sizes works only on a test, a class or a module")
+            _raise_misuse(mark, "a list of sizes works only on a test, a class or a module")
         required = [_apply(each, _required) for each in item.iter_markers("require_distributed")]
         size = given.get("world_size", max(required, default=2))
         _apply(mark, lambda *_, **__: _count("world_size", size))
@@ -101,17 +116,20 @@ def is_async(function: object) -> bool:
 
 
 def _required(n: int = 2) -> int:
+    """Validates the argument of `pytest.mark.require_distributed`, and returns it."""
     return _count("n", n)
 
 
 def _distributed(
     world_size: Any = None, *, timeout: Any = None, init: bool = True, fresh: bool = False
 ) -> tuple[Any, Any, bool, bool]:
+    """Validates the arguments of `pytest.mark.distributed`, and returns them."""
     if isinstance(world_size, list | tuple | range):
         if not world_size:
             raise ValueError("world_size is empty")
         for size in world_size:
-            _count("world_size", getattr(size, "values", [size])[0])  # or a pytest.param
+            # A size may be wrapped in `pytest.param`.
+            _count("world_size", getattr(size, "values", [size])[0])
     elif world_size is not None:
         _count("world_size", world_size)
     if timeout is not None and not (type(timeout) in (int, float) and timeout > 0):
@@ -121,8 +139,11 @@ def _distributed(
     return world_size, timeout, init, fresh
 
 
-class _Judge:
-    """A method for each mark, with its parameters. It returns why the test cannot run, if so."""
+class _SkipChecks:
+    """Checks marks against this machine. Each method returns a reason to skip, or None.
+
+    `runs_on` and `require_distributed` have the same parameters as the marks of those names.
+    """
 
     def __init__(self, found: Hardware, most_ranks: int) -> None:
         self._found, self._most_ranks = found, most_ranks
@@ -155,6 +176,7 @@ class _Judge:
 
 
 def _masks_in_force(found: Hardware) -> str:
+    """Returns " under CUDA_VISIBLE_DEVICES=..." or the like, if such a variable is set."""
     masks = [f"{name}={os.environ[name]!r}" for name in found.platform.masks if name in os.environ]
     return f" under {' '.join(masks)}" if masks else ""
 
@@ -166,12 +188,13 @@ def _count(name: str, value: object) -> int:
 
 
 def _apply(mark: pytest.Mark, function: Callable[..., T]) -> T:
+    """Calls `function` with the mark's arguments. Raises `Misuse` if they are invalid."""
     try:
         inspect.signature(function).bind(*mark.args, **mark.kwargs)
         return function(*mark.args, **mark.kwargs)
     except (TypeError, ValueError) as error:
-        _refuse(mark, str(error))
+        _raise_misuse(mark, str(error))
 
 
-def _refuse(mark: pytest.Mark, reason: str) -> NoReturn:
+def _raise_misuse(mark: pytest.Mark, reason: str) -> NoReturn:
     raise Misuse(f"pytest.mark.{mark.name}: {reason}") from None

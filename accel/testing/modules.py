@@ -1,7 +1,7 @@
 """Imports a test's modules on a rank, under the names that they have in pytest's process.
 
-A name alone will not do: several folders may have a `conftest`, and `--import-mode=importlib` makes
-up names that no import statement can find.
+Modules are identified by file as well as by name. Several folders may each have a `conftest`, and
+`--import-mode=importlib` invents names that an import statement cannot find.
 """
 
 import importlib
@@ -18,17 +18,24 @@ _by_file: dict[str | None, ModuleType] = {}
 
 
 class Source(NamedTuple):
+    """Where a module comes from, in enough detail for a rank to import it."""
+
     name: str
-    #: None for a package that is only a folder.
+    #: None for a namespace package, which has no `__init__.py`.
     file: str | None
-    #: None unless it is a package.
+    #: The package's `__path__`. None if the module is not a package.
     folders: list[str] | None
 
 
 def sources_for(
     config: pytest.Config, path: Path | None = None, test_module: ModuleType | None = None
 ) -> list[Source]:
-    """The conftest files above `path`, or else all, outermost first; and then the module."""
+    """Lists the modules that a rank must import for a test, in import order.
+
+    These are the conftest files in the folders above `path`, outermost first, and then
+    `test_module`. Each is preceded by its parent packages. Without `path`, every conftest that
+    pytest has loaded is listed.
+    """
     conftests = {
         Path(plugin.__file__ or "").parent: plugin
         for plugin in config.pluginmanager.get_plugins()
@@ -47,6 +54,7 @@ def sources_for(
 
 
 def load(sources: Sequence[Source], config: pytest.Config) -> None:
+    """Imports `sources` on a rank, and registers their `pytest_assertrepr_compare` hooks."""
     for source in sources:
         module = sys.modules.get(source.name)
         if module is None or getattr(module, "__file__", None) != source.file:
@@ -59,21 +67,24 @@ def load(sources: Sequence[Source], config: pytest.Config) -> None:
 
 
 def named(name: str) -> list[ModuleType]:
+    """Returns the loaded modules that `name` may refer to. "conftest" can refer to several."""
     shadowed = _by_file.values() if name == "conftest" else ()
     return [module for module in (sys.modules.get(name), *shadowed) if module is not None]
 
 
 def find(name: str, file: str | None) -> ModuleType:
+    """Returns the module loaded from `file`, or else imports `name`. Called when unpickling."""
     return _by_file.get(file) or sys.modules.get(name) or importlib.import_module(name)
 
 
 def _execute(source: Source) -> ModuleType:
+    """Creates and runs a module. Unless it is a package, pytest rewrites its assertions."""
     __tracebackhide__ = True
     if source.file is None:
         module = sys.modules[source.name] = ModuleType(source.name)
         module.__path__ = source.folders or []
         return module
-    # There is none under --assert=plain.
+    # pytest installs no assertion rewriter under --assert=plain.
     rewriter = next((hook for hook in sys.meta_path if hasattr(hook, "mark_rewrite")), None)
     spec = util.spec_from_file_location(
         source.name,

@@ -1,4 +1,4 @@
-"""`pytest.mark.needs`. Each check returns why the test cannot run, or None if it can."""
+"""Implements `pytest.mark.needs`. Each check returns a reason to skip the test, or None."""
 
 from collections.abc import Callable, Collection
 from typing import Any
@@ -10,14 +10,14 @@ from ..devices import Capability
 from ..platforms import queries, registry
 from ..platforms.platform import Platform
 
-# Matrix units that take one of a pair take the other.
+# A device reports only its e4m3 dtype, but its matrix units also support the matching e5m2 dtype.
 _FP8_TWINS = {"float8_e4m3fn": "float8_e5m2", "float8_e4m3fnuz": "float8_e5m2fnuz"}
 
 
 class Needs:
     def __init__(self, platform: Platform, ranks: int) -> None:
         self._platform = platform
-        #: Those that the test uses.
+        #: The indices of the devices that the test's ranks use.
         self._devices = range(min(ranks, platform.device_count()))
 
     def unmet(
@@ -29,6 +29,7 @@ class Needs:
         dtype: object = None,
         torch: str | None = None,
     ) -> str | None:
+        """Returns a skip reason for the first unmet argument of `pytest.mark.needs`, or None."""
         checks: list[tuple[Callable[[Any], str | None], object]] = [
             (self._needs_platform, platform),
             (self._needs_capability, capability),
@@ -38,7 +39,7 @@ class Needs:
         ]
         reasons = [check(wanted) for check, wanted in checks if wanted is not None]
         if not reasons:
-            raise ValueError("it names no need")
+            raise ValueError("it names no need: pass at least one argument, such as platform=")
         return next(filter(None, reasons), None)
 
     def _needs_platform(self, platforms: str | Collection[str]) -> str | None:
@@ -71,11 +72,12 @@ class Needs:
             info = platform.describe_device(index)
             offered = {*info.dtypes, info.fp8_dtype, _FP8_TWINS.get(info.fp8_dtype or "")}
             if missing := [name for name in wanted if name not in offered]:
-                return f"needs {missing[0]}, which {info.name} does not compute in"
+                return f"needs {missing[0]}, which {info.name} does not support"
         return None
 
 
 def _float_dtype(dtype: object) -> str:
+    """Returns the name of a floating-point dtype, given either the dtype or its name."""
     import torch
 
     found = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
@@ -85,7 +87,7 @@ def _float_dtype(dtype: object) -> str:
 
 
 def _needs_torch(versions: str) -> str | None:
-    """At least a version, or within a range such as ">=2.10,<2.13"."""
+    """Checks torch against a minimum version such as "2.10", or a range such as ">=2.10,<2.13"."""
     if not isinstance(versions, str) or versions[:1].isdigit():
         is_met, versions = queries.is_torch_equal_or_newer(versions), f"{versions} or newer"
     else:
@@ -97,6 +99,7 @@ def _needs_torch(versions: str) -> str | None:
 
 
 def as_names(kind: str, given: str | Collection[str]) -> list[str]:
+    """Converts a name, or a collection of names, to a list. `kind` is for the error message."""
     names = list(given) if isinstance(given, list | tuple | set | frozenset) else [given]
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f"expected a {kind}'s name or a list of them, not {given!r}")

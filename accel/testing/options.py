@@ -16,8 +16,8 @@ class _Number(NamedTuple):
 
 _NUMBERS = {
     "accel_timeout": _Number(float, 300, 0.001, "seconds that a distributed test may take"),
-    "accel_max_ranks": _Number(int, 8, 1, "how many ranks may share the CPU, or too few devices"),
-    "accel_max_groups": _Number(int, 0, 0, "how many groups of workers may live; 0 is by platform"),
+    "accel_max_ranks": _Number(int, 8, 1, "most ranks in a test that shares the CPU or devices"),
+    "accel_max_groups": _Number(int, 0, 0, "most worker groups alive at once; 0 picks by platform"),
 }
 
 
@@ -37,21 +37,23 @@ def declare(parser: pytest.Parser) -> None:
 
 
 def ignore_the_users_pytest() -> None:
-    """For a session of accel's own: none of the user's options or plugins may take part."""
+    """Keeps the user's pytest options and plugins out of a pytest session that accel starts."""
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
 
 
 def check(config: pytest.Config) -> None:
-    if config.getoption("accel_platform") == "":  # as from a CI variable that is not set
+    """Raises `pytest.UsageError` if any of the plugin's options is invalid."""
+    # An unset CI variable expands to an empty string.
+    if config.getoption("accel_platform") == "":
         raise pytest.UsageError("--accel-platform names no platform")
     for name in _NUMBERS:
         number(config, name)
 
 
 def number(config: pytest.Config, name: str) -> Any:
-    """From the command line, or else the configuration file."""
+    """Returns a validated numeric setting, from the command line or else the configuration file."""
     setting, text = _NUMBERS[name], config.getoption(name)
     try:
         text = config.getini(name) if text is None else text

@@ -1,4 +1,8 @@
-"""Pickling between pytest and its own ranks, of what tests are given: lambdas and tensors too."""
+"""Pickles the values that pass between pytest's process and the ranks.
+
+Besides what `pickle` supports, this handles lambdas, closures, modules, objects defined in conftest
+files and pytest's skip and fail exceptions. Tensors are copied by value.
+"""
 
 import contextlib
 import functools
@@ -15,7 +19,8 @@ import torch
 from ..runtime.processes import dump_tensors, load_tensors
 from . import modules
 
-# A copy of one of these would observe and control nothing.
+# These objects act on pytest's own process. A copy on a rank would silently do nothing, so pickling
+# one is an error.
 _LIVE = (
     pytest.CaptureFixture,
     pytest.Config,
@@ -25,7 +30,7 @@ _LIVE = (
     pytest.MonkeyPatch,
 )
 
-# pytest's exceptions claim to be built in, where pickle would not find them.
+# pytest's exceptions give `builtins` as their module, so pickle cannot look them up by name.
 _OUTCOMES: Sequence[type] = (pytest.skip.Exception, pytest.xfail.Exception, pytest.fail.Exception)
 
 _FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__defaults__", "__kwdefaults__", "__dict__")
@@ -39,8 +44,8 @@ def pack(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def obstacle(value: object) -> str | None:
-    """Why `value` would not arrive, or None if it would."""
+def pickle_error(value: object) -> str | None:
+    """Returns the error from pickling and unpickling `value`, or None if both succeed."""
     try:
         unpack(pack(value))
     except Exception as error:
@@ -62,7 +67,7 @@ class _Pickler(pickle.Pickler):
             if getattr(type(value.__self__), value.__name__, None) is not value.__func__:
                 return _bind, (value.__func__, value.__self__)
         elif isinstance(value, FunctionType):
-            return _by_name(value) or _take_apart(value)
+            return _by_name(value) or _by_value(value)
         elif isinstance(value, type) and value.__module__ == "conftest":
             return _by_name(value) or NotImplemented
         return NotImplemented
@@ -73,7 +78,11 @@ def _outcome_class(index: int) -> type:
 
 
 def _by_name(value: FunctionType | type) -> Any:
-    """Unlike pickle's, this allows for several modules `conftest`, and for decorators."""
+    """Returns a `__reduce__` value that refers to `value` by name, or None if no name finds it.
+
+    Unlike pickle's own lookup, this handles several modules called `conftest`, and decorated
+    functions that are reachable by `__name__` but not by `__qualname__`.
+    """
     for module in modules.named(value.__module__):
         for path in (value.__qualname__, value.__name__):
             with contextlib.suppress(AttributeError):
@@ -87,11 +96,15 @@ def _attribute(module: object, path: str) -> object:
     return functools.reduce(getattr, path.split("."), module)
 
 
-def _take_apart(function: FunctionType) -> Any:
-    """Both sides run one interpreter, so code can travel. Its globals are the other side's."""
+def _by_value(function: FunctionType) -> Any:
+    """Returns a `__reduce__` value that rebuilds a lambda or closure from its code and cells.
+
+    Marshalling the code is safe because both processes run the same Python. Globals are not copied:
+    the new function uses those of the same module in the receiving process.
+    """
     cells = [cell.cell_contents for cell in function.__closure__ or ()]
     module = function.__globals__["__name__"], function.__globals__.get("__file__")
-    # Filled in afterwards, because these may refer to the function itself.
+    # `_fill` sets these after the function is created, because they may refer to the function.
     state = cells, {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
     return _new_function, (marshal.dumps(function.__code__), *module), state, None, None, _fill
 

@@ -1,6 +1,6 @@
-"""The pytest plugin. Turn it on with `-p accel.testing.plugin`, or in `pytest_plugins`.
+"""The pytest plugin's hooks. Turn it on with `-p accel.testing.plugin`, or in `pytest_plugins`.
 
-What needs torch is imported only once a test needs it.
+Modules that import torch are imported lazily, so that loading the plugin is fast.
 """
 
 from __future__ import annotations
@@ -60,9 +60,10 @@ def pytest_report_header(config: pytest.Config) -> str:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Parametrizes a distributed test over the world sizes in its mark."""
     is_asked_for = "world_size" in metafunc.fixturenames
     sizes = marks.listed_sizes(metafunc.definition, is_asked_for)
-    # The test need not take it, though pytest insists that something does.
+    # pytest rejects a parameter that nothing requests, so request it on the test's behalf.
     if not is_asked_for and (sizes or marks.parametrizes_size(metafunc.definition)):
         metafunc.fixturenames.append("world_size")
     if sizes:
@@ -70,6 +71,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
+    """Saves the environment for the fork server, before any fixture can change it."""
     session.config.stash[_ENVIRONMENT] = dict(os.environ)
 
 
@@ -79,12 +81,16 @@ def pytest_runtestloop(session: pytest.Session) -> Any:
         return (yield)
     finally:
         if _POOL in session.config.stash:
-            session.config.stash[_POOL].close()  # before pytest-cov looks for the ranks' data
+            # Workers write coverage data on exit, so stop them before pytest-cov reads it.
+            session.config.stash[_POOL].close()
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_protocol(item: pytest.Item) -> Any:
-    """Starts the nursery before pytest-timeout starts its clock. An error comes again later."""
+    """Starts the fork server early, so that pytest-timeout does not count that against the test.
+
+    Errors are ignored here, because setting up or running the test raises them again.
+    """
     with contextlib.suppress(Exception, marks.Misuse):
         if item.get_closest_marker("distributed") and not marks.skip_reason(item):
             pool_of(item.config).fork_server()
@@ -93,6 +99,7 @@ def pytest_runtest_protocol(item: pytest.Item) -> Any:
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
 def pytest_runtest_makereport(call: pytest.CallInfo[None]) -> Any:
+    """Reports `Misuse` as a failure even if the test is marked `xfail`."""
     report = yield
     if call.excinfo and call.excinfo.errisinstance(marks.Misuse) and hasattr(report, "wasxfail"):
         del report.wasxfail
@@ -111,12 +118,17 @@ def pytest_runtest_setup(item: pytest.Item) -> Any:
 
 
 def pytest_runtest_teardown(item: pytest.Item) -> None:
-    item.stash[fixtures.DEFERRED] = []  # they hold other fixtures' values
+    # Drop the placeholders, which keep other fixtures' values alive.
+    item.stash[fixtures.DEFERRED] = []
 
 
 @pytest.fixture
 def accel_ctx(request: pytest.FixtureRequest) -> object:
-    """On each rank of a `distributed` test: `accel.init()`, or with init=False `launch_info()`."""
+    """Returns this rank's `accel.init()` context, in a test marked `distributed`.
+
+    With `distributed(init=False)`, returns `accel.launch_info()` instead. A function-scoped fixture
+    that requests `accel_ctx` also runs on each rank.
+    """
     plan = marks.plan_for(request.node)
     if plan is None:
         raise marks.Misuse("accel_ctx needs pytest.mark.distributed on the test")
@@ -129,6 +141,7 @@ def accel_ctx(request: pytest.FixtureRequest) -> object:
 def pytest_fixture_setup(
     fixturedef: pytest.FixtureDef[Any], request: Any
 ) -> fixtures.OnRanks | None:
+    """Gives pytest a placeholder instead of running a fixture that must run on the ranks."""
     if fixturedef.scope != "function" or not request.node.get_closest_marker("distributed"):
         return None
     stand_in = fixtures.defer(fixturedef, request)
@@ -140,6 +153,7 @@ def pytest_fixture_setup(
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
+    """Runs a distributed test on its ranks, instead of in pytest's process."""
     plan = marks.plan_for(pyfuncitem)
     if plan is None:
         return None
@@ -151,6 +165,7 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
 
 
 def pool_of(config: pytest.Config) -> Pool:
+    """Returns the session's pool of workers, creating it on first use."""
     from .pool import Pool
 
     if _POOL not in config.stash:
@@ -160,12 +175,16 @@ def pool_of(config: pytest.Config) -> Pool:
 
 
 def _forced(config: pytest.Config) -> dict[str, str]:
+    """Returns the environment variables that `--accel-platform` sets in every process."""
     name = config.getoption("accel_platform")
     return {settings.PLATFORM: name} if name else {}
 
 
 def _unsupported_kind(item: pytest.Item) -> str | None:
-    """pytest would run these once, in its own process, and they would pass."""
+    """Returns a description of `item` if it is a kind of test that cannot run on the ranks.
+
+    Without this check, pytest would run such a test once in its own process, and it could pass.
+    """
     if not isinstance(item, pytest.Function):
         return f"a {type(item).__name__}"
     if item.cls is not None and issubclass(item.cls, unittest.TestCase):
@@ -176,7 +195,10 @@ def _unsupported_kind(item: pytest.Item) -> str | None:
 
 
 def _probe(config: pytest.Config, name: str) -> None:
-    """Detection starts no driver, so it cannot tell whether one would start."""
+    """Raises `pytest.UsageError` unless a worker can compute on device 0 of the platform `name`.
+
+    Platform detection does not initialise the driver, so it cannot notice a broken one.
+    """
     from . import distributed
     from .pool import Pool
 
@@ -188,4 +210,4 @@ def _probe(config: pytest.Config, name: str) -> None:
     finally:
         pool.close()
     if problem:
-        raise pytest.UsageError(f"--accel-platform={name}: a trial of device 0 {problem}")
+        raise pytest.UsageError(f"--accel-platform={name}: a self-test on device 0 {problem}")

@@ -1,4 +1,9 @@
-"""What a rank does for a distributed test, in the order in which pytest's process asks for it."""
+"""The steps of a distributed test. pytest's process asks every rank to run each in turn.
+
+A passing test runs `enter`, `choose_platform`, `join`, `call`, `tear_down` and `check_group`. After
+a failure, the ranks are asked for `describe_failure` and `remarks` before `tear_down`. The module's
+global variables carry a rank's state from one step to the next.
+"""
 
 import contextlib
 import inspect
@@ -23,9 +28,11 @@ from . import fixtures, isolation, modules, pickling, worker
 
 
 class Body(NamedTuple):
+    """Everything that a rank needs to call one test."""
+
     function: Callable[..., object]
     arguments: Mapping[str, object]
-    #: All that run on the ranks, whether or not the test takes them.
+    #: Every fixture that runs on the ranks, including those that are not arguments of the test.
     fixtures: Sequence[fixtures.OnRanks]
     warning_filters: Sequence[Any]
     log_level: int
@@ -34,7 +41,9 @@ class Body(NamedTuple):
 
 
 class Remarks(NamedTuple):
-    #: The arguments of `warnings.showwarning`.
+    """The warnings and `record_property` values of a test on one rank, for pytest to report."""
+
+    #: Each entry holds the arguments for one call to `warnings.showwarning`.
     warnings: list[tuple[str, type[Warning], str, int]]
     properties: list[tuple[str, object]]
 
@@ -48,14 +57,20 @@ _failure: pytest.ExceptionInfo[BaseException] | None = None
 
 
 def enter(path: list[str], folder: str, sources: Sequence[modules.Source]) -> None:
+    """Adopts pytest's `sys.path` and working directory, and imports the test's modules."""
     sys.path[:] = path
     os.chdir(folder)
-    with warnings.catch_warnings(record=True):  # pytest has reported these, in collecting
+    # pytest already reported these modules' warnings during collection.
+    with warnings.catch_warnings(record=True):
         modules.load(sources, worker.item.config)
 
 
 def choose_platform(registered: Mapping[str, str | type[Platform]]) -> None:
-    """`registered` has those that pytest's process was told of by other means than an import."""
+    """Selects the platform, and lets ranks share a device if there are more ranks than devices.
+
+    `registered` holds the platforms passed to `register_platform` in pytest's process. Those that
+    importing the test's modules has not already registered here are registered first.
+    """
     for name, platform in registered.items():
         if name not in registry.names():
             registry.register_platform(name, platform)
@@ -65,18 +80,21 @@ def choose_platform(registered: Mapping[str, str | type[Platform]]) -> None:
 
 
 def join(timeout: float) -> None:
+    """Calls `accel.init()`, and records the state of the process groups for `check_group`."""
     global _world, _groups_made, _device_type
     _device_type = runtime.init(timeout).device.type
     _world, _groups_made = dist.group.WORLD, torch_internals.groups_made()
 
 
 def try_the_device() -> None:
+    """Raises unless a trivial computation on device 0 gives the right result."""
     device = registry.current_platform().set_device(0)
     if (torch.ones(2, device=device) + 1).cpu().tolist() != [2, 2]:
-        raise AccelError("1 + 1 is not 2 on it")
+        raise AccelError("the device computed a wrong result for 1 + 1")
 
 
 def call(body: Body) -> None:
+    """Sets up the rank's fixtures and calls the test. Cleaning up is left to `tear_down`."""
     __tracebackhide__ = True
     global _warned
     fixtures.properties.clear()
@@ -85,16 +103,17 @@ def call(body: Body) -> None:
     _warned = _cleanup.enter_context(warnings.catch_warnings(record=True))
     warnings.resetwarnings()
     warnings.filters.extend(body.warning_filters)  # type: ignore[attr-defined]
-    warnings.simplefilter("ignore", pytest.PytestUnknownMarkWarning)  # unknown only here
+    # The project's marks are registered in the user's pytest session, but not in the worker's.
+    warnings.simplefilter("ignore", pytest.PytestUnknownMarkWarning)
     _cleanup.enter_context(isolation.warning_of_stray_exceptions())
     _cleanup.enter_context(isolation.logging_to_stderr(body.log_level))
     values = fixtures.Values(_cleanup)
-    with _Noting():
+    with _SavingFailure():
         for fixture in body.fixtures:
             values.of(fixture)
         result = values.call(body.function, body.arguments)
         if inspect.isawaitable(result) or inspect.isgenerator(result):
-            raise TypeError(f"the test returned a {type(result).__name__}, so it has not run")
+            raise TypeError(f"the test returned a {type(result).__name__}, so its body never ran")
         if result is not None:
             text = f"{body.name} returned {type(result)!r}. Did you mean `assert`, not `return`?"
             kind = getattr(pytest, "PytestReturnNotNoneWarning", UserWarning)
@@ -103,7 +122,10 @@ def call(body: Body) -> None:
 
 
 def describe_failure() -> tuple[str, str] | None:
-    """pytest's one line and its whole report. This may hang: it prints tensors."""
+    """Returns pytest's summary line and traceback for this rank's failure, or None if it passed.
+
+    This is a separate step because it can hang: printing a tensor waits for the device.
+    """
     if _failure is None:
         return None
     return _failure.exconly(tryshort=True), str(worker.item.repr_failure(_failure))
@@ -114,26 +136,30 @@ def remarks() -> Remarks:
 
 
 def tear_down() -> Remarks:
+    """Tears down the fixtures, restores global state and returns the test's remarks."""
     __tracebackhide__ = True
     global _failure
     _failure = None
-    with _Noting():
+    with _SavingFailure():
         _cleanup.close()
     return remarks()
 
 
 def check_group() -> None:
-    """Raises, or hangs, unless the next test would find the group as good as new."""
-    # Subgroups would pile up, and one that not all ranks have made shifts the names of later ones.
+    """Raises, or hangs, unless the next test can safely reuse this rank's process group."""
+    # Subgroups would accumulate. torch also names groups by a counter, so a subgroup that only some
+    # ranks created would give later groups different names on different ranks.
     if not _has_group() or torch_internals.groups_made() != _groups_made:
-        raise AccelError("the test has made or ended groups")
+        raise AccelError("the test created or destroyed a process group")
     collectives.barrier()
     module = _device_module()
     if hasattr(module, "empty_cache"):
         module.empty_cache()  # other workers may need the memory
 
 
-class _Noting(contextlib.AbstractContextManager[None]):
+class _SavingFailure(contextlib.AbstractContextManager[None]):
+    """Saves an exception raised in the block for `describe_failure`, and lets it propagate."""
+
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         global _failure
         if error is not None:
@@ -141,21 +167,23 @@ class _Noting(contextlib.AbstractContextManager[None]):
 
 
 def _device_module() -> Any:
-    """None until the device's runtime has started."""
+    """Returns the device's module, such as `torch.cuda`, or None if it is not initialised."""
     module = getattr(torch, _device_type, None) if _has_group() else None
     return module if getattr(module, "is_initialized", bool)() else None
 
 
 def _has_group() -> bool:
+    """Returns whether the default process group is still the one that `join` created."""
     return _world is not None and dist.group.WORLD is _world
 
 
 def _finish_device_work() -> None:
-    """So that a kernel's fault or hang is this test's, and not the next one's."""
+    """Synchronises the device, so a kernel's fault or hang fails this test and not the next."""
     if module := _device_module():
         module.synchronize()
 
 
 def _portable(warning: warnings.WarningMessage) -> tuple[str, type[Warning], str, int]:
-    category = UserWarning if pickling.obstacle(warning.category) else warning.category
+    """Returns the arguments for `warnings.showwarning`, in a form that can be pickled."""
+    category = UserWarning if pickling.pickle_error(warning.category) else warning.category
     return str(warning.message), category, warning.filename, warning.lineno

@@ -1,4 +1,4 @@
-"""Takes a team through one test's steps, and makes the test's outcome of the ranks'."""
+"""Drives the ranks through one test, and combines their results into the test's outcome."""
 
 import math
 import sys
@@ -16,39 +16,51 @@ from . import failures, steps
 from .team import Team
 from .worker import Outcome
 
-# After one rank fails, how long the others have to report. One of them may be the cause.
+# After one rank fails, the others get this long to report, since one of them may be the real cause.
 _GRACE_SECONDS = 1.0
-# For what should take no time, but may be waiting for a rank or a device that is stuck.
+# The timeout for requests that are normally instant, but can block on a stuck rank or device.
 _BRIEF_SECONDS = 4.0
 _SKIPS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 
 
 def _has_failed(outcome: Outcome) -> bool:
+    """Returns whether the rank died, or raised anything other than a skip or an xfail."""
     return outcome.is_failure and not isinstance(outcome.error, _SKIPS)
 
 
 class Supervisor:
+    """Runs the functions of `steps` on a team of workers for one test, from pytest's process.
+
+    If a rank fails or the deadline passes, it collects tracebacks and stacks, and fails the test.
+    """
+
     def __init__(self, item: pytest.Function, team: Team) -> None:
         self._item, self._team = item, team
         self._is_live = item.config.getoption("capture") in ("no", "tee-sys")
         self._allowed = self._deadline = math.inf
-        #: Whether every rank has answered all that it was asked.
+        #: Whether every rank has finished its last step, so that the workers can exit cleanly.
         self.are_idle = True
 
     def allow(self, seconds: float) -> None:
+        """Sets the deadline for the following steps to `seconds` from now."""
         self._allowed, self._deadline = seconds, time.monotonic() + seconds
 
     def prepare(self, function: Callable[..., object], *arguments: object) -> None:
+        """Runs a setup step on every rank. Fails or skips the test if any rank does so."""
         self.pass_on_skip(self._step(function, *arguments))
 
     def test(self, body: steps.Body) -> dict[int, Outcome]:
-        """Raises unless each rank has returned or skipped, and has torn its fixtures down."""
+        """Runs the test and its teardown on every rank, and returns the outcomes by rank.
+
+        Raises if any rank fails or times out. A skip is returned as an outcome, not raised.
+        """
         outcomes = self._step(steps.call, body)
         torn_down = self._step(steps.tear_down)
         self._pass_on([outcome.value for outcome in torn_down.values() if outcome.value])
         return outcomes
 
     def pass_on_skip(self, outcomes: Mapping[int, Outcome]) -> None:
+        """Skips or xfails the test if any rank did. `outcomes` must hold no other errors."""
         skips = {rank: o.error for rank, o in outcomes.items() if o.error is not None}
         for error in skips.values():
             who = "" if len(skips) == self._team.size else f"{name_ranks(list(skips))}: "
@@ -56,13 +68,15 @@ class Supervisor:
                 raise pytest.xfail.Exception(f"{who}{error}")
             raise pytest.skip.Exception(f"{who}{error}", _use_item_location=True)
 
-    def have_a_sound_group(self) -> bool:
+    def group_is_reusable(self) -> bool:
+        """Returns whether the ranks' process group still works and can serve the next test."""
         self._team.start(steps.check_group)
         outcomes = self._team.gather(seconds=_BRIEF_SECONDS, grace=lambda _: 0).values()
         self.are_idle = len(outcomes) == self._team.size
         return self.are_idle and not any(outcome.is_failure for outcome in outcomes)
 
     def hand_over_output(self) -> None:
+        """Adds each rank's stdout and stderr to the report, or prints them if capture is off."""
         if self._is_live:
             return self._echo(whole_lines=False)
         for number, rank in enumerate(self._team.ranks):
@@ -70,6 +84,7 @@ class Supervisor:
                 self._item.add_report_section("call", f"{name} of rank {number}", output.read())
 
     def _step(self, function: Callable[..., object], *arguments: object) -> dict[int, Outcome]:
+        """Calls `function` on every rank. Fails the test on an error or at the deadline."""
         team, self.are_idle = self._team, False
         team.start(function, *arguments)
         try:
@@ -78,7 +93,8 @@ class Supervisor:
                 grace=lambda outcome: _GRACE_SECONDS if _has_failed(outcome) else math.inf,
                 meanwhile=self._echo if self._is_live else None,
             )
-        except (pytest.fail.Exception, KeyboardInterrupt) as interruption:  # as by pytest-timeout
+        # pytest-timeout interrupts a test by calling `pytest.fail` from a signal handler.
+        except (pytest.fail.Exception, KeyboardInterrupt) as interruption:
             self._show_stacks(interruption)
             raise
         if len(outcomes) < team.size or any(map(_has_failed, outcomes.values())):
@@ -87,6 +103,7 @@ class Supervisor:
         return outcomes
 
     def _pass_on(self, by_rank: Sequence[steps.Remarks]) -> None:
+        """Reports the ranks' warnings and properties to pytest, without duplicates across ranks."""
         for warning in dict.fromkeys(each for remarks in by_rank for each in remarks.warnings):
             warnings.showwarning(*warning)
         for remarks in by_rank:
@@ -94,6 +111,7 @@ class Supervisor:
             self._item.user_properties += [p for p in remarks.properties if repr(p) not in known]
 
     def _echo(self, whole_lines: bool = True) -> None:
+        """Prints the ranks' new output, with the rank's number before each line."""
         for number, rank in enumerate(self._team.ranks):
             for stream, output in ((sys.stdout, rank.stdout), (sys.stderr, rank.stderr)):
                 for line in output.read(whole_lines=whole_lines).splitlines():
@@ -104,19 +122,22 @@ class Supervisor:
         text = failures.sections(
             (rank, "here:", failures.readable_stacks(dump)) for rank, dump in stacks.items()
         )
-        if isinstance(interruption, KeyboardInterrupt):  # the test will have no report
+        # After Ctrl-C pytest writes no report for the test, so print the stacks on exit instead.
+        if isinstance(interruption, KeyboardInterrupt):
             self._item.config.add_cleanup(lambda: print(text, file=sys.stderr))
         else:
             self._item.add_report_section("call", "stacks of the ranks", text)
 
     def _fail(self, outcomes: Mapping[int, Outcome]) -> NoReturn:
+        """Collects the ranks' tracebacks and stacks, tears down, and fails the test."""
         team = self._team
         failed = {rank: outcome for rank, outcome in outcomes.items() if _has_failed(outcome)}
         living = [rank for rank, outcome in outcomes.items() if outcome.exit_code is None]
         stacks = team.stacks([rank for rank in range(team.size) if rank not in living])
         described = self._ask(steps.describe_failure, living)
         self._pass_on(list(self._ask(steps.remarks, described).values()))
-        # Without the others, so that a fixture's collectives fail rather than wait.
+        # Kill the unresponsive ranks first, so that a collective in a fixture's teardown raises
+        # instead of waiting for them.
         team.kill(rank for rank in range(team.size) if rank not in described)
         self._ask(steps.tear_down, described)
 
@@ -127,13 +148,18 @@ class Supervisor:
         pytest.fail(f"{summary}\n\n{report}", pytrace=False)
 
     def _ask(self, question: Callable[[], object], ranks: Iterable[int]) -> dict[int, Any]:
-        """The answers that come soon."""
+        """Calls `question` on `ranks`, and returns the results that arrive within a few seconds."""
         self._team.start(question, on=(ranks := list(ranks)))
         answers = self._team.gather(ranks, seconds=_BRIEF_SECONDS)
         return {rank: outcome.value for rank, outcome in answers.items() if not outcome.is_failure}
 
     def _as_xfail_expects(self, failed: Mapping[int, Outcome]) -> BaseException | None:
-        """`xfail(raises=...)` goes by the class of one error, which must then stand for all."""
+        """Returns the exception to raise if the test's `xfail(raises=...)` expects this failure.
+
+        pytest matches a single exception, so one is returned only if every rank's error matches.
+        Errors that may only be a consequence of another rank's failure are ignored, unless there
+        are no others.
+        """
         errors = [outcome.error for outcome in failed.values()]
         errors = [error for error in errors if not is_secondary(error)] or errors
         for mark in self._item.iter_markers("xfail"):

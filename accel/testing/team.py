@@ -1,4 +1,4 @@
-"""The workers of one job, as pytest's process drives them."""
+"""Controls a team from pytest's process. A team is the workers of one job, one for each rank."""
 
 import contextlib
 import os
@@ -22,7 +22,7 @@ _EXIT_SECONDS = 2.0
 
 
 class Output:
-    """A file that a worker writes to. Unlike a pipe, it never makes the worker wait."""
+    """A temporary file that captures a worker's output. Unlike a pipe, it never blocks a write."""
 
     def __init__(self) -> None:
         self.file = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
@@ -33,7 +33,7 @@ class Output:
         return os.fstat(self.file.fileno()).st_size - self._position
 
     def read(self, *, whole_lines: bool = False) -> str:
-        """What is new since the last call."""
+        """Returns the text written since the last call. `whole_lines` holds back a partial line."""
         data = os.pread(self.file.fileno(), self.unread_bytes, self._position)
         data = data[: data.rfind(b"\n") + 1] if whole_lines else data
         self._position += len(data)
@@ -41,6 +41,8 @@ class Output:
 
 
 class Rank:
+    """One worker process: its id, its request pipe, and files for its output and stack dumps."""
+
     def __init__(self, fork_server: ForkServer) -> None:
         self.stdout, self.stderr, self.stacks = outputs = Output(), Output(), Output()
         self.pipe, theirs = Pipe()
@@ -53,12 +55,17 @@ class Rank:
 
 
 class Team:
-    """`size` workers with a launcher's variables on top of `environment`, and no group yet."""
+    """Forks `size` workers, and calls functions on them.
+
+    Each worker gets `environment` plus the variables that torchrun would set for its rank. The
+    workers have no process group until they are asked to create one.
+    """
 
     def __init__(self, fork_server: ForkServer, size: int, environment: Mapping[str, str]) -> None:
         self.size, self._fork_server = size, fork_server
         self.ranks: list[Rank] = []
-        # Served from here, on a port that the system picks, so that no other job can take it.
+        # pytest's process hosts the rendezvous store on a port that the system picks, so parallel
+        # jobs never race for a port.
         self._server = rendezvous.serve(network.LOOPBACK, 0)
         sessions = int(environment.get("PYTEST_XDIST_WORKER_COUNT", 1))
         cores = len(host.usable_cores()) // (size * sessions)
@@ -66,7 +73,7 @@ class Team:
             for rank in range(size):
                 self.ranks.append(Rank(fork_server))
                 place = launch_environment(rank, size, network.LOOPBACK, self._server.port)
-                self.start(worker.settle, {**environment, **place}, sys.path, cores, on=[rank])
+                self.start(worker.configure, {**environment, **place}, sys.path, cores, on=[rank])
             for outcome in self.gather().values():
                 assert not outcome.is_failure, outcome
         except BaseException:
@@ -76,7 +83,10 @@ class Team:
     def start(
         self, function: Callable[..., object], *arguments: object, on: Iterable[int] | None = None
     ) -> None:
-        """Begins a call on the ranks `on`, by default all. They must not be busy."""
+        """Starts `function(*arguments)` on the ranks `on` (default: all), without waiting.
+
+        Those ranks must be idle. `gather` collects the results.
+        """
         request = pickling.pack((function, arguments))
         for rank in self._select(on):
             with contextlib.suppress(OSError):  # `gather` reports a dead rank
@@ -90,7 +100,12 @@ class Team:
         grace: Callable[[Outcome], float] | None = None,
         meanwhile: Callable[[], object] | None = None,
     ) -> dict[int, Outcome]:
-        """The outcomes that arrive within `seconds`, and within `grace` of any failure."""
+        """Waits up to `seconds` for the ranks `on` (default: all), and returns outcomes by rank.
+
+        Ranks that are still running at the deadline are left out. When a rank fails,
+        `grace(outcome)` gives the most seconds to keep waiting for the rest. `meanwhile` is called
+        after each poll.
+        """
         waiting = {self.ranks[rank].pipe: rank for rank in self._select(on)}
         outcomes: dict[int, Outcome] = {}
         deadline = time.monotonic() + seconds
@@ -98,7 +113,8 @@ class Team:
             left = deadline - time.monotonic()
             ready = wait(list(waiting), min(max(left, 0), _POLL_SECONDS))
             for pipe, rank in list(waiting.items()):
-                # A dead rank's pipe stays open if a fork that bypassed Python has it.
+                # Also poll for death. A child that native code has forked can keep a dead rank's
+                # pipe open, because it skips the fork handler that closes the pipe.
                 if pipe in ready or (not ready and not self.is_alive(rank)):
                     outcomes[waiting.pop(pipe)] = outcome = self._receive(rank)
                     if grace and outcome.is_failure:
@@ -119,7 +135,10 @@ class Team:
             os.kill(self.ranks[rank].pid, signal.SIGKILL)
 
     def stacks(self, on: Sequence[int]) -> dict[int, str]:
-        """What faulthandler has written, or writes now, of those ranks' threads."""
+        """Returns faulthandler's dump of all threads for each of the ranks `on`.
+
+        A living rank is signalled to write one. A rank that crashed wrote one as it died.
+        """
         living = [self.ranks[rank] for rank in on if self.is_alive(rank)]
         for rank in living:
             for number in (worker.STACKS_SIGNAL, signal.SIGCONT):
@@ -134,7 +153,11 @@ class Team:
         return {rank: self.ranks[rank].stacks.read() for rank in on}
 
     def close(self, *, gently: bool = False) -> None:
-        """`gently` lets idle workers exit by themselves, which is when coverage tools write."""
+        """Kills the workers and stops the rendezvous store.
+
+        With `gently`, idle workers first get time to exit by themselves, which lets coverage tools
+        write their data.
+        """
         try:
             if gently:
                 for rank in self.ranks:
@@ -155,6 +178,7 @@ class Team:
         return range(self.size) if on is None else on
 
     def _receive(self, rank: int) -> Outcome:
+        """Reads a rank's reply. If the rank has died, returns an outcome with its exit code."""
         pipe, now = self.ranks[rank].pipe, time.monotonic()
         reply = None
         with contextlib.suppress(EOFError, OSError):
@@ -168,7 +192,10 @@ class Team:
         return outcome
 
     def _await_exit(self, rank: int) -> int:
-        """A process closes its pipe a moment before it ends."""
+        """Waits briefly for a rank's exit code, since its pipe closes just before it exits.
+
+        Returns -SIGPIPE if the rank has closed its pipe but keeps running.
+        """
         pid, deadline = self.ranks[rank].pid, time.monotonic() + _EXIT_SECONDS
         while (code := self._fork_server.exit_code(pid)) is None:
             if time.monotonic() > deadline:

@@ -1,4 +1,4 @@
-"""A rank's process. It calls each function that it is sent, and says how that ended."""
+"""The main loop of a rank's process: receives a function, calls it and sends back the outcome."""
 
 import faulthandler
 import os
@@ -14,26 +14,29 @@ import numpy as np
 import pytest
 import torch
 
-from ..collectives import api as collectives  # noqa: F401 - imported once, in the nursery
+from ..collectives import api as collectives  # noqa: F401 - preloaded for the workers
 from . import pickling
 
-#: How many descriptors `serve` takes.
+#: The number of file descriptors that `serve` takes.
 FILES = 4
-#: Makes a worker write its threads' stacks, even while one of them holds the GIL.
+#: This signal makes a worker dump its threads' stacks, even while one of them holds the GIL.
 STACKS_SIGNAL = signal.SIGUSR2
 
-#: The test that the nursery is, through which pytest's formatting is reached.
+#: The pytest item under which the fork server runs. Workers use it to reach pytest's configuration
+#: and to format tracebacks. The fork server sets it before forking.
 item: pytest.Function
 
 
 class Outcome(NamedTuple):
+    """The result of one call on one rank: it returned a value, raised, or the process died."""
+
     value: Any = None
-    #: What was raised, or a stand-in if that cannot be pickled.
+    #: The exception raised, or a picklable substitute for it.
     error: BaseException | None = None
     trace: str = ""
-    #: time.monotonic(), which all processes of a host share.
+    #: When the call ended, by `time.monotonic()`, which is comparable across a host's processes.
     ended: float = 0.0
-    #: Set if the process ended rather than answer. Negative for a signal.
+    #: Set if the process exited without replying. Negative for a signal.
     exit_code: int | None = None
 
     @property
@@ -42,6 +45,10 @@ class Outcome(NamedTuple):
 
 
 def serve(channel: int, stdout: int, stderr: int, stacks: int) -> None:
+    """Answers requests on `channel` until it closes. All four arguments are file descriptors.
+
+    The worker's output is redirected to `stdout` and `stderr`. faulthandler writes to `stacks`.
+    """
     for descriptor, standard in ((stdout, 1), (stderr, 2)):
         os.dup2(descriptor, standard)
         os.close(descriptor)
@@ -49,8 +56,9 @@ def serve(channel: int, stdout: int, stderr: int, stacks: int) -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(stacks)
     faulthandler.register(STACKS_SIGNAL, stacks)
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    # As in processes that were started apart. Equal random numbers would hide a missing broadcast.
+    # Restore KeyboardInterrupt: a shell's background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    # Forks inherit one random state. Reseed, or equal values would hide a missing broadcast.
     torch.default_generator.seed()
     np.random.seed()
 
@@ -62,7 +70,8 @@ def serve(channel: int, stdout: int, stderr: int, stacks: int) -> None:
         except (EOFError, OSError):
             return
         reply = _answer(request)
-        if os.getpid() != pid:  # a test has forked, and let its child return
+        # This is a child that the test forked. Only the worker itself may reply.
+        if os.getpid() != pid:
             return
         for stream in (sys.__stdout__, sys.__stderr__):
             if stream is not None and not stream.closed:
@@ -70,8 +79,11 @@ def serve(channel: int, stdout: int, stderr: int, stacks: int) -> None:
         pipe.send_bytes(reply)
 
 
-def settle(environment: Mapping[str, str], path: list[str], cores: int) -> None:
-    """Makes a new worker resemble a process that pytest has just started."""
+def configure(environment: Mapping[str, str], path: list[str], cores: int) -> None:
+    """Gives a new worker its environment, `sys.path` and number of torch threads.
+
+    The worker uses `cores` threads, unless OMP_NUM_THREADS is set.
+    """
     os.environ.clear()
     os.environ.update(environment)
     sys.path[:] = path
@@ -89,14 +101,14 @@ def _answer(request: bytes) -> bytes:
 
 
 def _portable(error: BaseException) -> BaseException:
-    """The error, or else one of the nearest of its classes that can be pickled."""
-    if pickling.obstacle(error) is None:
+    """Returns `error` if it can be pickled, or else its message in the nearest class that can."""
+    if pickling.pickle_error(error) is None:
         return error
     for kind in type(error).__mro__:
         try:
             stand_in: BaseException = kind(str(error))
         except Exception:
             continue
-        if pickling.obstacle(stand_in) is None:
+        if pickling.pickle_error(stand_in) is None:
             return stand_in
     return BaseException(type(error).__name__)

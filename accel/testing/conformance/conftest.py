@@ -1,3 +1,5 @@
+"""Fixtures for the conformance checks."""
+
 from collections.abc import Callable
 
 import pytest
@@ -5,7 +7,7 @@ import pytest
 from accel.runtime.job import Context
 
 from . import machine
-from .trials import Trial
+from .helpers import Check
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -15,5 +17,5 @@ def _machine_in_junit(record_testsuite_property: Callable[[str, object], None]) 
 
 
 @pytest.fixture
-def trial(accel_ctx: Context, record_property: Callable[[str, object], None]) -> Trial:
-    return Trial(accel_ctx, record_property)
+def check(accel_ctx: Context, record_property: Callable[[str, object], None]) -> Check:
+    return Check(accel_ctx, record_property)

@@ -1,4 +1,4 @@
-"""The hardware and the software that a report is about."""
+"""Describes this machine's hardware and software, for the head of the conformance report."""
 
 import collections
 import datetime
@@ -12,15 +12,16 @@ from accel.base.children import run_python
 from accel.platforms import registry
 from accel.problem import Problem, with_cure
 
-# A vendor's package may print, as it loads and as it exits.
+# This prefix marks the child's answer, because a vendor's package may also print to stdout.
 _MARK = "accel's facts: "
 _ASK = f"import json, {__name__} as m; print({_MARK!r} + json.dumps(m.ask_the_platform()))"
 
 
 @functools.cache
 def describe() -> dict[str, str]:
+    """Returns the rows of the report's "Machine" table, as a mapping from label to text."""
     found = registry.current_platform()
-    # In a child, because describing a device may start its driver, or crash.
+    # Use a child process, because describing a device may initialise its driver or crash.
     output, error = run_python(_ASK, 120)
     answer = output.rpartition(_MARK)[2].partition("\n")[0]
     facts = {
@@ -42,6 +43,7 @@ def describe() -> dict[str, str]:
 
 
 def ask_the_platform() -> dict[str, str]:
+    """Returns the rows for the devices and the platform's details. Runs in a child process."""
     found, devices = registry.current_platform(), collections.Counter[str]()
     for info in map(found.describe_device, range(found.device_count())):
         memory = f"{info.memory / 2**30:.0f} GiB" if info.memory else None

@@ -1,6 +1,11 @@
-"""The numeric promise written again, in NumPy and Python integers, and data to try it on.
+"""An independent NumPy implementation of accel's reductions, with test data and assertions.
 
-It shares no code with accel. torch only converts between dtypes, as the promise says.
+It computes the exact bits that docs/numerics.md specifies. Floats are added in the canonical order,
+a pairwise tree over the ranks such as (x0 + x1) + (x2 + x3), and the result is rounded to the
+tensor's dtype at the end.
+
+It shares no code with accel. torch is used only to convert between dtypes, because the
+specification defines the final rounding as torch's.
 """
 
 from collections.abc import Sequence
@@ -27,6 +32,7 @@ def ops_for(dtype: torch.dtype) -> list[str]:
 
 
 def reduce(tensors: Sequence[Tensor], op: str = "sum") -> Tensor:
+    """Returns the exact result that an all-reduce of `tensors`, one for each rank, must give."""
     tensors = [tensor.cpu() for tensor in tensors]
     dtype, shape = tensors[0].dtype, tensors[0].shape
     if dtype.is_complex:
@@ -42,6 +48,7 @@ def reduce(tensors: Sequence[Tensor], op: str = "sum") -> Tensor:
 
 
 def _floats(level: list[NDArray[Any]], op: str) -> Any:
+    """Reduces one array per rank. Sums use the pairwise tree. MAX and MIN order -0 below +0."""
     if op in ("max", "min"):
         rows = np.stack(level)
         best = rows.max(0) if op == "max" else rows.min(0)
@@ -65,7 +72,11 @@ def _integers(rows: NDArray[Any], op: str) -> Any:
 
 
 def random_tensor(seed: int, rank: int, numel: int, dtype: torch.dtype) -> Tensor:
-    """Floats of mixed magnitude, with every special value among them; integers of full range."""
+    """Returns reproducible test data for one rank, on the CPU.
+
+    Floats have mixed magnitudes, and include signed zeros, subnormals, infinities and random bit
+    patterns. Integers cover their whole range.
+    """
     if dtype.is_complex:
         parts = random_tensor(seed, rank, 2 * numel, dtype.to_real())
         return torch.view_as_complex(parts.view(numel, 2))
@@ -78,7 +89,8 @@ def random_tensor(seed: int, rank: int, numel: int, dtype: torch.dtype) -> Tenso
     if not dtype.is_floating_point:
         return noise.view(dtype)
     values = rng.standard_normal(numel) * 2.0 ** rng.integers(-6, 6, numel)
-    # The same places on every rank, so that zeros and subnormals meet their own kind.
+    # Special values have the same positions on every rank, so that zeros are added to zeros and
+    # subnormals to subnormals.
     kind = np.random.default_rng(seed).integers(0, 16, numel)
     values[kind == 0] *= 0.0
     values[kind == 1] *= torch.finfo(dtype).smallest_normal / 8
@@ -94,14 +106,14 @@ def random_tensors(seed: int, size: int, numel: int, dtype: torch.dtype) -> list
 
 
 def raw(tensor: Tensor) -> bytes:
-    """The values' bytes in logical order."""
+    """Returns the tensor's bytes in row-major order, whatever its strides or device."""
     dense = torch.empty(tensor.numel(), dtype=tensor.dtype, device="cpu")
     dense.view(tensor.shape).copy_(tensor.detach())
     return dense.view(torch.uint8).numpy().tobytes() if dense.numel() else b""
 
 
 def assert_same_bits(actual: Tensor, expected: Tensor) -> None:
-    """But for NaN payloads, which need only agree between ranks."""
+    """Asserts equal dtype, shape and bits. Any NaN matches any other: payloads are unspecified."""
     _assert_alike(actual, expected)
     actual, expected = actual.cpu(), expected.cpu()
     if actual.is_complex():
@@ -118,7 +130,11 @@ def assert_same_bits(actual: Tensor, expected: Tensor) -> None:
 
 
 def assert_within_rounding(actual: Tensor, tensors: Sequence[Tensor], op: str) -> None:
-    """What any order of addition may give, rounding every step in the tensors' own dtype."""
+    """Asserts that `actual` is the reduction of `tensors`, to within rounding error.
+
+    The tolerance allows for any order of addition, with each step rounded to the tensors' dtype, as
+    a library such as NCCL does. MAX, MIN and reductions of integers must be exact.
+    """
     expected = reduce(tensors, op)
     if op in ("max", "min") or not (tensors[0].is_floating_point() or tensors[0].is_complex()):
         return assert_same_bits(actual, expected)
@@ -130,7 +146,8 @@ def assert_within_rounding(actual: Tensor, tensors: Sequence[Tensor], op: str) -
     )
     stacked = torch.stack(rows)
     magnitude = stacked.nan_to_num(0, 0, 0).abs().sum(0)
-    # Whether a partial sum overflows depends on the order. A mean's must not in float16.
+    # Skip elements where a partial sum could overflow, since that depends on the order of addition.
+    # A float16 MEAN is always checked, because accel must compute it in float32.
     safe = magnitude < (np.inf if op == "mean" and info.max < 1e5 else info.max / 2)
     bound = info.eps * (magnitude * (count if op == "sum" else 1) + info.smallest_normal * count)
     is_close = ((actual - expected).abs() <= bound) | (actual == expected)

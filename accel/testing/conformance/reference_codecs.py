@@ -1,4 +1,8 @@
-"""The lossy codecs written again in NumPy, from docs/quick-reduce.md, and their error's bound."""
+"""An independent NumPy implementation of the lossy codecs, and the bound on their error.
+
+A lossy codec quantises values to 8, 6 or 4 bits before an all-reduce sends them. This module
+follows the format in docs/quick-reduce.md, and shares no code with accel.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+#: BLOCK consecutive values share one offset and one step size. Spans of SPAN values are assigned to
+#: the ranks round-robin. The rank that sums a span is called its owner.
 BLOCK, SPAN = 64, 256
 BITS = {"int8": 8, "int6": 6, "int4": 4}
 #: The largest relative L2 error on Gaussian data.
@@ -15,12 +21,16 @@ GAUSSIAN_ERROR = {"int8": 0.008, "int6": 0.031, "int4": 0.126}
 
 
 def _to_significant_bits(values: NDArray[Any], bits: int, direction: np.ufunc) -> Any:
-    """Exact in float64. bfloat16 has 8, and fewer when subnormal."""
+    """Rounds `values` to `bits` significant bits with `direction`, such as `np.floor`.
+
+    The arithmetic is exact, in float64. Using 8 bits rounds to bfloat16, including its subnormals.
+    """
     exponent = np.maximum(np.frexp(values)[1], -125) - bits
     return np.ldexp(direction(np.ldexp(values.astype(np.float64), -exponent)), exponent)
 
 
 def _round_trip(values: NDArray[Any], bits: int) -> NDArray[Any]:
+    """Quantises `values` to `bits` bits, block by block, and returns the decoded values."""
     blocks = values.reshape(-1, BLOCK)
     low = _to_significant_bits(blocks.min(1, keepdims=True), 8, np.floor).astype(np.float32)
     spread = blocks.max(1, keepdims=True) - low
@@ -32,6 +42,11 @@ def _round_trip(values: NDArray[Any], bits: int) -> NDArray[Any]:
 
 
 def reduce(tensors: Sequence[Tensor], op: str, codec: str) -> Tensor:
+    """Returns the exact result that an all-reduce of `tensors` with a lossy `codec` must give.
+
+    Each span's owner starts from its own unquantised values, and adds the other ranks' quantised
+    values in ring order. The result is then quantised once more.
+    """
     size, count, bits = len(tensors), tensors[0].numel(), BITS[codec]
     rows = [
         np.pad(t.cpu().float().reshape(-1).numpy(), (0, -count % BLOCK), "edge") for t in tensors
@@ -48,7 +63,10 @@ def reduce(tensors: Sequence[Tensor], op: str, codec: str) -> Tensor:
 
 
 def bound(tensors: Sequence[Tensor], codec: str) -> Any:
-    """For each value of a SUM of whole blocks, on the tensors' device."""
+    """Returns the largest error that `codec` may cause in each element of the SUM of `tensors`.
+
+    Their size must be a multiple of `BLOCK`. The result is on their device.
+    """
 
     def half_step(values: Tensor, slack: Any = 0) -> Any:
         low, high = values.view(-1, BLOCK).aminmax(dim=1, keepdim=True)
@@ -64,6 +82,7 @@ def bound(tensors: Sequence[Tensor], codec: str) -> Any:
 def gaussians(
     seed: int, size: int, numel: int, dtype: torch.dtype, scale: Tensor | float = 1.0
 ) -> list[Tensor]:
+    """Returns reproducible normally distributed CPU tensors, one for each of `size` ranks."""
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(size, numel, generator=generator, device="cpu") * scale
     return list(values.to(dtype))

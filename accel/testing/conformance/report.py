@@ -1,4 +1,4 @@
-"""Collects what passed on which hardware, and writes it as Markdown that reads well as text."""
+"""Builds the conformance report, in Markdown that is also readable as plain text."""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -10,28 +10,34 @@ import pytest
 from accel.platforms import registry
 
 from . import machine
-from .trials import REDUCER
+from .helpers import REDUCER
 
-# A collective that hangs once usually hangs in every check.
+# Stop after this many timeouts: a collective that hangs once usually hangs in every check.
 _MOST_TIMEOUTS = 3
 _WORDS = {"passed": "passed", "skipped": "skipped", "failed": "FAILED"}
 
 
 @dataclass
 class _Row:
-    #: By the number of ranks.
+    """One check's results. Both fields are keyed by the number of ranks."""
+
     outcomes: dict[int, str] = field(default_factory=dict)
     reducers: dict[int, list[str]] = field(default_factory=dict)
 
 
 class Report:
-    """A pytest plugin. It also gives the checks their numbers of ranks."""
+    """A pytest plugin that runs each check at every world size in `sizes`, and records results.
+
+    A check whose own mark sets `world_size` keeps that size. `only` is the user's `-k` expression,
+    which the report quotes.
+    """
 
     def __init__(self, sizes: Sequence[int], only: str | None) -> None:
         self._sizes, self._only, self._timeouts = sizes, only, 0
         self._places: dict[str, tuple[str, int]] = {}
         self._rows: dict[str, _Row] = {}
-        #: By what was said, the checks that it was said of.
+        #: Maps (outcome, first line of the message) to the (title, world size) of each check that
+        #: failed or skipped with that message.
         self._reasons: dict[tuple[str, str], list[tuple[str, int]]] = {}
 
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
@@ -42,7 +48,7 @@ class Report:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        """So that all checks of one size follow each other, on one group."""
+        """Sorts the checks by world size, so that consecutive checks reuse the same workers."""
         items.sort(key=lambda item: _parameters(item).get("world_size", 0))
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
@@ -77,18 +83,19 @@ class Report:
         return collections.Counter(outcome for row in rows for outcome in row.outcomes.values())
 
     def has_passed(self) -> bool:
+        """Returns whether at least one check passed, and all the others passed or were skipped."""
         return {"passed"} <= self.count().keys() <= {"passed", "skipped"}
 
     def text(self) -> str:
         facts, count = machine.describe(), self.count()
-        verdict = "FAILED" if count["FAILED"] else "Passed" if self.has_passed() else "INCOMPLETE"
+        result = "FAILED" if count["FAILED"] else "Passed" if self.has_passed() else "INCOMPLETE"
         tally = ", ".join(f"{n} {outcome.lower()}" for outcome, n in count.items())
         parts = [
             "# accel conformance report",
             _table([["Machine", ""], *map(list, facts.items())]),
             self._results(),
             "\n".join(self._notes()),
-            " ".join([f"**{verdict} on {facts['platform']}**: {tally}.", *self._limits()]),
+            " ".join([f"**{result} on {facts['platform']}**: {tally}.", *self._limits()]),
         ]
         return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -100,12 +107,12 @@ class Report:
         return _table(lines)
 
     def _limits(self) -> Iterator[str]:
-        """What a pass does not show."""
+        """Yields caveats for the last line of the report: what this run could not verify."""
         found = registry.current_platform()
         if self._only:
             yield f'Only the checks that match "{self._only}" were run.'
         if max(self._sizes) < 4:
-            yield "With fewer than 4 ranks, the canonical order is also that from left to right."
+            yield "The order of summation was not fully checked: that needs at least 4 ranks."
         if found is registry.get_platform("cpu"):
             return
         if beyond := [size for size in self._sizes if size > found.device_count()]:
@@ -115,6 +122,7 @@ class Report:
             yield f"**{found.dist_backend} reduced nothing**: it may need a device for each rank."
 
     def _notes(self) -> Iterator[str]:
+        """Yields one bullet for each distinct failure or skip message."""
         for (outcome, line), places in self._reasons.items():
             (title, size), more = places[0], len(places) - 1
             where = f'"{title}" on {_ranks(size)}' + (f", and {more} more" if more else "")
@@ -130,7 +138,7 @@ def _parameters(item: pytest.Item) -> dict[str, Any]:
 
 
 def _reducers(row: _Row) -> str:
-    """Once, unless they differ with the number of ranks."""
+    """Lists the reducers that a check used, split by number of ranks only if they differ."""
     by_size = {size: ", ".join(names) for size, names in row.reducers.items() if names}
     if len(set(by_size.values())) <= 1:
         return next(iter(by_size.values()), "")
@@ -139,7 +147,7 @@ def _reducers(row: _Row) -> str:
 
 def _table(rows: Sequence[Sequence[str]]) -> str:
     cells = [[" ".join(str(cell).split()).replace("|", "\\|") for cell in row] for row in rows]
-    # The last column is left ragged: one long entry would widen every line.
+    # The last column is not padded, because one long entry would widen every line.
     widths = [*(max(map(len, column)) for column in list(zip(*cells, strict=True))[:-1]), 3]
     cells.insert(1, ["-" * width for width in widths])
     padded = (map(str.ljust, row, widths) for row in cells)

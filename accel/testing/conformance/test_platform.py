@@ -1,4 +1,8 @@
-"""The contract of `accel.Platform`. A check gets a new process, in which no driver has started."""
+"""Checks that the current platform implements `accel.Platform` correctly.
+
+Each single-rank check runs in a new process, in which no device driver has been initialised. A mask
+is an environment variable that hides devices, such as CUDA_VISIBLE_DEVICES.
+"""
 
 import os
 
@@ -67,9 +71,10 @@ print(visible)
 def test_a_mask_hides_devices(monkeypatch: pytest.MonkeyPatch) -> None:
     platform = accel.current_platform()
     if not platform.masks:
-        pytest.skip("the platform has no masks")
+        pytest.skip("the platform has no variable like CUDA_VISIBLE_DEVICES")
     last = platform.visible_devices()[-1]
-    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order of the devices' own numbers
+    # Make CUDA number the devices in the same order as their physical indices.
+    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     for mask in platform.masks:
         monkeypatch.delenv(mask, raising=False)
     for mask in platform.masks:
@@ -97,7 +102,7 @@ def test_each_device_is_as_described() -> None:
     detected = [platform.describe_device(index) for index in range(platform.device_count())]
     for index, info in enumerate(detected):
         device = platform.set_device(index)
-        # Now that the driver has started, the answer may come from torch.
+        # With the driver initialised, the platform may ask torch. The answer must not change.
         assert info.architecture == platform.get_device_architecture(index)
         assert isinstance(info, accel.DeviceInfo)
         assert info.name
@@ -117,4 +122,4 @@ def test_ranks_take_the_devices_in_turn(accel_ctx: Context) -> None:
     if not platform.is_cpu():
         assert ctx.device.index == ctx.rank % platform.device_count()
     if ctx.world_size <= platform.device_count():
-        assert dist.get_backend() == accel.select_backend(), "distinct devices were taken for one"
+        assert dist.get_backend() == accel.select_backend(), "init wrongly found a shared device"

@@ -1,4 +1,4 @@
-"""Quick-reduce, where the platform and the devices offer it."""
+"""Checks quick-reduce, accel's all-reduce kernel over GPU peer memory, where it is supported."""
 
 import math
 import re
@@ -11,45 +11,48 @@ import accel
 from accel.tensors import codecs
 
 from . import reference, reference_codecs
-from .trials import Trial, assert_repeats
+from .helpers import Check, assert_repeats
 
 pytestmark = pytest.mark.distributed
 
 _NAME = "quick-reduce"
-# Any other reason, such as a failed self-test, is a fault that the fallback would hide.
+# Reasons for declining a call that mean quick-reduce does not support this setup, so the checks
+# skip. Any other reason, such as a failed self-test, is a fault that falling back would hide.
 _NOT_OFFERED = re.compile(r"it serves |it needs sm_|no peer access")
-# Both of its kernels.
+# These sizes cover both the one-shot and the two-shot kernel.
 _NUMELS = (1, 4097, 200_003)
-# On an MI300X with two ranks, a round takes ten million values.
+# Enough values to need several rounds, each of which fills the peer buffers once. On an MI300X with
+# two ranks, one round holds ten million values.
 _SEVERAL_ROUNDS = 32_000_000
 
 
 @pytest.fixture
-def quick(trial: Trial) -> Trial:
-    trial.skip_if_kernels_share_a_device()
-    tensor = torch.ones(1).to(trial.device)
+def quick(check: Check) -> Check:
+    """Returns `check` if quick-reduce works. Skips if it is unsupported, and fails if broken."""
+    check.skip_if_kernels_share_a_device()
+    tensor = torch.ones(1).to(check.device)
     found = accel.explain(tensor, codec="fp")
     if found.reducer != _NAME:
         reason = found.declined.get(_NAME)
         if reason is None or _NOT_OFFERED.search(reason):
             pytest.skip(f"not offered: {reason or 'the platform has no such reducer'}")
-        pytest.fail(f"it is offered, but does not work: {reason}")
-    return trial
+        pytest.fail(f"quick-reduce should work on this hardware, but fell back: {reason}")
+    return check
 
 
 @pytest.mark.parametrize("op", reference.OPS)
-def test_lossless_has_the_canonical_bits(quick: Trial, op: str) -> None:
+def test_lossless_has_the_canonical_bits(quick: Check, op: str) -> None:
     for seed, dtype in enumerate(codecs.DTYPES):
         for numel in _NUMELS:
             tensors, mine = quick.data(seed, numel, dtype)
-            assert quick.note(mine, op=op, codec="fp") == _NAME
-            result = quick.keep(accel.all_reduce(mine, op, codec="fp"))
+            assert quick.record_reducer(mine, op=op, codec="fp") == _NAME
+            result = quick.hash_result(accel.all_reduce(mine, op, codec="fp"))
             reference.assert_same_bits(result, reference.reduce(tensors, op))
     quick.assert_ranks_agree()
 
 
 @pytest.mark.parametrize("codec", reference_codecs.BITS)
-def test_a_lossy_codec_has_the_documented_bits(quick: Trial, codec: str) -> None:
+def test_a_lossy_codec_has_the_documented_bits(quick: Check, codec: str) -> None:
     for seed, dtype in enumerate(codecs.DTYPES):
         op = ("sum", "mean")[seed % 2]
         for numel in _NUMELS[1:]:
@@ -57,20 +60,21 @@ def test_a_lossy_codec_has_the_documented_bits(quick: Trial, codec: str) -> None
             tensors = reference_codecs.gaussians(seed, quick.size, numel, dtype, scales)
             tensors[-1][100:101] = math.inf
             mine = tensors[quick.rank].to(quick.device, copy=True)
-            assert quick.note(mine, op=op, codec=codec) == _NAME
-            result = quick.keep(accel.all_reduce_(mine, op, codec=codec))
+            assert quick.record_reducer(mine, op=op, codec=codec) == _NAME
+            result = quick.hash_result(accel.all_reduce_(mine, op, codec=codec))
             reference.assert_same_bits(result, reference_codecs.reduce(tensors, op, codec))
     quick.assert_ranks_agree()
 
 
 @pytest.mark.parametrize("codec", ["fp", *reference_codecs.BITS])
-def test_several_rounds_through_the_buffers(quick: Trial, codec: str) -> None:
-    # Whole turns of the owners, and a prime number of them, so that no two rounds look alike.
+def test_several_rounds_through_the_buffers(quick: Check, codec: str) -> None:
+    # The data repeats after every rank has summed 61 spans of values. 61 is prime, so no two rounds
+    # through the buffers hold the same data.
     length = reference_codecs.SPAN * quick.size * 61
     for seed in range(2):
         periods = reference_codecs.gaussians(seed, quick.size, length, torch.bfloat16)
         mine = quick.repeated(periods[quick.rank], _SEVERAL_ROUNDS)
-        assert quick.note(mine, codec=codec) == _NAME
+        assert quick.record_reducer(mine, codec=codec) == _NAME
         is_lossy = codec in reference_codecs.BITS
         right = (
             reference_codecs.reduce(periods, "sum", codec)
@@ -81,14 +85,17 @@ def test_several_rounds_through_the_buffers(quick: Trial, codec: str) -> None:
 
 
 def _places(numel: int, device: torch.device) -> torch.Tensor:
-    """With a call's number added, a value from the wrong place or an earlier call shows."""
+    """Returns values that depend on their position, which exposes data from a wrong offset.
+
+    Callers add the iteration number, which also exposes stale data from an earlier call.
+    """
     return (torch.arange(numel, device=device) % 4099).float()
 
 
-def test_many_calls_of_changing_size(quick: Trial) -> None:
-    """Without a pause between them, which is when a fault in the order of memory accesses shows."""
+def test_many_calls_of_changing_size(quick: Check) -> None:
+    """Issues calls back to back, without synchronising, to expose memory-ordering bugs."""
     places, ranks = _places(1 << 20, quick.device), sum(range(quick.size))
-    assert quick.note(places, codec="fp") == _NAME
+    assert quick.record_reducer(places, codec="fp") == _NAME
     wrong = torch.zeros((), dtype=torch.int64, device=quick.device)
     for turn in range(400):
         values = places[: (1 << 20, 5000, 300_016, 8192)[turn % 4]] + turn
@@ -97,14 +104,16 @@ def test_many_calls_of_changing_size(quick: Trial) -> None:
     assert wrong.item() == 0
 
 
-def test_graph_replays_with_a_slow_rank(quick: Trial) -> None:
+def test_graph_replays_with_a_slow_rank(quick: Check) -> None:
     module = torch.get_device_module(quick.device)
     if not hasattr(module, "CUDAGraph"):
-        pytest.skip("the device has no graphs")
+        pytest.skip("the device does not support CUDA graphs")
     places = [_places(numel, quick.device) for numel in (1000, 1 << 20)]
     inputs, graph = [torch.zeros_like(each) for each in places], module.CUDAGraph()
-    assert quick.note(inputs[0], codec="fp") == _NAME
-    time.sleep(0.5)  # the library's watchdog polls its finished calls, which a capture forbids
+    assert quick.record_reducer(inputs[0], codec="fp") == _NAME
+    # Let the NCCL watchdog retire finished work first: it queries events, which is illegal during
+    # graph capture.
+    time.sleep(0.5)
     with accel.graph_capture() as capture, module.graph(graph, stream=capture.stream):
         results = [accel.all_reduce(tensor, codec="fp") for tensor in inputs]
     for turn in range(20):

@@ -1,4 +1,7 @@
-"""What the checks share: the data of every rank, and noting which reducer was tried."""
+"""Helpers for the conformance checks: test data, and a record of the reducers that ran.
+
+A reducer is one implementation of the collectives, such as "nccl" or "shm" (shared memory).
+"""
 
 import hashlib
 from collections.abc import Callable, Iterator
@@ -13,10 +16,11 @@ from accel.runtime.job import Context
 
 from . import reference
 
-#: The name of the property that lists a check's reducers.
+#: The `record_property` name under which a check lists its reducers for the report.
 REDUCER = "reducer"
 
-# Around the sizes at which reducers change their algorithm. Only a few cases get them all.
+# Tensor sizes on both sides of the thresholds at which reducers switch algorithm. To save time,
+# only the (dtype, op) pairs in `_USUAL` also run with `_MORE_NUMELS`.
 _NUMELS = (1, 1001)
 _MORE_NUMELS = (0, 32_769, 300_011)
 _USUAL = {
@@ -28,7 +32,7 @@ _USUAL = {
 
 
 def cases(op: str) -> Iterator[tuple[int, torch.dtype, int]]:
-    """A seed, a dtype and a number of elements."""
+    """Yields (seed, dtype, number of elements) for every dtype that supports `op`."""
     for seed, dtype in enumerate(reference.DTYPES):
         if op in reference.ops_for(dtype):
             for numel in _NUMELS + _MORE_NUMELS * ((dtype, op) in _USUAL):
@@ -36,13 +40,14 @@ def cases(op: str) -> Iterator[tuple[int, torch.dtype, int]]:
 
 
 def assert_repeats(result: Tensor, period: Tensor, what: str) -> None:
+    """Asserts that `result` consists of repeats of `period`. `what` labels the failure message."""
     wrong = (result.cpu().view(-1, period.numel()) != period).view(-1)
     first = wrong.view(torch.uint8).argmax() if wrong.any() else None
-    assert first is None, f"{what}: {wrong.sum()} of {wrong.numel()} are wrong, from {first} on"
+    assert first is None, f"{what}: {wrong.sum()} of {wrong.numel()} are wrong, first at {first}"
 
 
-class Trial:
-    """One rank's part in a check."""
+class Check:
+    """One rank's view of a conformance check: its rank and device, test data and bookkeeping."""
 
     def __init__(self, ctx: Context, record: Callable[[str, object], None]) -> None:
         self.rank, self.size, self.device = ctx.rank, ctx.world_size, ctx.device
@@ -50,36 +55,44 @@ class Trial:
         self._digest = hashlib.sha256()
 
     def data(self, seed: int, numel: int, dtype: torch.dtype) -> tuple[list[Tensor], Tensor]:
-        """Every rank's tensor on the CPU, and a copy of this rank's on its device."""
+        """Returns all ranks' inputs on the CPU, and a copy of this rank's input on its device."""
         tensors = reference.random_tensors(seed, self.size, numel, dtype)
         return tensors, tensors[self.rank].to(self.device, copy=True)
 
     def repeated(self, period: Tensor, numel: int) -> Tensor:
-        """On the device: `period`, often enough for `numel` values. That makes large ones cheap."""
+        """Tiles `period` on the device to at least `numel` values, as a cheap large input."""
         return period.to(self.device).repeat(-(-numel // period.numel()))
 
     def skip_if_kernels_share_a_device(self) -> None:
-        """Quick-reduce's kernels wait for each other, so a shared GPU must take turns with them."""
+        """Skips the check if ranks share a GPU on a platform that does not support that in tests.
+
+        Quick-reduce's kernels wait for each other, so they make progress on a shared GPU only if
+        the GPU time-slices between the ranks.
+        """
         platform = accel.current_platform()
         is_shared = platform.is_cuda_alike() and self.size > platform.device_count()
         if is_shared and not platform.sharing_environment(self.rank):
             pytest.skip("needs a device for each rank")
 
-    def note(self, tensor: Tensor, **options: Any) -> str:
-        """Records, and returns, the reducer that takes such a call."""
+    def record_reducer(self, tensor: Tensor, **options: Any) -> str:
+        """Returns the name of the reducer that would handle this call, and adds it to the report.
+
+        `options` are passed to `accel.explain`.
+        """
         reducer = accel.explain(tensor, **options).reducer
         if reducer not in self._reducers:
             self._reducers.add(reducer)
             self._record(REDUCER, reducer)
         return reducer
 
-    def keep(self, result: Tensor) -> Tensor:
-        """For `assert_ranks_agree`."""
+    def hash_result(self, result: Tensor) -> Tensor:
+        """Adds `result` to the hash that `assert_ranks_agree` compares, and returns it."""
         self._digest.update(reference.raw(result))
         return result
 
     def assert_ranks_agree(self) -> None:
+        """Asserts that all ranks hashed bit-identical results. Every rank must call this."""
         mine = torch.tensor(list(self._digest.digest()), dtype=torch.uint8)
         everyone = accel.all_gather(mine).view(self.size, -1)
         odd = [rank for rank, theirs in enumerate(everyone) if not torch.equal(theirs, everyone[0])]
-        assert not odd, f"the results on ranks {odd} have other bits than those on rank 0"
+        assert not odd, f"the results on ranks {odd} are not bit-identical to those on rank 0"
