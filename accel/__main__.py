@@ -1,3 +1,5 @@
+"""Runs the `accel` command as `python -m accel`."""
+
 import sys
 
 from .cli import main

@@ -1,4 +1,4 @@
-"""The `accel` command."""
+"""The `accel` command, with its subcommands `bench`, `doctor` and `conformance`."""
 
 import argparse
 import sys
@@ -13,15 +13,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="accel", description="accel's command-line tools.")
     parser.add_argument("--version", action="version", version=f"accel {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    summary = "check all_reduce on this machine, and time it beside torch's own"
+    summary = "check accel's all_reduce on this machine, and time it against torch.distributed's"
     bench_options.add_to(commands.add_parser("bench", help=summary, description=summary))
-    summary = "say which platform is used here, why not another, and how to cure each problem"
+    summary = "show the platform in use, why the others are unusable, and how to fix each problem"
     doctor = commands.add_parser("doctor", help=summary, description=summary)
     doctor.add_argument("--json", action="store_true", help="print JSON instead of text")
     doctor.add_argument(
-        "--check", action="store_true", help="also reduce on several ranks; exit 1 if that fails"
+        "--check", action="store_true", help="also run a multi-rank self-test; exit 1 if it fails"
     )
-    summary = "check the platform, every collective and the numeric promise, and write a report"
+    summary = "test the platform, every collective and bit-exact results, and write a report"
     conformance.add_to(commands.add_parser("conformance", help=summary, description=summary))
     return parser.parse_args(argv)
 
@@ -35,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return run(options)
         if options.command == "conformance":
             return conformance.run(options)
-        from . import bench  # imports torch, which --help has no need of
+        from . import bench  # imported late, so that --help does not load torch
 
         bench.run(options)
     except AccelError as error:

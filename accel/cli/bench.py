@@ -1,4 +1,4 @@
-"""`accel bench`: checks all_reduce, and times it beside torch's own."""
+"""`accel bench`: checks accel's all-reduce, and times it against `torch.distributed.all_reduce`."""
 
 import argparse
 import contextlib
@@ -24,10 +24,12 @@ from ..tensors import arguments, codecs
 from . import timing
 from .bench_options import format_size
 
+# If stderr is not a terminal, progress is printed only once the run has lasted this long.
 _QUIET_SECONDS = 2.0
 
 
 def run(options: argparse.Namespace) -> None:
+    """Runs the benchmark on the launcher's ranks, or spawns ranks if there is no launcher."""
     itemsize = getattr(torch, options.dtype).itemsize
     for nbytes in options.sizes:
         if nbytes % itemsize:
@@ -54,7 +56,10 @@ def run(options: argparse.Namespace) -> None:
 
 @contextlib.contextmanager
 def _stdout_to_stderr() -> Iterator[None]:
-    """Up to torch 2.10 gloo announces each connection there, as NCCL_DEBUG makes NCCL do."""
+    """Redirects file descriptor 1 to stderr, so that stdout holds only the report.
+
+    Up to torch 2.10, gloo prints a line to stdout for each connection. NCCL does under NCCL_DEBUG.
+    """
     sys.stdout.flush()
     kept = os.dup(1)
     os.dup2(2, 1)
@@ -66,11 +71,14 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _is_exact(ctx: Context) -> bool:
+    """Returns whether the default all-reduce must match the reference bit for bit."""
     return ctx.platform.name == "cpu"
 
 
 def _measure(ctx: Context, options: argparse.Namespace) -> dict[str, Any]:
-    # Where the world's backend is accel's own, torch's needs a group of its own.
+    """Benchmarks every size on this rank, and returns the report that `--json` prints."""
+    # If the default group uses the "accel" backend, the baseline needs a separate group on the
+    # platform's own library.
     library = ctx.platform.dist_backend
     is_ours = dist.get_backend() == ctx.platform.select_backend() != library
     theirs = dist.new_group(backend=library) if is_ours else None
@@ -102,6 +110,7 @@ def _measure(ctx: Context, options: argparse.Namespace) -> dict[str, Any]:
 def _measure_size(
     ctx: Context, options: argparse.Namespace, nbytes: int, theirs: dist.ProcessGroup | None
 ) -> dict[str, Any]:
+    """Checks and times one size: accel's default, each codec, and torch on the group `theirs`."""
     dtype, op = getattr(torch, options.dtype), ReduceOp(options.op)
     numel = nbytes // dtype.itemsize
     values = timing.rank_data(ctx.rank, numel, dtype)
@@ -109,18 +118,19 @@ def _measure_size(
     calls: dict[str, Callable[[], object]] = {}
     by_codec: dict[str, dict[str, object]] = {}
     for codec in (None, *options.codecs):
-        comm = explain(tensor, op=op, codec=codec)
+        chosen = explain(tensor, op=op, codec=codec)
         result = all_reduce_(tensor.copy_(values), op, codec=codec)
         error = timing.relative_error(result, ctx.world_size, op)
-        if comm.codec in codecs.BITS:
-            # Above what Gaussian data gives, and far below what a lost or stale part would.
-            right = error < 4 / 2 ** codecs.BITS[comm.codec]
+        if chosen.codec in codecs.BITS:
+            # This limit is above the codec's error on Gaussian data, but far below the error that a
+            # missing or stale contribution from a rank would cause.
+            right = error < 4 / 2 ** codecs.BITS[chosen.codec]
         else:
             right = timing.is_right(result, ctx.world_size, op, _is_exact(ctx) or codec is not None)
         timing.check(right, f"all_reduce of {format_size(nbytes)}")
         by_codec[codec or "accel"] = {
-            "reducer": comm.reducer,
-            "codec": comm.codec,
+            "reducer": chosen.reducer,
+            "codec": chosen.codec,
             "error": error,
         }
         calls[codec or "accel"] = functools.partial(all_reduce_, tensor, op, codec=codec)

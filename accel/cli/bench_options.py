@@ -1,4 +1,7 @@
-"""The options of `accel bench`, and sizes as people write them."""
+"""The options of `accel bench`, and helpers that parse and format sizes such as "16M".
+
+They are separate from `bench` so that parsing the command line does not import torch.
+"""
 
 import argparse
 import re
@@ -25,7 +28,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "--codecs",
         type=parse_codecs,
         default=[],
-        help=f"also time these, with their error: some of {','.join(CODECS)}, or all",
+        help=f"also time these codecs and report their error: any of {','.join(CODECS)}, or all",
     )
     parser.add_argument(
         "--rounds", type=positive, default=7, help="timed batches per size (default: %(default)s)"
@@ -47,6 +50,7 @@ def parse_codecs(text: str) -> list[str]:
 
 
 def parse_sizes(text: str) -> list[int]:
+    """Parses a list such as "64,4K,16MiB" into byte counts. K, M and G are powers of 1024."""
     sizes = []
     for item in text.split(","):
         match = re.fullmatch(r"\s*(\d+)\s*(?:([KMG])i?)?B?\s*", item, re.IGNORECASE)

@@ -13,7 +13,8 @@ from ..errors import AccelError
 from ..platforms import registry
 from .bench_options import positive
 
-# 3 is no power of two, which a MEAN needs. From 4, a tree differs from a left-to-right sum.
+# The default world sizes. 3 tests MEAN with an inexact division. 5 tests the order of summation,
+# since accel's pairwise tree differs from a left-to-right sum only from 4 ranks up.
 _SIZES = (2, 3, 5)
 _MOST_RANKS = 8
 
@@ -32,9 +33,9 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         default="accel-conformance",
         help="the folder for report.md and junit.xml (default: %(default)s)",
     )
-    parser.add_argument("-k", metavar="WORDS", help="only the checks that match, as in pytest")
+    parser.add_argument("-k", metavar="WORDS", help="run only matching checks, like pytest -k")
     parser.add_argument(
-        "--timeout", type=positive, default=600, help="seconds for a check (default: %(default)s)"
+        "--timeout", type=positive, default=600, help="seconds per check (default: %(default)s)"
     )
 
 
@@ -42,21 +43,26 @@ def run(options: argparse.Namespace) -> int:
     if importlib.util.find_spec("pytest") is None:
         raise AccelError("the conformance suite needs pytest: pip install 'accel-hal[testing]'")
     if options.platform is not None:
-        registry.get_platform(options.platform)  # a misspelling costs no earlier report
+        # Reject a misspelt name before `_prepare` deletes the previous reports.
+        registry.get_platform(options.platform)
     _prepare(options.out)
     if options.platform and (reason := registry.why_not(options.platform)):
         raise AccelError(reason)
-    # So that no rank can fall back to another.
+    # Pin the platform, so that no rank can fall back to a different one.
     os.environ[settings.PLATFORM] = options.platform or registry.current_platform().name
     if problems := settings.problems():
         raise AccelError("; ".join(problems))
-    if settings.quick_reduce().codec is not None:  # a lossy default is outside the promise
+    # The checks expect lossless results by default, so replace a lossy ACCEL_QUICK_REDUCE.
+    if settings.quick_reduce().codec is not None:
         os.environ[settings.QUICK_REDUCE] = "fp"
     return _run_suite(options)
 
 
 def _prepare(folder: Path) -> None:
-    """Before the checks, and so that no report of an earlier run passes for this one's."""
+    """Creates the output folder, checks that it is writable, and deletes old reports.
+
+    This runs before the checks, so an old report can never be mistaken for this run's.
+    """
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -90,7 +96,9 @@ def _run_suite(options: argparse.Namespace) -> int:
     arguments += ["-W", "ignore:ComplexHalf"]
 
     results = report.Report(sizes, options.k)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's time limit
+    # Treat SIGTERM like Ctrl-C, so that a run that hits a scheduler's time limit still has a
+    # report.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     code = pytest.main(arguments, plugins=[results])
     if code == pytest.ExitCode.USAGE_ERROR or not results.count():
         (out / "junit.xml").unlink(missing_ok=True)
@@ -103,7 +111,10 @@ def _run_suite(options: argparse.Namespace) -> int:
 
 
 def _mark_incomplete(junit: Path) -> None:
-    """It lists only what has run, and so would look like a pass."""
+    """Adds an error to the JUnit file of a run that was interrupted or skipped every check.
+
+    The file lists only the checks that were reached, so it would otherwise look like a pass.
+    """
     tree = ElementTree.parse(junit)
     for suite in tree.iter("testsuite"):
         case = ElementTree.SubElement(suite, "testcase", name="the run is complete", time="0")

@@ -1,6 +1,7 @@
-"""`accel doctor`: what accel finds here, and the cure for each problem.
+"""`accel doctor`: reports the platforms, devices and launcher found, and how to fix any problems.
 
-This process never needs torch. Whatever may crash or hang is tried in a child first.
+It must work on a broken installation. So this process does not depend on importing torch, and
+anything that may crash or hang is tried in a child process first.
 """
 
 import argparse
@@ -39,7 +40,7 @@ for name in {!r}:
 
 
 def run(options: argparse.Namespace) -> int:
-    # A vendor's package may print as it loads.
+    # A vendor's package may print when it is imported, which would corrupt the report.
     with contextlib.redirect_stdout(sys.stderr):
         report = Examination().report(options.check)
     sys.stdout.write((json.dumps(report, indent=2) if options.json else to_text(report)) + "\n")
@@ -47,10 +48,13 @@ def run(options: argparse.Namespace) -> int:
 
 
 class Examination:
+    """Builds the doctor's report. Errors along the way are listed as problems, not raised."""
+
     def __init__(self) -> None:
         self._problems: list[dict[str, str]] = []
 
     def report(self, check: bool) -> dict[str, Any]:
+        """Returns the report that `--json` prints. With `check`, also runs the self-test."""
         _rule_out_what_crashes()
         report: dict[str, Any] = {
             "accel": __version__,
@@ -67,7 +71,7 @@ class Examination:
             self._note(Problem(text, "Correct it, or unset it."))
         with self._noting("Correct that, or choose another platform with ACCEL_PLATFORM."):
             report["platform"] = registry.current_platform().name
-        with self._noting("Correct it, or unset it if no launcher is meant."):
+        with self._noting("Correct the variable, or unset it if you are not using a launcher."):
             launch = dataclasses.asdict(launch_info())
             del launch["serves_store"], launch["attempt"]
             report["launcher"] = launch
@@ -81,7 +85,7 @@ class Examination:
         if error is not None:
             cure = "Reinstall torch." if torch_build.version() else "Install torch."
             if "TORCH_DEVICE_BACKEND_AUTOLOAD" in error:
-                cure = "Mend or uninstall that extension, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
+                cure = "Fix or uninstall that extension, or set TORCH_DEVICE_BACKEND_AUTOLOAD=0."
             self._note(Problem(f"`import torch` fails: {error}", cure))
         return {"version": torch_build.version(), "imports": error is None, "error": error}
 
@@ -107,6 +111,10 @@ class Examination:
         return entry
 
     def _check_forced_attention(self, entry: dict[str, Any] | None) -> None:
+        """Records a problem if ACCEL_ATTENTION_BACKEND names a backend that cannot be used.
+
+        `entry` is the current platform's part of the report, or None if no platform is usable.
+        """
         name = settings.attention_backend()
         if entry is None or name == "auto":
             return
@@ -116,6 +124,7 @@ class Examination:
             self._note(Problem(f"{settings.ATTENTION_BACKEND}={name}: {reason}", cure))
 
     def _note(self, problem: object) -> None:
+        """Records `problem` if it is a `Problem` that is not yet listed. Ignores other values."""
         if isinstance(problem, Problem) and not self._is_known(problem):
             self._problems.append({"problem": problem, "cure": problem.cure})
 
@@ -124,6 +133,7 @@ class Examination:
 
     @contextlib.contextmanager
     def _noting(self, cure: str) -> Iterator[None]:
+        """Catches any exception in the block, and records it as a problem with the fix `cure`."""
         try:
             yield
         except Exception as error:
@@ -131,7 +141,10 @@ class Examination:
 
 
 def _rule_out_what_crashes() -> None:
-    """Importing a vendor's package may end the process."""
+    """Detects each platform in a child process, and disables those that crash or hang the child.
+
+    Importing a vendor's package can abort the process, which no `except` clause could catch.
+    """
     names = registry.names()
     while names:
         output, error = run_python(_DETECT.format(names), _IMPORT_SECONDS)
@@ -151,10 +164,11 @@ def _devices(found: Platform) -> list[dict[str, Any]]:
 
 
 def _self_test() -> dict[str, Any]:
+    """Runs the `self_test` module in a child process, and returns its result."""
     print("Running the self-test...", file=sys.stderr)
     output, error = run_python(f"from {__package__}.self_test import main; main()", _CHECK_SECONDS)
     for line in output.splitlines():
         if line.startswith('{"passed"'):
             outcome: dict[str, Any] = json.loads(line)
             return outcome
-    return {"passed": False, "summary": error or "it gave no result"}
+    return {"passed": False, "summary": error or "the self-test process printed no result"}

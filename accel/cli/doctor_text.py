@@ -1,4 +1,4 @@
-"""`accel doctor`'s report, for people."""
+"""Formats the report of `accel doctor` as text."""
 
 import textwrap
 from typing import Any

@@ -1,4 +1,7 @@
-"""The program behind `accel doctor --check`. It prints one line of JSON."""
+"""The self-test of `accel doctor --check`: runs all-reduces on several ranks and checks them.
+
+The doctor runs it in a child process, and reads the one line of JSON that it prints.
+"""
 
 import json
 
@@ -35,6 +38,7 @@ def main() -> None:
 
 
 def _check(ctx: Context) -> str:
+    """Runs the self-test on one rank, and returns a summary. Raises if any result is wrong."""
     init(_TIMEOUT_SECONDS)
     reducers: dict[str, None] = {}
     cases = [
@@ -51,7 +55,7 @@ def _check(ctx: Context) -> str:
         right = timing.is_right(result, ctx.world_size, op, exact=deterministic)
         timing.check(right, f"{op.name} of {numel} {dtype} values on {reducer}")
         reducers[reducer] = None
-    # Three ranks, because dividing by a power of two is exact however it is done.
+    # Use three ranks where possible: a MEAN over a power of two would hide an inexact division.
     group = dist.new_group([0, 1, 2]) if ctx.world_size > 3 else None
     rounds_alike = True
     if group is None or ctx.rank < 3:
@@ -69,7 +73,10 @@ def _check(ctx: Context) -> str:
 
 
 def _rounds_as_the_cpu(ctx: Context, dtype: torch.dtype, group: dist.ProcessGroup | None) -> bool:
-    """On arbitrary bits, half of them with the smallest exponents."""
+    """Returns whether deterministic all-reduces give the same bits on the device as on the CPU.
+
+    The inputs are random bit patterns. Half get the smallest exponents, to cover subnormals.
+    """
     generator = torch.Generator().manual_seed(ctx.rank)
     noise = torch.randint(256, (4096, dtype.itemsize), generator=generator, dtype=torch.uint8)
     noise[::2, -1] &= 0x83 if dtype.itemsize == 1 else 0x80

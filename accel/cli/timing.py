@@ -1,4 +1,4 @@
-"""Times competing all-reduces fairly, across ranks."""
+"""Helpers for benchmarking collectives: test data, checks of the results, and fair timing."""
 
 import statistics
 import time
@@ -19,14 +19,18 @@ _PERIOD = 65521
 
 
 def rank_data(rank: int, numel: int, dtype: torch.dtype) -> torch.Tensor:
-    """Random values that any rank can work out again. A prime period keeps that cheap."""
+    """Returns random input for `rank`, which any other rank can reproduce.
+
+    Large tensors repeat a short random sequence, so the expected result is cheap to compute. The
+    sequence has a prime length, so that it does not line up with chunk boundaries.
+    """
     generator = torch.Generator().manual_seed(rank)
     period = (torch.randn(min(numel, _PERIOD), generator=generator) * 100).to(dtype)
     return _repeat(period, numel)
 
 
 def expected(size: int, numel: int, dtype: torch.dtype, op: ReduceOp) -> torch.Tensor:
-    """The reduction of every rank's `rank_data`, worked out locally."""
+    """Returns the reduction of `rank_data` over `size` ranks, computed without communicating."""
     parts = [rank_data(rank, min(numel, _PERIOD), dtype) for rank in range(size)]
     period = torch.empty_like(parts[0])
     numerics.reduce_into(op, parts, period)
@@ -34,7 +38,11 @@ def expected(size: int, numel: int, dtype: torch.dtype, op: ReduceOp) -> torch.T
 
 
 def is_right(result: torch.Tensor, size: int, op: ReduceOp, exact: bool) -> bool:
-    """Whether it is `expected`, or unless `exact`, is what rounding in another order could give."""
+    """Returns whether `result` is a correct reduction of `rank_data` over `size` ranks.
+
+    With `exact`, it must equal `expected`. Otherwise a floating-point SUM or MEAN may differ by the
+    rounding error of adding in another order.
+    """
     result = result.cpu()
     right = expected(size, result.numel(), result.dtype, op)
     if exact or not result.is_floating_point() or op in (ReduceOp.MAX, ReduceOp.MIN):
@@ -47,7 +55,10 @@ def is_right(result: torch.Tensor, size: int, op: ReduceOp, exact: bool) -> bool
 
 
 def relative_error(result: torch.Tensor, size: int, op: ReduceOp) -> float:
-    """In the L2 norm, from the sum in float64. A MAX, a MIN or a sum of integers has none."""
+    """Returns the relative L2 error of `result` against the float64 sum of all `rank_data`.
+
+    Returns 0 for anything but a floating-point SUM.
+    """
     if op is not ReduceOp.SUM or not result.is_floating_point():
         return 0.0
     numel = min(result.numel(), _PERIOD)
@@ -61,7 +72,7 @@ def _repeat(period: torch.Tensor, numel: int) -> torch.Tensor:
 
 
 def check(right: bool, what: str) -> None:
-    """Raises on every rank if any rank's result was wrong."""
+    """Raises on every rank if `right` is false on any rank. Every rank must call this."""
     if not all_reduce(right, ReduceOp.MIN):
         raise AccelError(f"{what} gave a wrong result")
 
@@ -72,10 +83,12 @@ def compare(
     rounds: int,
     synchronize: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
-    """Seconds per call: the median over rounds of the slowest rank's mean over a batch.
+    """Times each of `calls`, and returns its seconds per call. Every rank must call this.
 
-    The contenders take turns within each round, so that all meet the same noise. `synchronize`
-    waits for a device to finish.
+    Each round times one batch of every call in turn, so that machine noise affects them all alike.
+    A batch's time is the mean per call on the slowest rank. The result is the median over rounds.
+
+    `reset` restores the inputs before each batch. `synchronize` waits for the device to finish.
     """
     counts = {}
     for name, call in calls.items():
@@ -96,9 +109,10 @@ def _time_batch(
     synchronize: Callable[[], object],
     count: int,
 ) -> float:
+    """Returns the slowest rank's mean seconds per call, over `count` calls."""
     reset()
-    all_reduce_(torch.zeros(1))  # start together
-    call()  # untimed: wakes the contender's threads and fills the caches
+    all_reduce_(torch.zeros(1))  # acts as a barrier
+    call()  # untimed warm-up: wakes the library's threads and fills the caches
     synchronize()
     start = time.perf_counter()
     for _ in range(count):
