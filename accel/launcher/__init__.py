@@ -1,4 +1,4 @@
-"""What the launcher says about this process."""
+"""Reads this process's rank, world size and master address from its launcher's variables."""
 
 import contextlib
 
@@ -9,26 +9,35 @@ from .info import LaunchInfo as LaunchInfo
 from .info import integer
 from .torchrun import launch_environment as launch_environment
 
-# Innermost first: srun or mpiexec may start torchrun, and srun may start mpiexec's daemons.
+# Launchers can be nested, and the innermost one is tried first: srun or mpiexec may start torchrun,
+# and srun may start mpiexec's daemons.
 _READERS = (torchrun.read, mpi.read_open_mpi, mpi.read_mpich, slurm.read)
 
 
 def launch_info() -> LaunchInfo:
-    """This process's place in the job, from torchrun, Open MPI, MPICH, Intel MPI or SLURM.
+    """Returns this process's rank, world size and master address, as set by its launcher.
 
-    Every field comes from the innermost launcher, except that MASTER_ADDR and MASTER_PORT always
-    win. With no launcher, this process is the whole job.
+    Reads the environment variables of torchrun, Open MPI, MPICH, Intel MPI or SLURM, and does not
+    communicate. If launchers are nested, as when srun starts torchrun, every field comes from the
+    innermost one. MASTER_ADDR and MASTER_PORT always take precedence. Without a launcher, returns
+    rank 0 in a world of size 1.
+
+    Raises `AccelError` if the variables are malformed or inconsistent.
     """
     for read in _READERS:
         if launch := read():
             _warn_if_overruled(launch)
             return launch
-    torchrun.refuse_half_a_launch()
+    torchrun.reject_incomplete_variables()
     return LaunchInfo()
 
 
 def local_rank_in_adopted_world(rank: int, world_size: int) -> int:
-    """Its ranks may have come from arguments, and have nothing to do with the launcher's."""
+    """Returns the local rank when the user has already called `init_process_group`.
+
+    Uses LOCAL_RANK if it is set. The user may have passed a rank and world size unrelated to the
+    launcher's, so the launcher's local rank is used only if both match. Falls back to `rank`.
+    """
     announced = integer("LOCAL_RANK", least=0)
     if announced is not None:
         return announced
@@ -40,7 +49,11 @@ def local_rank_in_adopted_world(rank: int, world_size: int) -> int:
 
 
 def _warn_if_overruled(launch: LaunchInfo) -> None:
-    """Some clusters preset RANK=0 and WORLD_SIZE=1. Any other stale pair fails loudly."""
+    """Warns if RANK=0 and WORLD_SIZE=1 hide a larger job started by mpiexec or srun.
+
+    Some clusters preset these values, and each process would then silently run alone. Any other
+    stale values cause an error at rendezvous, so they need no warning.
+    """
     if launch.launcher != "torchrun" or launch.world_size > 1 or launch.serves_store:
         return
     with contextlib.suppress(AccelError):

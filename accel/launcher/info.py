@@ -1,4 +1,4 @@
-"""The description of a launch, and what every launcher's reader needs to fill it in."""
+"""`LaunchInfo`, and helpers for reading it from environment variables."""
 
 import os
 import zlib
@@ -6,17 +6,19 @@ from dataclasses import dataclass
 
 from ..errors import AccelError
 
-# Below the range from which Linux hands out ports of its own accord.
+# Ports derived from a job's id come from this range, which is below Linux's ephemeral ports.
 _JOB_PORTS = range(20000, 29000)
 _CUSTOMARY_PORT = 29500
 
 
 @dataclass(frozen=True)
 class LaunchInfo:
+    """This process's rank and rendezvous address, as returned by `accel.launch_info()`."""
+
     rank: int = 0
     world_size: int = 1
     local_rank: int = 0
-    #: None if the launcher does not say.
+    #: The number of ranks on this host, or None if the launcher does not provide it.
     local_world_size: int | None = 1
     master_addr: str | None = None
     master_port: int | None = None
@@ -24,16 +26,18 @@ class LaunchInfo:
     launcher: str | None = None
     #: Whether the launcher itself serves the rendezvous store, rather than rank 0.
     serves_store: bool = False
-    #: Tells this job's keys in the store from another's, or from its own before a restart.
+    #: Part of the prefix of this job's keys in the rendezvous store. It keeps them apart from the
+    #: keys of another job, or of this job before a restart.
     attempt: str = "0"
 
 
 def text(*variables: str) -> str | None:
-    """The first of these variables that is set."""
+    """Returns the value of the first of these environment variables that is not blank, or None."""
     return next(filter(None, (os.environ.get(name, "").strip() for name in variables)), None)
 
 
 def integer(variable: str, least: int) -> int | None:
+    """Returns an environment variable as an integer of at least `least`, or None if it is unset."""
     value = text(variable)
     if value is None:
         return None
@@ -43,7 +47,7 @@ def integer(variable: str, least: int) -> int | None:
 
 
 def place(rank_variable: str, size_variable: str) -> tuple[int, int] | None:
-    """The rank and the world's size, if both are set."""
+    """Returns (rank, world size) from the two variables, or None unless both are set."""
     rank, size = integer(rank_variable, least=0), integer(size_variable, least=1)
     if rank is None or size is None:
         return None
@@ -58,7 +62,10 @@ def local_rank(variable: str, default: int) -> int:
 
 
 def master_port(job: str | None) -> int:
-    """MASTER_PORT, or else one that all of a job's ranks work out alike."""
+    """Returns MASTER_PORT if it is set, or else a port that all ranks derive from the id `job`.
+
+    Without either, returns torch's usual port, 29500.
+    """
     announced = integer("MASTER_PORT", least=0)
     if announced is not None:
         return announced

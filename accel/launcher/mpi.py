@@ -1,4 +1,8 @@
-"""mpiexec, which gives ranks but no address: on one host, the ranks work one out."""
+"""Reads the environment variables that mpiexec sets.
+
+mpiexec provides ranks but no master address. If all ranks are on one host, they use the loopback
+address and derive a port from the job's id. Across hosts, the user must set MASTER_ADDR.
+"""
 
 import os
 
@@ -13,9 +17,11 @@ def read_open_mpi() -> LaunchInfo | None:
 
 
 def read_mpich() -> LaunchInfo | None:
-    """Intel MPI has the same launcher."""
+    """Reads the variables of MPICH's mpiexec, which Intel MPI also uses."""
     if text("MPI_LOCALRANKID") is None and text("PMI_RANK") == text("SLURM_PROCID"):
-        return None  # `srun --mpi=pmi2` sets the same variables, and knows more
+        # `srun --mpi=pmi2` also sets PMI_RANK. Leave it to the SLURM reader, which finds an
+        # address.
+        return None
     return _read("mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", job=None)
 
 
@@ -34,7 +40,8 @@ def _read(
     rank, size = found
     local_size = integer(local_size_variable, least=1)
     one_host = local_size == size
-    # With a port of the user's choice, the ranks need have no ancestor in common.
+    # Without a job id, use the launcher's process id, which all ranks on a host share. Skip this if
+    # the user set MASTER_PORT: the ranks may then have no common ancestor, and would disagree.
     if job is None and one_host and text("MASTER_PORT") is None:
         job = str(_launching_process(rank_variable))
     return LaunchInfo(
@@ -50,7 +57,10 @@ def _read(
 
 
 def _launching_process(rank_variable: str) -> int:
-    """The nearest ancestor that is not itself part of a rank, as a wrapper script is."""
+    """Returns the id of the launcher's process: the nearest ancestor without `rank_variable`.
+
+    Ancestors that have the variable, such as wrapper scripts, belong to a single rank.
+    """
     pid = os.getppid()
     while f"\0{rank_variable}=" in "\0" + host.read(f"proc/{pid}/environ"):
         status = host.read(f"proc/{pid}/stat").rpartition(")")[2].split()

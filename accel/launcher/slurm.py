@@ -1,4 +1,4 @@
-"""srun's variables."""
+"""Reads the environment variables that SLURM's srun sets."""
 
 import itertools
 import re
@@ -32,15 +32,21 @@ def read() -> LaunchInfo | None:
 
 
 def _is_outside_srun() -> bool:
-    """A batch script or salloc's shell is told of all the job's tasks, but is one process."""
+    """Returns whether this is a batch script or an interactive shell, rather than a task of srun.
+
+    SLURM sets the whole job's task count in those too, although only one process is running.
+    """
     step = text("SLURM_STEP_ID")
     if step is None:
         return text("ENVIRONMENT") == "BATCH"
-    return not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or _task_is_a_prompt()
+    return not step.isdecimal() or int(step) >= _FIRST_SPECIAL_STEP or _task_is_a_shell()
 
 
-def _task_is_a_prompt() -> bool:
-    """As after `srun --ntasks 4 --pty bash`: only the first task's shell runs what is typed."""
+def _task_is_a_shell() -> bool:
+    """Returns whether this task is an interactive shell, as after `srun --ntasks 4 --pty bash`.
+
+    Only the first task's shell receives the typed commands, so the other ranks would never start.
+    """
     task = text("SLURM_PTY_PORT") and text("SLURM_TASK_PID")
     if task is None:
         return False
@@ -49,7 +55,7 @@ def _task_is_a_prompt() -> bool:
 
 
 def _first_node() -> str | None:
-    """Of a list such as `gpu-[08-10,12],login`."""
+    """Returns the first host in SLURM's node list, such as "gpu-08" for `gpu-[08-10,12],login`."""
     variable = next((name for name in _NODE_LISTS if text(name)), None)
     if variable is None:
         return None
@@ -61,7 +67,10 @@ def _first_node() -> str | None:
 
 
 def _tasks_on_this_node() -> int | None:
-    """From counts by node such as `4(x2),3`."""
+    """Returns the number of tasks on this node, or None if SLURM does not provide it.
+
+    SLURM lists the counts by node: `4(x2),3` means 4 tasks on each of two nodes, then 3 on one.
+    """
     counts = text("SLURM_STEP_TASKS_PER_NODE", "SLURM_TASKS_PER_NODE") or ""
     runs = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", counts)
     by_node = (int(tasks) for tasks, nodes in runs for _ in range(int(nodes or 1)))

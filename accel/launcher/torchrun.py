@@ -1,4 +1,4 @@
-"""torchrun's variables, which many other launchers set too."""
+"""Reads the environment variables that torchrun sets. Many other launchers set them too."""
 
 from ..errors import AccelError
 from .info import LaunchInfo, integer, local_rank, place, text
@@ -22,8 +22,11 @@ def read() -> LaunchInfo | None:
     )
 
 
-def refuse_half_a_launch() -> None:
-    """For when no launcher has been found. Under another, a stray WORLD_SIZE does no harm."""
+def reject_incomplete_variables() -> None:
+    """Raises if RANK or WORLD_SIZE implies several ranks, but the other variable is missing.
+
+    Call this only if no launcher was found. Under mpiexec or srun, a stray WORLD_SIZE is harmless.
+    """
     if rank := integer("RANK", least=0):
         raise AccelError(f"RANK={rank} is set but WORLD_SIZE is not")
     if (size := integer("WORLD_SIZE", least=1) or 1) > 1:
@@ -31,7 +34,10 @@ def refuse_half_a_launch() -> None:
 
 
 def launch_environment(rank: int, world_size: int, host: str, port: int) -> dict[str, str]:
-    """What torchrun would set for one rank of a single-host job whose store is already served."""
+    """Returns the variables that torchrun would set for one rank of a single-host job.
+
+    The caller must already be hosting the rendezvous store at `host` and `port`.
+    """
     return {
         "RANK": str(rank),
         "LOCAL_RANK": str(rank),
