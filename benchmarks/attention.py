@@ -1,6 +1,7 @@
-"""Times accel.attention with an FP8 output beside torch's attention and a compiled quantisation.
+"""Times `accel.attention` with an FP8 output against torch's attention followed by quantisation.
 
-Everything is captured in graphs, and the contenders take turns.
+The baseline's quantisation is compiled with `torch.compile`. Every variant is captured in a CUDA
+graph, and their replays are interleaved.
 """
 
 import contextlib
@@ -46,7 +47,7 @@ SHAPES = (
 
 
 def operands(shape: Shape) -> tuple[Tensor, Tensor, Tensor]:
-    """q is token by token, as a projection leaves it, and k and v are as a cache holds them."""
+    """Returns q, k and v. q is token-major, as from a projection, and k and v are as in a cache."""
     draw = functools.partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     k, v = draw(2, shape.batch, shape.key_heads, shape.keys, shape.size)
     return draw(shape.batch, shape.queries, shape.heads, shape.size).transpose(1, 2), k, v
@@ -59,6 +60,7 @@ def quantize(heads: Tensor, scale: Tensor) -> Tensor:
 
 
 def microseconds(ways: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+    """Captures each callable in a CUDA graph, and returns its median microseconds per call."""
     graphs = {name: torch.cuda.CUDAGraph() for name in ways}
     for name, way in ways.items():
         with torch.cuda.graph(graphs[name]):
@@ -68,7 +70,7 @@ def microseconds(ways: Mapping[str, Callable[[], object]]) -> dict[str, float]:
     times: dict[str, list[float]] = {name: [] for name in ways}
     for _ in range(ROUNDS):
         for name, graph in graphs.items():
-            graph.replay()  # so that the next is queued while this runs
+            graph.replay()  # untimed: keeps the GPU busy while the timed replay is queued
             start.record()
             graph.replay()
             end.record()
@@ -78,6 +80,7 @@ def microseconds(ways: Mapping[str, Callable[[], object]]) -> dict[str, float]:
 
 
 def row(shape: Shape) -> str:
+    """Checks and times one shape, and returns its row of the Markdown table."""
     tensors, scale = operands(shape), torch.full((), 0.01, device="cuda")
     options = {"is_causal": shape.queries > 1, "output_scale": scale}
 
@@ -91,7 +94,7 @@ def row(shape: Shape) -> str:
     ways, right = {}, None
     for name, kernel in TORCHS.items():
         with contextlib.suppress(RuntimeError), warnings.catch_warnings(record=True):
-            right = apart(kernel).float()  # raises if that kernel does not take the shape
+            right = apart(kernel).float()  # raises if that kernel does not support the shape
             ways[name] = functools.partial(apart, kernel)
     torchs = list(ways)
     for name in ("triton", "auto"):

@@ -1,8 +1,8 @@
-"""Times the torch.distributed backend "accel" beside gloo: collectives, and whole training steps.
+"""Times the torch.distributed backend "accel" against gloo, on collectives and training steps.
 
     python benchmarks/backend.py --ranks 4,8
 
-Both backends run in the same processes, in turns, and their results are compared first.
+Both backends run interleaved in the same processes. Their results are checked before timing.
 """
 
 import argparse
@@ -31,8 +31,8 @@ def main() -> None:
     parser.add_argument("--ranks", default="4,8")
     parser.add_argument("--sizes", type=parse_sizes, default="64,4K,64K,1M,16M,128M")
     parser.add_argument("--rounds", type=positive, default=7)
-    parser.add_argument("--tokens", default="64", help="per rank and step")
-    parser.add_argument("--threads", type=positive, help="for training; by default cores / ranks")
+    parser.add_argument("--tokens", default="64", help="tokens per rank and training step")
+    parser.add_argument("--threads", type=positive, help="training threads (default: cores/ranks)")
     parser.add_argument("--only", choices=["collectives", "DDP", "FSDP2"])
     options = parser.parse_args()
     os.environ["ACCEL_PLATFORM"] = "cpu"
@@ -42,7 +42,8 @@ def main() -> None:
 
 
 def run_rank(ctx: Context, options: argparse.Namespace) -> None:
-    warnings.simplefilter("ignore")  # torch deprecates names whose successors older torch lacks
+    # Newer torch deprecates some of the functions used here, but older torch lacks the new names.
+    warnings.simplefilter("ignore")
     assert (dist.get_backend(), accel.explain(0).reducer) == ("accel", "shm")
     groups = {"accel": dist.group.WORLD, "gloo": dist.new_group(backend="gloo")}
 
@@ -66,12 +67,16 @@ def run_rank(ctx: Context, options: argparse.Namespace) -> None:
 
 
 def both(seconds: dict[str, float], scale: float) -> str:
+    """Formats two table cells: accel's and gloo's times multiplied by `scale`, and the speed-up."""
     ours, theirs = seconds["accel"] * scale, seconds["gloo"] * scale
     return f"{ours:,.0f} / {theirs:,.0f} | {theirs / ours:.{2 if theirs < 3 * ours else 1}f}"
 
 
 def time_collective(name: str, groups: Groups, nbytes: int, rounds: int) -> dict[str, float]:
-    """`nbytes` is the size of the larger tensor, in float32."""
+    """Checks and times the float32 collective `name`, and returns seconds per call by backend.
+
+    `nbytes` is the size of the input or the output, whichever is larger.
+    """
     rank, size = dist.get_rank(), dist.get_world_size()
     numel = max(1, nbytes // 4 // size)
     values = timing.rank_data(rank, size * numel, torch.float32)
@@ -106,14 +111,14 @@ def time_training(kind: str, groups: Groups, length: int, rounds: int) -> dict[s
     generator = torch.Generator().manual_seed(dist.get_rank())
     tokens = torch.randint(VOCABULARY, (1, length + 1), generator=generator)
     steps = {backend: make_step(kind, group, tokens) for backend, group in groups.items()}
-    for _ in range(3):  # DDP rebuilds its buckets, and the optimizer makes its state
+    for _ in range(3):  # warm-up: DDP rebuilds its buckets, and AdamW allocates its state
         ours, theirs = (step() for step in steps.values())
         timing.check(abs(ours - theirs) < 1e-3 * theirs, f"{kind}'s loss")
     return timing.compare(steps, lambda: None, rounds)
 
 
 def make_step(kind: str, group: dist.ProcessGroup, tokens: torch.Tensor) -> Callable[[], float]:
-    """Forward, backward and AdamW for a transformer of 34 million parameters."""
+    """Returns a function that runs one AdamW training step of a 34M-parameter transformer."""
     torch.manual_seed(0)
     layers = [
         nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, dropout=0, batch_first=True)

@@ -1,6 +1,6 @@
-"""Times trivial two-rank tests under the pytest plugin, and with torch's `mp.spawn` in each test.
+"""Times trivial two-rank tests under accel's pytest plugin, against `mp.spawn` in each test.
 
-Each figure is a whole run of pytest, from starting Python to its exit.
+Each measurement is a whole run of pytest, from starting Python to its exit.
 """
 
 import argparse
@@ -53,7 +53,7 @@ def seconds(source: str, tests: int, *options: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tests", type=int, default=50)
-    parser.add_argument("--rounds", type=int, default=5, help="of the plugin's run")
+    parser.add_argument("--rounds", type=int, default=5, help="how often to time the plugin's run")
     options = parser.parse_args()
     tests, plugin = options.tests, ("-p", "accel.testing.plugin")
     runs = [seconds(WITH_THE_PLUGIN, tests, *plugin) for _ in range(options.rounds)]

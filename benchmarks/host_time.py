@@ -1,8 +1,8 @@
-"""How long a call on a GPU tensor keeps the host busy, beside the same call in plain torch.
+"""Measures the CPU time to enqueue an all-reduce of a GPU tensor, in accel and in plain torch.
 
     python benchmarks/host_time.py --ranks 2
 
-Ranks may share a GPU: each is then given a host id of its own, so that NCCL accepts them.
+Ranks may share a GPU. Each rank then gets its own NCCL_HOSTID, so that NCCL accepts them.
 """
 
 import argparse
@@ -22,6 +22,7 @@ Call = Callable[[], object]
 
 
 def contenders(x: torch.Tensor, group: dist.ProcessGroup) -> dict[str, tuple[Call, Call]]:
+    """Returns, for each case, a (torch, accel) pair of equivalent calls."""
     total, mean, largest = dist.ReduceOp.SUM, dist.ReduceOp.AVG, dist.ReduceOp.MAX
     half, brain, whole, parameter = x.half(), x.bfloat16(), x.long(), torch.nn.Parameter(x.clone())
 
@@ -49,7 +50,7 @@ def contenders(x: torch.Tensor, group: dist.ProcessGroup) -> dict[str, tuple[Cal
 
 
 def microseconds(call: Call) -> list[float]:
-    """Batches are short, so that no call waits for room in the GPU's queue."""
+    """Returns the host time of each call in a batch, which is too short to fill the GPU's queue."""
     times = []
     for _ in range(BATCH):
         start = time.perf_counter()

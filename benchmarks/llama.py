@@ -1,6 +1,7 @@
-"""Tokens a second of the example's tensor-parallel SmolLM2 on the CPU, with accel and with gloo.
+"""Measures tokens per second of a tensor-parallel SmolLM2 on the CPU, with accel and with gloo.
 
-Both are compiled with Inductor. The weights are random, which needs no download and takes as long.
+The model is split as in examples/tensor_parallel_llama.py, and both variants are compiled with
+Inductor. The weights are random, which avoids a download and does not affect the speed.
 """
 
 import argparse
@@ -67,7 +68,7 @@ def tokens_a_second(ctx: Any, threads: int, layers: int) -> dict[str, list[float
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--threads", type=int, default=4, help="for each of the three ranks")
+    parser.add_argument("--threads", type=int, default=4, help="threads for each of the 3 ranks")
     parser.add_argument("--layers", type=int, default=30)
     options = parser.parse_args()
     os.environ["ACCEL_PLATFORM"] = "cpu"

@@ -1,10 +1,11 @@
-"""Times accel beside gloo, Open MPI and DeepSpeed's shared-memory kernel, in one interleaved run.
+"""Times accel's CPU all-reduce against gloo, Open MPI and DeepSpeed's shared-memory kernel.
 
     pip install -r benchmarks/requirements.txt
     python benchmarks/peers.py --ranks 2,4,8 --out results.json
     python benchmarks/report.py results.json
 
-Every contender runs in the same processes, on the same tensor, and its result is checked first.
+The implementations, called contenders here, run interleaved in the same processes and on the same
+tensor. Each one's result is checked before timing.
 """
 
 import argparse
@@ -56,7 +57,7 @@ def run_jobs(options: argparse.Namespace) -> None:
             "MASTER_PORT": str(accel.find_available_port()),
         }
         with tempfile.NamedTemporaryFile("r") as part:
-            # Unbound, because gloo needs a second core for its network thread.
+            # Do not bind ranks to cores: gloo needs a second core for its network thread.
             launcher = ["mpiexec", "-n", ranks, "--bind-to", "none", "--oversubscribe"]
             worker = [sys.executable, __file__, *sys.argv[1:], "--worker", part.name]
             subprocess.run([*launcher, *worker], env=environment, check=True)
@@ -114,7 +115,8 @@ def load_deepspeed(rank: int, size: int) -> tuple[Contender, str]:
     os.environ["LOCAL_SIZE"] = str(size)
     ShareMemCommBuilder().load(verbose=False).initialize(size, rank)
     dist.barrier()
-    # DeepSpeed never removes its 66 MiB per rank. All ranks have mapped them by now.
+    # DeepSpeed leaks a 66 MiB file per rank. After the barrier all ranks have mapped the files, so
+    # they can be unlinked.
     for path in Path("/dev/shm").glob(f"deepspeed_allreduce_*_{os.environ['MASTER_PORT']}_{rank}"):
         with contextlib.suppress(OSError):
             path.unlink()
@@ -136,7 +138,7 @@ def measure(
         if name.startswith("accel"):
             timing.check(torch.equal(tensor, right), name)
         elif name != "copy":
-            # Peers add in other orders, and some round after each addition.
+            # The other libraries add in different orders, and some round after each addition.
             error = (tensor - right).abs_().max() / right.abs().max()
             timing.check(bool(error < 8 * torch.finfo(dtype).eps), name)
     seconds = timing.compare(calls, functools.partial(tensor.copy_, values), rounds)

@@ -1,6 +1,8 @@
-"""Times quick-reduce's kernels on one GPU, beside a plain copy. No link is involved.
+"""Times quick-reduce's all-reduce kernels on one GPU, against a plain copy of the same tensors.
 
-python benchmarks/quick_reduce.py
+The ranks are streams of one process (see streams.py), so no data crosses a link between GPUs.
+
+    python benchmarks/quick_reduce.py
 """
 
 import functools
@@ -18,6 +20,7 @@ WORST_ERROR = {"fp": 0.003, "int8": 0.008, "int6": 0.031, "int4": 0.126}
 
 
 def microseconds(ranks: StreamRanks, work: Sequence[Callable[[], object]], times: int) -> float:
+    """Returns the median microseconds per call, with `work[rank]` run `times` times in a graph."""
     graphs = ranks.capture(work, times)
     return statistics.median(ranks.replay(graphs) for _ in range(ROUNDS)) / times
 
@@ -32,10 +35,10 @@ def time_sum(ranks: StreamRanks, sources: list[torch.Tensor], codec: str, times:
 
 
 def time_copies(ranks: StreamRanks, sources: list[torch.Tensor]) -> float:
-    """Side by side or in turn, whichever is quicker."""
+    """Returns the microseconds to copy all `sources`: the best of one stream and one per rank."""
     copies = [functools.partial(torch.empty_like(source).copy_, source) for source in sources]
-    after_last_call = [lambda: [copy() for copy in copies]]
-    return min(microseconds(ranks, work, 10) for work in (copies, after_last_call))
+    sequential = [lambda: [copy() for copy in copies]]
+    return min(microseconds(ranks, work, 10) for work in (copies, sequential))
 
 
 def main() -> None:

@@ -34,11 +34,12 @@ def main() -> None:
 
 
 def lead(cell: Cell) -> float:
-    """The fastest peer's time over accel's."""
+    """Returns accel's speed-up over the fastest of the other libraries, in one measurement."""
     return min(cell["us"][peer] for peer in PEERS if peer in cell["us"]) / cell["us"]["accel"]
 
 
 def ratios(cells: list[Cell], over: str, under: str) -> list[float]:
+    """Returns the time of `over` divided by that of `under`, for each measurement that has both."""
     return [c["us"][over] / c["us"][under] for c in cells if {over, under} <= c["us"].keys()]
 
 

@@ -1,7 +1,10 @@
-"""Times all_reduce_rms_norm beside accel's all-reduce followed by a compiled add and norm.
+"""Times `all_reduce_rms_norm` against accel's all-reduce followed by a compiled add and RMSNorm.
 
-python benchmarks/rms_norm.py cpu    # ranks as processes
-python benchmarks/rms_norm.py gpu    # ranks as streams of one GPU, in graphs. No link is involved
+    python benchmarks/rms_norm.py cpu
+    python benchmarks/rms_norm.py gpu
+
+With `cpu`, the ranks are processes. With `gpu`, they are streams on one GPU that replay CUDA
+graphs, so no data crosses a link between GPUs.
 """
 
 import argparse
@@ -86,9 +89,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("where", choices=["cpu", "gpu"])
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4, 8])
-    parser.add_argument("--threads", type=int, default=1, help="for each CPU rank")
+    parser.add_argument("--threads", type=int, default=1, help="threads for each CPU rank")
     options = parser.parse_args()
-    print("Microseconds apart and fused, by tokens")
+    print("Microseconds unfused and fused, by number of tokens")
     print(f"| Ranks | {' | '.join(map(str, TOKENS))} |", "|--:" * 5 + "|", sep="\n")
     for size in options.ranks:
         if options.where == "cpu":

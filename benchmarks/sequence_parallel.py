@@ -1,4 +1,8 @@
-"""Times forward plus backward of a leading and a trailing matmul on CPU ranks."""
+"""Times the forward and backward passes of the two sequence-parallel matmuls, on CPU ranks.
+
+The leading matmul follows an all-gather, and the trailing matmul precedes a reduce-scatter. The
+baselines are the matmuls alone, and the matmuls with torch's collectives over gloo.
+"""
 
 import argparse
 import functools
@@ -21,7 +25,10 @@ HEADER = (
 
 
 def by_hand(gather: Move, scatter: Move, x: Any, up: Any, down: Any, seed: Any) -> None:
-    """The same six matmuls and five collectives, without autograd."""
+    """Runs the same six matmuls and five collectives as `with_accel`, without autograd.
+
+    `seed` is the gradient of the output.
+    """
     with torch.no_grad():
         hidden = gather(x) @ up
         scatter(hidden @ down)
@@ -75,7 +82,11 @@ def measure(ctx: Any, options: argparse.Namespace) -> None:
 
 
 def row(times: dict[str, float]) -> str:
-    """Communication is whatever a way takes beyond the matmuls alone."""
+    """Formats one row of the table, with times in milliseconds.
+
+    A variant's communication time is its time minus that of the matmuls alone. The last cell gives
+    the share of torch's, and of unfused accel's, communication time that fusing hides.
+    """
     ms = {name: f"{seconds * 1000:.{1 + (seconds < 0.01)}f}" for name, seconds in times.items()}
     beyond = {name: seconds - times["matmuls"] for name, seconds in times.items()}
     hidden = [1 - beyond["gloo fused"] / beyond[plain] for plain in ("torch", "gloo unfused")]
@@ -100,7 +111,7 @@ def main() -> None:
         type=lambda text: tuple(map(int, text.split("x"))),
         nargs="+",
         default=[(4096, 1024, 640), (1024, 512, 512), (1024, 256, 2048)],
-        help="each as SEQUENCExWIDTHxHIDDEN, where HIDDEN is one rank's",
+        help="each as SEQUENCExWIDTHxHIDDEN, where HIDDEN is the hidden size per rank",
     )
     parser.add_argument("--rounds", type=int, default=11)
     options = parser.parse_args()

@@ -1,6 +1,8 @@
-"""The sequence-parallel matmuls on one GPU: what one rank costs, and what overlaps between two.
+"""Measures the sequence-parallel matmuls on one GPU.
 
-Two processes take turns on the GPU, so their speed says nothing. Each one's trace does.
+First it times them on a single rank against `torch.matmul`, which shows their overhead. Then it
+profiles two ranks, and reports how many transfers overlap a matmul. The two processes time-slice
+the GPU, so their speed is meaningless, but each one's trace still shows the overlap.
 """
 
 import argparse
@@ -26,7 +28,10 @@ def random(*shape: int, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
 
 
 def microseconds(calls: Mapping[str, Callable[[], object]], count: int) -> dict[str, float]:
-    """The median over rounds. Each has a batch of every call, from an idle GPU, in a new order."""
+    """Returns each call's median microseconds, measured in batches of `count` calls.
+
+    Every batch starts on an idle GPU, and the order of the calls rotates from round to round.
+    """
     times: dict[str, list[float]] = {name: [] for name in calls}
     order = list(calls)
     for _ in range(ROUNDS):
@@ -79,7 +84,10 @@ def trace(ctx: Any, folder: Path) -> str:
 
 
 def overlap(events: list[dict[str, Any]]) -> str:
-    """Transfers are the copies on another stream than the matmuls'."""
+    """Summarises how much the transfers in a profiler trace overlap the matmuls.
+
+    A transfer is any memory copy on a stream that runs no matmul.
+    """
     launchers = {e["args"]["External id"] for e in events if e["name"] == "aten::mm"}
     kernels = [e for e in events if e.get("cat") == "kernel"]
     matmuls = [e for e in kernels if e["args"].get("External id") in launchers]
@@ -99,7 +107,7 @@ def overlap(events: list[dict[str, Any]]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--traces", type=Path, help="a folder in which to keep them")
+    parser.add_argument("--traces", type=Path, help="a folder in which to keep the profiler traces")
     options = parser.parse_args()
     accel.spawn(time_one_rank, 1)
     with tempfile.TemporaryDirectory() as scratch:

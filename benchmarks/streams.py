@@ -1,7 +1,8 @@
-"""Quick-reduce's ranks as streams of one process on one GPU.
+"""Simulates the ranks of quick-reduce, accel's GPU all-reduce kernel, as streams on one GPU.
 
-Processes would take turns on it, milliseconds apart. Streams run side by side, if all their
-programs fit on the chip at once and every kernel is loaded before any waits.
+Separate processes would time-slice the GPU, in slices of milliseconds. Streams of one process run
+concurrently, on two conditions: all ranks' thread blocks must fit on the GPU at once, and every
+kernel must be loaded before any kernel starts to wait for its peers.
 """
 
 import os
@@ -15,13 +16,17 @@ from accel.backends.gpu.ipc.hardware import Hardware
 from accel.backends.gpu.ipc.status_words import StatusWords
 from accel.backends.gpu.quick import channel
 
-# Streams that share a hardware queue would wait for each other. Read when CUDA starts.
+# Streams that share a hardware queue would block each other. CUDA reads this when it initialises.
 os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
 
 
 class StreamRanks:
     def __init__(self, size: int, timeout_seconds: float = 0.5) -> None:
-        """Nobody keeps this watch's clock, so a wait ends by its count of polls."""
+        """Creates `size` ranks, each with its own buffer and stream.
+
+        The kernels normally time out by a clock that a host thread updates. No thread does so here,
+        so `timeout_seconds` is approximate: a wait ends after a proportional number of polls.
+        """
         gpu, target = torch.cuda.get_device_properties(), "hip" if torch.version.hip else "cuda"
         hardware = Hardware(target, gpu.multi_processor_count / size, starts_early(gpu))
         nbytes = channel.buffer_bytes(size, hardware)
@@ -35,7 +40,7 @@ class StreamRanks:
     def calls(
         self, sources: Sequence[torch.Tensor], outs: Sequence[torch.Tensor], codec: str
     ) -> list[Callable[[], None]]:
-        """Each rank's SUM, ready to be captured."""
+        """Returns, for each rank, a function that launches its SUM kernel, already loaded."""
         launches = []
         for rank, source, out in zip(self.channels, sources, outs, strict=True):
             (launch,) = rank.launches(source, out, ReduceOp.SUM, codec)
@@ -46,6 +51,7 @@ class StreamRanks:
     def capture(
         self, work: Sequence[Callable[[], object]], times: int
     ) -> list[torch.cuda.CUDAGraph]:
+        """Returns a CUDA graph for each rank, which calls `work[rank]` `times` times."""
         torch.cuda.synchronize()
         graphs = [torch.cuda.CUDAGraph() for _ in work]
         for graph, call, stream in zip(graphs, work, self.streams, strict=False):
@@ -57,9 +63,9 @@ class StreamRanks:
         return graphs
 
     def replay(self, graphs: Sequence[torch.cuda.CUDAGraph]) -> float:
-        """Microseconds until the last has ended."""
+        """Replays the graphs concurrently, and returns the microseconds until the last one ends."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        torch.cuda._sleep(2_000_000)  # so that all are queued before any begins
+        torch.cuda._sleep(2_000_000)  # holds the GPU until every graph is queued
         start.record()
         for graph, stream in zip(graphs, self.streams, strict=False):
             stream.wait_event(start)
@@ -70,5 +76,5 @@ class StreamRanks:
         end.record()
         end.synchronize()
         if failure := self.status.failure():
-            raise RuntimeError(f"a kernel gave up: {failure}")
+            raise RuntimeError(f"a kernel stopped waiting for its peers: {failure}")
         return start.elapsed_time(end) * 1000

@@ -15,7 +15,7 @@ SEQUENCE, BATCH, WIDTH, HIDDEN, STEPS = 1680, 2, 96, 250, 30
 ctx = accel.init()
 if SEQUENCE % ctx.world_size:
     raise SystemExit(f"the number of ranks must divide {SEQUENCE}")
-torch.manual_seed(0)  # every rank draws everything, and keeps its part
+torch.manual_seed(0)  # every rank generates the same full tensors, and keeps its own shard
 
 
 def my_part(whole: torch.Tensor, dim: int) -> torch.Tensor:
@@ -32,7 +32,8 @@ losses = []
 for _ in range(STEPS):
     gated, raised = sequence_parallel_leading_matmul(x, [gate, up])
     y = x + sequence_parallel_trailing_matmul(functional.silu(gated) * raised, down)
-    # The ranks' losses add up to the whole one. No weight is shared, so no gradient needs a sum.
+    # The total loss is the sum of the ranks' losses. Every weight is sharded rather than
+    # replicated, so the gradients need no all-reduce.
     loss = (y - target).square().sum() / inputs.numel()
     optimizer.zero_grad()
     loss.backward()

@@ -21,7 +21,10 @@ Sum = Callable[[Tensor], Tensor]
 
 
 class VocabularyPart(nn.Module):
-    """Embeds the tokens in this rank's part of the vocabulary, and leaves the others to the sum."""
+    """This rank's shard of the embedding table.
+
+    Tokens outside the shard embed to zero, so the all-reduce `add_up` gives the full embedding.
+    """
 
     def __init__(self, whole: nn.Embedding, rank: int, size: int, add_up: Sum) -> None:
         super().__init__()
@@ -38,6 +41,8 @@ class VocabularyPart(nn.Module):
 
 
 class Summed(nn.Module):
+    """Wraps a row-parallel layer, and all-reduces its partial output with `add_up`."""
+
     def __init__(self, part: nn.Module, add_up: Sum) -> None:
         super().__init__()
         self.part, self.add_up = part, add_up
@@ -47,7 +52,7 @@ class Summed(nn.Module):
 
 
 def shard(model: Any, rank: int, size: int, add_up: Sum = accel.all_reduce) -> None:
-    """Leaves this rank its heads, its part of each MLP, and its part of the embedding."""
+    """Shards `model` in place: keeps this rank's attention heads, MLP slices and embedding rows."""
     config = model.config
     if config.num_key_value_heads % size:
         raise ValueError(f"{size} ranks do not divide {config.num_key_value_heads} key-value heads")
@@ -69,11 +74,11 @@ def shard(model: Any, rank: int, size: int, add_up: Sum = accel.all_reduce) -> N
 
 @torch.no_grad()
 def generate(model: Any, decode: Any, prompt: Tensor, count: int) -> list[int]:
-    """Greedily. `model` reads the prompt, and `decode` makes each further token."""
+    """Generates `count` tokens greedily. `model` runs the prompt, and `decode` each later step."""
     cache = StaticCache(model.config, max_cache_len=256)
     tokens, step, found = prompt, model, []
     for _ in range(count):
-        # By position, because the cache's keyword differs between versions of transformers.
+        # Pass the cache by position, because its keyword differs between versions of transformers.
         logits = step(tokens, None, None, cache, use_cache=True).logits
         tokens, step = logits[:, -1:].argmax(-1).clone(), decode
         found.append(int(tokens))
@@ -93,7 +98,7 @@ def main() -> None:
     backend = accel.fusion.Backend()
     decode = torch.compile(model.to(ctx.device), backend=backend, fullgraph=True)
     prompt = tokenize(tokenizer, " ".join(sys.argv[1:]) or "Why is the sky blue?").to(ctx.device)
-    generate(model, decode, prompt, 2)  # compiles
+    generate(model, decode, prompt, 2)  # warm-up, which triggers compilation
     start = time.perf_counter()
     answer = generate(model, decode, prompt, 32)
     if ctx.rank == 0:

@@ -1,4 +1,4 @@
-"""Trains on scikit-learn's handwritten digits, to the same bits on 1, 2, 4 or 8 ranks.
+"""Trains a digit classifier whose final weights are bit-identical on 1, 2, 4 or 8 ranks.
 
     pip install scikit-learn
     python examples/train_digits.py
@@ -32,7 +32,8 @@ optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.9)
 
 for _ in range(STEPS):
     batch = torch.randint(HELD_OUT, len(images), (MICRO_BATCHES, MICRO_BATCH_SIZE))
-    # Neighbouring micro-batches go to one rank, so that its sum is a branch of the one tree.
+    # accel adds ranks as a pairwise tree, and `pairwise_sum` does the same locally. Giving each
+    # rank consecutive micro-batches makes the overall order of addition the same at any world size.
     mine = batch.to(ctx.device).chunk(ctx.world_size)[ctx.rank]
     losses = [nn.functional.cross_entropy(model(images[rows]), labels[rows]) for rows in mine]
     by_micro_batch = [torch.autograd.grad(loss, weights) for loss in losses]
