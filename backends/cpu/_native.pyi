@@ -1,3 +1,12 @@
+"""Types and documentation for the C++ extension in `csrc/`.
+
+The extension has the CPU reduction and RMSNorm kernels, and `Channel`, which runs collectives
+through shared memory. Memory is mostly passed as raw addresses, which the extension cannot check.
+
+A call's signature is two integers that describe it: the first packs the collective, op and dtype,
+and the second is the element count. Ranks compare signatures to detect mismatched calls.
+"""
+
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias
 
@@ -5,50 +14,83 @@ import torch
 
 from .kernels.native import TorchTable
 
-class Kernel: ...
-class NormKernel: ...
+class Kernel:
+    """An opaque handle to the reduction kernel for one instruction set, dtype and op."""
 
-#: What a fast_path needs for one op and dtype: the signature's first word, a kernel, the item size.
+class NormKernel:
+    """An opaque handle to the RMSNorm kernel for one instruction set and pair of dtypes."""
+
+#: What a fast path needs for one op and dtype: (first integer of the signature, kernel, bytes per
+#: element).
 Plan: TypeAlias = tuple[int, Kernel, int]
-#: The signature, a kernel if it reduces, two addresses (source, out), and the smaller one's size.
+#: The arguments of one collective: (signature, kernel or None if nothing is reduced, source
+#: address, output address, size in bytes of the smaller of those two buffers).
 Job: TypeAlias = tuple[Sequence[int], Kernel | None, int, int, int]
-#: A kernel; the addresses of the sum, the residual or 0, the weight and the output; the rows and
-#: their width; epsilon; the scale; and whether to round before the weight.
+#: The arguments of one residual add and RMSNorm: (kernel, addresses, (rows, width), epsilon, float8
+#: scale, whether to round before multiplying by the weight). The addresses are those of the
+#: all-reduced sum, the residual (0 if there is none), the weight and the output.
 NormJob: TypeAlias = tuple[NormKernel, Sequence[int], tuple[int, int], float, float, bool]
-#: The sum's plan, the norm's kernel and the rows' width.
+#: What `Channel.fast_path_norm` needs: (plan for the all-reduce, norm kernel, row width).
 PlanWithNorm: TypeAlias = tuple[Plan, NormKernel, int]
 
 def instruction_sets() -> list[str]:
-    """What this processor can run, fastest first."""
+    """Returns the names of the instruction sets that this processor supports, fastest first."""
 
 def kernel(instruction_set: str, dtype: str, op: str, /) -> Kernel: ...
 def reduce(kernel: Kernel, sources: list[int], out: int, nbytes: int, /) -> None:
-    """Reduces the arrays at these addresses in the canonical order, without the GIL."""
+    """Reduces the arrays at the addresses in `sources` into `out`, with the GIL released.
+
+    The arrays are combined in the canonical order: a pairwise tree, neighbours first.
+    """
 
 def norm_kernel(instruction_set: str, dtype: str, out_dtype: str, /) -> NormKernel: ...
 def add_rms_norm(job: NormJob, /) -> None:
-    """Adds the residual to the sum in place, and norms that, without the GIL."""
+    """Adds the residual to the sum in place, then writes its RMSNorm, with the GIL released."""
 
 def wait_for_change(address: int, old: int, seconds: float, /) -> bool:
-    """Spins, without the GIL, until the 64-bit word at `address` is not `old` or time is up."""
+    """Polls the 64-bit word at `address` until it differs from `old`, for at most `seconds`.
+
+    Returns whether the word changed. Releases the GIL while polling.
+    """
 
 def memfd_create(name: str, /) -> int:
-    """As `os.memfd_create`, which a Python built against an old C library, as conda's, lacks."""
+    """Creates an anonymous in-memory file and returns its descriptor, like `os.memfd_create`.
+
+    Pythons built against an old C library, such as conda's, lack `os.memfd_create`.
+    """
 
 def segment_bytes(size: int, chunks: tuple[int, int], /) -> int:
-    """`chunks` is about how many bytes a usual step moves, and a long one."""
+    """Returns how many bytes of shared memory a `Channel` needs for `size` ranks.
+
+    See `Channel` for `chunks`.
+    """
 
 class Watcher(Protocol):
+    """Callbacks from C++ during a collective: detect dead or late ranks, and raise errors."""
+
     def tick(self, channel: Channel, seconds_waited: float, /) -> None:
-        """Called every 20 ms of a wait. It ends the call by `fail`, or by raising."""
-    def raise_mismatch(self, channel: Channel, /) -> None: ...
-    def raise_fault(self, channel: Channel, /) -> None: ...
+        """Checks on a running collective. To abort it, calls `channel.fail` or raises.
+
+        Called every 20 ms while a barrier waits. Also called periodically, with `seconds_waited` 0,
+        while a large tensor is being transferred.
+        """
+    def raise_mismatch(self, channel: Channel, /) -> None:
+        """Raises the error for ranks that made different calls. See `Channel.signature`."""
+    def raise_fault(self, channel: Channel, /) -> None:
+        """Raises the error for a group that has failed. See `Channel.failure`."""
 
 class Channel:
-    """One rank's end of a shared segment.
+    """Runs one rank's side of collectives through memory that all ranks have mapped.
 
-    The segment must stay mapped while `watcher` lives. The channel drops that when it is closed
-    and no call is running. If `tick` raises, the team is condemned with the fault `interrupted`.
+    A collective is a series of steps. In each step a rank writes to its own region of the memory
+    (its slot), passes a barrier, and may then read its peers' slots. See `csrc/team.h`.
+
+    `address` is the start of the shared memory, which must stay mapped for as long as `watcher` is
+    alive. The channel releases `watcher` once it is closed and no call is running.
+
+    `chunks` gives roughly how many bytes a normal step and a long step move (see `all_reduce`).
+    `crowded` means that there are more ranks than cores, so barriers do not spin.
+    `interrupted` is the fault code with which the group fails if `watcher.tick` raises.
     """
 
     def __init__(
@@ -66,16 +108,32 @@ class Channel:
     ) -> None: ...
     def fast_path(
         self, data: object, op: object, deterministic: object, in_place: bool, /
-    ) -> torch.Tensor | None: ...
+    ) -> torch.Tensor | None:
+        """Runs an all-reduce straight from the user's unchecked arguments, and returns the result.
+
+        Returns None, having done nothing, if the call needs the general path in Python.
+        """
     def fast_path_into(
         self, collective: int, root: int, plan: Plan, source: torch.Tensor, out: torch.Tensor, /
-    ) -> bool: ...
-    def all_reduce(self, job: Job, wants_long_steps: bool, /) -> None: ...
+    ) -> bool:
+        """Runs a reduce-scatter, all-gather or broadcast on unchecked tensors of the plan's dtype.
+
+        Returns False, having done nothing, if the call needs the general path in Python.
+        """
+    def all_reduce(self, job: Job, wants_long_steps: bool, /) -> None:
+        """Runs the all-reduce `job`.
+
+        If any rank passes `wants_long_steps`, all ranks move a large tensor in bigger chunks, with
+        fewer barriers. That is faster when other threads are competing for the cores.
+        """
     def reduce_scatter(self, job: Job, /) -> None: ...
     def all_gather(self, job: Job, /) -> None: ...
     def broadcast(self, job: Job, root: int, /) -> None: ...
     def sum_and_norm(self, job: Job, then: NormJob, /) -> None:
-        """`job.out` is the norm's sum. A row must fit a slot."""
+        """Runs the all-reduce `job`, and applies the norm `then` to each row once it is summed.
+
+        The output address in `job` must be the sum's address in `then`. One row must fit in a slot.
+        """
     def fast_path_norm(
         self,
         plan: PlanWithNorm,
@@ -90,18 +148,26 @@ class Channel:
         is_fused: bool,
         /,
     ) -> bool:
-        """Whether it ran. The caller has checked shapes and dtypes."""
+        """Runs an all-reduce into `total`, then a residual add and RMSNorm into `out`.
+
+        Returns False, having done nothing, if the call needs the general path in Python. The caller
+        must have checked shapes and dtypes. With `is_fused`, runs as `sum_and_norm` does.
+        """
     def barrier(self) -> None:
-        """Ends a step of the caller's own, and compares nothing."""
+        """Waits for all ranks, ending the current step. Does not compare the ranks' signatures.
+
+        This is for callers that write and read the slots themselves.
+        """
     def slot(self, rank: int, step: int, /) -> tuple[int, int]:
-        """The address and size of the memory that `rank` fills before that step's barrier."""
+        """Returns (address, size) of the buffer that `rank` writes before the barrier of `step`."""
     def signature(self, rank: int, /) -> tuple[int, int]:
-        """What `rank` called, just after a mismatch."""
+        """Returns the signature of the call that `rank` made. Valid just after a mismatch."""
     def absent(self) -> list[int]:
-        """The ranks that have not reached this rank's latest barrier."""
+        """Returns the ranks that have not yet reached the barrier that this rank entered last."""
     def fail(self, fault: int, culprits: list[int], /) -> None:
-        """Fails the group on every rank. The first report stands."""
-    def failure(self) -> tuple[int, list[int]]: ...
+        """Fails the group on every rank, blaming `culprits`. Only the first failure is recorded."""
+    def failure(self) -> tuple[int, list[int]]:
+        """Returns the group's fault code (0 if it has not failed) and the ranks to blame."""
     def steps(self) -> int:
-        """How many barriers this rank has entered."""
+        """Returns how many barriers this rank has entered."""
     def close(self) -> None: ...

@@ -1,17 +1,23 @@
-// Small tensors take one shot: every rank publishes its whole tensor and reduces all of them.
+// All-reduce through shared memory. team.h defines slots, cells and steps.
 //
-// Larger ones take two. The tensor is cut into one span per rank, its owner, and the spans stream
-// through the cells, a piece per round. A piece passes through three consecutive rounds:
+// Small tensors use a one-shot algorithm: every rank writes its whole tensor to shared memory, and
+// then reduces all ranks' tensors itself.
 //
-//   stage    each rank copies its piece of a peer's span into the cell meant for that peer;
-//   reduce   the owner combines those cells with its own piece, and overwrites them all;
-//   collect  each rank copies the result from its cell to its tensor.
+// Larger tensors use a two-shot algorithm. The tensor is split into one contiguous span per rank,
+// and that rank is the span's owner. Each span is split into cell-sized pieces. Rounds are
+// separated by barriers, and each piece takes three consecutive rounds:
 //
-// Moving cache lines between cores is the whole cost, and answering in the cell that was just read
-// moves each line once per direction. A separate result buffer would also have to be taken back
-// from its readers before each reuse. For the same reason a cell is collected and staged again in
-// one pass. Within a round the three jobs take turns in small tiles, which keeps misses to memory
-// and misses to other cores in flight together.
+//   stage    each rank copies its piece of a peer's span into its cell for that peer;
+//   reduce   the owner reduces those cells with its own piece, and writes the result to them all;
+//   collect  each rank copies the result from its cell to its output tensor.
+//
+// The cost is dominated by moving cache lines between cores. Writing the result into the cell that
+// was just read moves each line once in each direction. A separate result buffer would cost more,
+// because the writer would have to reclaim its lines from the readers before each reuse. For the
+// same reason, one pass over a cell both collects the old piece and stages the new one.
+//
+// Within a round, the three phases are interleaved in small tiles. Cache misses to main memory then
+// overlap with misses to other cores.
 #include "all_reduce.h"
 
 #include <algorithm>
@@ -22,16 +28,17 @@
 namespace accel {
 namespace {
 
-// All spans together advance by about this much per turn.
-constexpr size_t kTurnBytes = 1024;
-constexpr size_t kLeastTileBytes = 256;
-// How far ahead the tensor is prefetched.
-constexpr size_t kTensorLead = 1024;
+// The combined size of one tile of every span, unless that would make a tile under kMinTileBytes.
+constexpr size_t kAllTilesBytes = 1024;
+constexpr size_t kMinTileBytes = 256;
+// How many bytes ahead the input tensor is prefetched.
+constexpr size_t kPrefetchDistance = 1024;
+// Switching to long steps repeats the first round, so a span must have more pieces than this.
 constexpr size_t kPiecesWorthRestarting = 4;
 
-// Asks for the lines exclusively: a plain read would share them, and the write after it would
-// have to go back to the other core.
-void claim(const char* memory, size_t from, size_t to) {
+// Prefetches bytes [from, to) in the exclusive cache state. A plain read would leave the lines
+// shared, and the write that follows would need another round trip to the other core.
+void prefetch_for_write(const char* memory, size_t from, size_t to) {
   for (size_t at = from; at < to; at += kCacheLine) {
 #if defined(__x86_64__)
     asm("prefetchw %0" : : "m"(memory[at]));
@@ -41,9 +48,10 @@ void claim(const char* memory, size_t from, size_t to) {
   }
 }
 
-// May run past the tensor's end, which a prefetch is allowed to do.
+// Prefetches the input that follows bytes [from, to) by kPrefetchDistance. That may be past the
+// tensor's end, which is harmless for a prefetch.
 void read_ahead(const char* tensor, size_t from, size_t to) {
-  const uintptr_t ahead = reinterpret_cast<uintptr_t>(tensor) + kTensorLead;
+  const uintptr_t ahead = reinterpret_cast<uintptr_t>(tensor) + kPrefetchDistance;
   for (size_t at = from; at < to; at += kCacheLine) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + at), 0, 2);
   }
@@ -61,7 +69,7 @@ bool any_wants_long_steps(const Team& team) {
 AllReduce::AllReduce(Team& team, TradeFn trade)
     : team_(team),
       trade_(trade),
-      tile_bytes_(std::max(kLeastTileBytes, kTurnBytes / team.size() / kCacheLine * kCacheLine)),
+      tile_bytes_(std::max(kMinTileBytes, kAllTilesBytes / team.size() / kCacheLine * kCacheLine)),
       sources_(team.size()),
       targets_(team.size()),
       lanes_(team.size() - 1) {}
@@ -93,7 +101,7 @@ Outcome AllReduce::two_shot(const Job& job, Monitor& monitor) {
 
   const bool is_long = span > kPiecesWorthRestarting * team_.cell_bytes();
   if (!is_long || !any_wants_long_steps(team_)) return later_rounds(job, span, monitor);
-  // The cells change, so the first piece is staged again.
+  // Long steps change the size and position of the cells, so the first piece must be staged again.
   team_.take_long_steps(true);
   advance(job, span, 0);
   const bool passed = team_.barrier(monitor);
@@ -102,6 +110,7 @@ Outcome AllReduce::two_shot(const Job& job, Monitor& monitor) {
   return outcome;
 }
 
+// Runs the rest of two_shot, once the first piece is staged and a barrier has been passed.
 Outcome AllReduce::later_rounds(const Job& job, size_t span, Monitor& monitor) {
   const ptrdiff_t pieces = divide_up(span, team_.cell_bytes());
   const ptrdiff_t rounds_per_tick = divide_up(kTickBytes, team_.size() * team_.cell_bytes());
@@ -147,8 +156,9 @@ void AllReduce::advance(const Job& job, size_t span, ptrdiff_t round) {
     for (const Lane& lane : lanes_) {
       const size_t in_end = std::clamp(lane.in_bytes, at, next);
       const size_t out_end = std::clamp(lane.out_bytes, at, next);
-      claim(lane.cell, next, std::min(after_next, std::max(lane.in_bytes, lane.out_bytes)));
-      claim(lane.out, next, std::min(after_next, lane.out_bytes));
+      prefetch_for_write(lane.cell, next,
+                         std::min(after_next, std::max(lane.in_bytes, lane.out_bytes)));
+      prefetch_for_write(lane.out, next, std::min(after_next, lane.out_bytes));
       read_ahead(lane.in, at, in_end);
       if (in_end == out_end) {
         if (in_end > at) trade_(lane.cell + at, lane.in + at, lane.out + at, in_end - at);
@@ -159,7 +169,7 @@ void AllReduce::advance(const Job& job, size_t span, ptrdiff_t round) {
     }
     if (at < mine.bytes) {
       for (int peer = 0; peer < size; ++peer) {
-        if (peer != me) claim(sources_[peer], next, std::min(after_next, mine.bytes));
+        if (peer != me) prefetch_for_write(sources_[peer], next, std::min(after_next, mine.bytes));
       }
       read_ahead(sources_[me], at, std::min(next, mine.bytes));
       job.reduce(sources_.data(), size, targets_.data(), size, at, std::min(next, mine.bytes));

@@ -1,4 +1,4 @@
-// All-reduce over a team's shared memory.
+// All-reduce through shared memory. all_reduce.cpp explains the algorithm.
 #pragma once
 
 #include <vector>
@@ -10,7 +10,7 @@ namespace accel {
 class AllReduce {
  public:
   AllReduce(Team& team, TradeFn trade);
-  // `job.out` is `job.in` itself, or disjoint from it.
+  // `job.out` must either equal `job.in` or not overlap it.
   Outcome run(const Job& job, Monitor& monitor);
 
  private:
@@ -19,7 +19,8 @@ class AllReduce {
   Outcome later_rounds(const Job& job, size_t span, Monitor& monitor);
   void advance(const Job& job, size_t span, ptrdiff_t round);
 
-  // One peer's share of a round of two_shot.
+  // What this rank exchanges with one peer in a round of two_shot: it copies the reduced piece from
+  // `cell` to `out`, and the next input piece from `in` to `cell`.
   struct Lane {
     char* cell;
     const char* in;

@@ -11,7 +11,7 @@
 
 namespace accel {
 
-// Owns one reference. Null means that the call that made it has set an exception.
+// Owns one reference to a Python object. It is null if the API call that produced it raised.
 class Ref {
  public:
   explicit Ref(PyObject* object = nullptr) : object_(object) {}
@@ -35,8 +35,9 @@ inline Ref call(PyObject* function, PyObject* argument) {
   return Ref(PyObject_CallFunctionObjArgs(function, argument, nullptr));
 }
 
-// While the interpreter exits, taking the GIL ends a daemon thread by unwinding its stack, which
-// would drop references without the GIL. Such a thread is parked instead, as Python 3.14 does.
+// Reacquires the GIL. During interpreter shutdown, Python ends a daemon thread that asks for the
+// GIL by unwinding its stack, which would run Ref destructors without the GIL. To prevent that,
+// such a thread blocks here forever, as it does in Python 3.14.
 inline void take_gil(PyThreadState* thread) {
   struct Park {
     bool unwinding = true;

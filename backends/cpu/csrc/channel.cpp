@@ -1,4 +1,5 @@
-// _native.Channel: one rank's end of a team, as a Python object.
+// _native.Channel: the Python object through which one rank runs shared-memory collectives.
+// _native.pyi documents its methods.
 #include "binding.h"
 
 #include <unistd.h>
@@ -11,7 +12,8 @@
 namespace accel {
 namespace {
 
-// `busy`, `waiting` and `thread` change only under the GIL; the rest belongs to the running call.
+// The state behind a Channel object. `busy`, `waiting` and `thread` change only under the GIL. The
+// other members are used only by the thread whose collective is running.
 struct Channel final : Monitor {
   Channel(PyObject* self, void* segment, int rank, int size, Team::Chunks chunks, bool crowded,
           const InstructionSet& set, PyObject* watcher, Fault interrupted)
@@ -21,7 +23,8 @@ struct Channel final : Monitor {
         watcher(Ref::share(watcher)),
         interrupted(interrupted) {}
 
-  // Python runs pending signal handlers on the way, so Ctrl-C surfaces here as an exception.
+  // Takes the GIL, runs pending signal handlers and calls the Python watcher. If either raises, as
+  // on Ctrl-C, or the channel is closing, fails the team so that the other ranks stop waiting.
   bool tick(double seconds_waited) override {
     take_gil(thread);
     const bool fine = PyErr_CheckSignals() == 0 &&
@@ -31,7 +34,7 @@ struct Channel final : Monitor {
     return fine;
   }
 
-  // Calls `collective` without the GIL. False, with an exception set, unless it is done.
+  // Calls `collective` with the GIL released. Returns false, with an exception set, if it fails.
   template <class Collective>
   bool run(Collective collective) {
     if (!wait_until_free()) return false;
@@ -49,7 +52,9 @@ struct Channel final : Monitor {
     return outcome == Outcome::kDone;
   }
 
-  // Polling is enough: only threads that share a group come here, and the holder has a deadline.
+  // Waits for another thread's collective to finish. Returns false, with an exception set, on
+  // Ctrl-C, if the channel is closed, or if this thread is already in a collective. Polling is
+  // enough: only threads that share a group wait here, and the running collective has a timeout.
   bool wait_until_free() {
     while (busy && thread != PyThreadState_Get()) {
       ++waiting;
@@ -59,10 +64,11 @@ struct Channel final : Monitor {
       --waiting;
       if (PyErr_CheckSignals() < 0) return false;
     }
-    return !(closing || busy) || refuse();
+    return !(closing || busy) || raise_unavailable();
   }
 
-  bool refuse() const {
+  // Sets an AccelError that says why no collective can start. Always returns false.
+  bool raise_unavailable() const {
     const Ref errors(PyImport_ImportModule("accel.errors"));
     const Ref type(errors ? PyObject_GetAttrString(errors.get(), "AccelError") : nullptr);
     const char* why =
@@ -75,7 +81,7 @@ struct Channel final : Monitor {
   Team team;
   AllReduce all_reduce;
   TensorReader reader;
-  // Keeps the segment mapped, so it is dropped only while no call runs.
+  // The Python watcher keeps the segment mapped, so it is released only while no call is running.
   Ref watcher;
   const Fault interrupted;
   PyThreadState* thread = nullptr;
@@ -91,10 +97,10 @@ struct ChannelObject {
 
 Channel& channel_of(PyObject* self) { return *reinterpret_cast<ChannelObject*>(self)->channel; }
 
-// The team, unless its memory is gone.
+// Returns the team, or null with an exception set if close() has released its memory.
 Team* team_of(PyObject* self) {
   Channel& channel = channel_of(self);
-  return channel.watcher || channel.refuse() ? &channel.team : nullptr;
+  return channel.watcher || channel.raise_unavailable() ? &channel.team : nullptr;
 }
 
 PyObject* to_list(const std::vector<int>& ranks) {
@@ -136,19 +142,19 @@ void destroy(PyObject* self) {
 PyObject* fast_path(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   if (count != 4) return PyErr_Format(PyExc_TypeError, "expected four arguments");
   Channel& channel = channel_of(self);
-  // Behind other threads, the general path queues fairly.
-  const bool usual =
+  // If other threads are using the channel, fall back to the general path, which queues fairly.
+  const bool eligible =
       !channel.busy && !channel.waiting && (args[2] == Py_None || PyBool_Check(args[2]));
   const bool in_place = args[3] == Py_True;
   Job job;
-  Ref result = usual ? channel.reader.prepare(args[0], args[1], in_place, job) : Ref();
+  Ref result = eligible ? channel.reader.prepare(args[0], args[1], in_place, job) : Ref();
   if (!result) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_None);
   if (!channel.run([&] { return channel.all_reduce.run(job, channel); })) return nullptr;
   if (in_place && !channel.reader.bump_version(args[0])) return nullptr;
   return result.release();
 }
 
-// From a tuple of (signature, kernel or None, source, out, nbytes).
+// Converts a tuple of (signature, kernel or None, source address, out address, nbytes) to a Job.
 int to_job(PyObject* tuple, void* address) {
   Job& job = *static_cast<Job*>(address);
   unsigned long long what, count;
@@ -170,10 +176,11 @@ PyObject* run(PyObject* self, Collective collective) {
   return channel.run([&] { return collective(channel); }) ? Py_NewRef(Py_None) : nullptr;
 }
 
-// As in accel.ops.
+// These values must match accel.ops.Collective.
 enum : long { kReduceScatter = 1, kAllGather = 2, kBroadcast = 3 };
 
-// Whether `whole` has a part for each rank, and `part` is apart from it or is this rank's own.
+// Returns whether `whole` is the size of one `part` per rank, and `part` either does not overlap
+// `whole` or is exactly this rank's share of it.
 bool fits(const Team& team, const char* part, size_t bytes, const char* whole, size_t whole_bytes) {
   const bool apart = part + bytes <= whole || whole + whole_bytes <= part;
   return whole_bytes == team.size() * bytes && (apart || part == whole + team.rank() * bytes);
@@ -186,10 +193,10 @@ PyObject* fast_path_into(PyObject* self, PyObject* const* args, Py_ssize_t count
   const long collective = PyLong_AsLong(args[0]), root = PyLong_AsLong(args[1]);
   Job job;
   size_t in_bytes, out_bytes;
-  const bool usual =
+  const bool eligible =
       !PyErr_Occurred() && !channel.busy && !channel.waiting &&
       channel.reader.prepare_pair(args[2], args[3], args[4], job, in_bytes, out_bytes);
-  if (!usual) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
+  if (!eligible) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
 
   bool done;
   if (collective == kReduceScatter && fits(team, job.out, out_bytes, job.in, in_bytes)) {
@@ -237,7 +244,8 @@ PyObject* broadcast(PyObject* self, PyObject* args) {
              [&](Channel& channel) { return accel::broadcast(channel.team, job, root, channel); });
 }
 
-// Row by row if `is_fused`, and else one after the other.
+// Runs an all-reduce and a norm. If `is_fused`, each row is normalised as soon as it is summed.
+// Otherwise the norm runs after the whole all-reduce.
 PyObject* sum_and_norm(PyObject* self, const Job& job, const NormJob& then, bool is_fused) {
   const Team& team = channel_of(self).team;
   const size_t rows = then.norm.rows;
@@ -277,13 +285,13 @@ PyObject* fast_path_norm(PyObject* self, PyObject* args) {
   const size_t item_size = PyLong_AsSize_t(PyTuple_GetItem(plan, 2));
   size_t source_bytes, total_bytes;
   norm.residual = nullptr;
-  const bool usual =
+  const bool eligible =
       width > 0 && !channel.busy && !channel.waiting &&
       reader.prepare_pair(plan, source, total, job, source_bytes, total_bytes) &&
       (norm.out = reader.find_values(out, item_size)) &&
       (norm.weight = reader.find_values(weight, item_size)) &&
       (residual == Py_None || (norm.residual = reader.find_values(residual, item_size)));
-  if (!usual) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
+  if (!eligible) return PyErr_Occurred() ? nullptr : Py_NewRef(Py_False);
   norm.total = job.out;
   norm.rows = job.signature.count / width;
   norm.width = width;

@@ -19,7 +19,7 @@ struct Tensor {
   uint64_t byte_offset;
 };
 
-// Zero on success. Otherwise a Python exception is set.
+// Fills in `out` from a Python tensor. Returns zero on success, and otherwise sets an exception.
 using DescribeFn = int (*)(void* python_tensor, Tensor* out);
 
 struct ExchangeApi {

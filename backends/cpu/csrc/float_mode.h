@@ -9,8 +9,9 @@
 
 namespace accel {
 
-// Rounds to nearest even, keeps subnormals and masks traps while it lives, whatever the caller has
-// set. The control register is written only if it differs: that write is the slow part.
+// A scope guard that sets the default floating-point mode: round to nearest even, keep subnormals,
+// mask traps. Results then do not depend on the mode that the calling thread has set. The control
+// register is written only if it differs from the default, because that write is slow.
 class DefaultFloatMode {
  public:
   DefaultFloatMode(const DefaultFloatMode&) = delete;

@@ -1,11 +1,13 @@
-// How each dtype widens to its accumulator and rounds back. Part of reduce_impl.h.
+// Converts each dtype to and from the type in which it is accumulated. Included by reduce_impl.h.
 //
-// A format turns one vector of stored bits into kParts vectors of accumulators. Reductions work
-// element by element, so the order of elements among the parts is free: narrow formats take every
-// kParts-th element of a 32-bit lane, which needs shifts but no shuffles.
+// Each format is a struct. widen() turns one vector of stored bits into one of kParts vectors of
+// accumulators, and narrow() rounds all kParts back into one vector. Reductions are elementwise, so
+// it does not matter which element goes to which part. Formats narrower than 32 bits put element i
+// of each 32-bit lane in part i, which needs shifts but no shuffles.
 //
-// narrow() gives every NaN one bit pattern. Which payload survives an addition depends on the
-// processor and on the compiler's operand order, and ranks must agree.
+// narrow() writes every NaN with the same bit pattern. Otherwise ranks could get different bits,
+// because which NaN payload survives an addition depends on the processor and on the operand order
+// that the compiler chose.
 #pragma once
 
 #include <cstdint>
@@ -29,19 +31,19 @@ using Floats = Vector<float>;
 
 #define ACCEL_INLINE inline __attribute__((always_inline))
 
-ACCEL_INLINE Floats one_nan(Floats x) { return x == x ? x : (Floats)(Bits{} + 0x7FC00000u); }
-ACCEL_INLINE Vector<double> one_nan(Vector<double> x) {
+ACCEL_INLINE Floats canonical_nan(Floats x) { return x == x ? x : (Floats)(Bits{} + 0x7FC00000u); }
+ACCEL_INLINE Vector<double> canonical_nan(Vector<double> x) {
   return x == x ? x : (Vector<double>)(Vector<uint64_t>{} + 0x7FF8000000000000u);
 }
 
-// Integers, float32 and float64 accumulate in themselves.
+// The format of integers, float32 and float64, which are accumulated in their own type.
 template <class T>
 struct Plain {
   using Lane = T;
   static constexpr int kParts = 1;
   static ACCEL_INLINE Vector<T> widen(Bits bits, int) { return (Vector<T>)bits; }
   static ACCEL_INLINE Bits narrow(const Vector<T>* parts) {
-    if constexpr (std::is_floating_point_v<T>) return (Bits)one_nan(parts[0]);
+    if constexpr (std::is_floating_point_v<T>) return (Bits)canonical_nan(parts[0]);
     return (Bits)parts[0];
   }
 };
@@ -55,18 +57,19 @@ struct BFloat16 {
   static ACCEL_INLINE Bits narrow(const Floats* parts) {
     return (round(parts[0]) >> 16) | (round(parts[1]) & 0xFFFF0000u);
   }
-  static ACCEL_INLINE Bits round(Floats x) { return round_number((Bits)one_nan(x)); }
+  static ACCEL_INLINE Bits round(Floats x) { return round_number((Bits)canonical_nan(x)); }
   static ACCEL_INLINE Bits round_number(Bits bits) { return bits + 0x7FFFu + ((bits >> 16) & 1u); }
 };
 
-// What a small float does with its largest codes, and so with overflow.
+// How a small float format encodes NaN and infinity, and therefore what overflow produces.
 enum class Top {
-  kInfinity,      // as IEEE 754
-  kNan,           // "fn": the largest code is NaN, and overflow gives it
-  kSaturate,      // "fn" where overflow gives the largest finite value
-  kUnsignedZero,  // "fnuz": the code of -0 is NaN, and overflow gives it
+  kInfinity,      // as in IEEE 754: overflow gives infinity
+  kNan,           // "fn": no infinity; the largest bit pattern is NaN; overflow gives NaN
+  kSaturate,      // encoded like "fn", but overflow gives the largest finite value
+  kUnsignedZero,  // "fnuz": no infinity; the bit pattern of -0 is NaN; overflow gives NaN
 };
 
+// A float format of kWidth bits, converted in software. A code is one value's stored bit pattern.
 template <int kWidth, int kMantissa, int kBias, Top kTop>
 struct SmallFloat {
   using Lane = float;
@@ -82,7 +85,8 @@ struct SmallFloat {
   static constexpr uint32_t kNanCode = kTop == Top::kUnsignedZero ? kSign
                                        : kWidth == 16             ? 0x7E00u
                                                                   : kSign - 1;
-  // The float32 whose last mantissa bit is worth one subnormal step of this format.
+  // The float32 whose last mantissa bit equals this format's smallest subnormal. Adding it to a
+  // small value rounds that value to a subnormal, whose code is left in the low bits.
   static constexpr uint32_t kSubnormalAnchor = uint32_t{127 + 24 - kBias - kMantissa} << 23;
 
   static ACCEL_INLINE Floats widen(Bits bits, int part) {
@@ -137,8 +141,8 @@ struct Float16 {
                                      : _mm256_extracti128_si256((__m256i)bits, 1));
   }
   static ACCEL_INLINE Bits narrow(const Floats* parts) {
-    return (Bits)_mm256_set_m128i(_mm256_cvtps_ph(one_nan(parts[1]), kToNearest),
-                                  _mm256_cvtps_ph(one_nan(parts[0]), kToNearest));
+    return (Bits)_mm256_set_m128i(_mm256_cvtps_ph(canonical_nan(parts[1]), kToNearest),
+                                  _mm256_cvtps_ph(canonical_nan(parts[0]), kToNearest));
   }
 #else
   // The unmasked intrinsics make GCC 12 warn about its own header.
@@ -148,8 +152,8 @@ struct Float16 {
                                                  : _mm512_extracti32x8_epi32((__m512i)bits, 1));
   }
   static ACCEL_INLINE Bits narrow(const Floats* parts) {
-    const __m256i low = _mm512_maskz_cvtps_ph(kAll, one_nan(parts[0]), kToNearest);
-    const __m256i high = _mm512_maskz_cvtps_ph(kAll, one_nan(parts[1]), kToNearest);
+    const __m256i low = _mm512_maskz_cvtps_ph(kAll, canonical_nan(parts[0]), kToNearest);
+    const __m256i high = _mm512_maskz_cvtps_ph(kAll, canonical_nan(parts[1]), kToNearest);
     return (Bits)_mm512_inserti32x8(_mm512_castsi256_si512(low), high, 1);
   }
 #endif

@@ -1,4 +1,4 @@
-// One collective call on a team, and the check that opens it.
+// The arguments and outcome of one collective, and the check that all ranks made the same call.
 #pragma once
 
 #include "kernels.h"
@@ -8,11 +8,11 @@ namespace accel {
 
 struct Job {
   Signature signature;
-  ReduceFn reduce;  // null for a call that only moves bytes
+  ReduceFn reduce;  // null for all-gather and broadcast
   const char* in;
   char* out;
-  size_t bytes;                   // of the smaller of `in` and `out`
-  bool wants_long_steps = false;  // see Team::take_long_steps; one rank's wish is enough
+  size_t bytes;                   // the size of the smaller of `in` and `out`
+  bool wants_long_steps = false;  // if set on any rank, all use Team::take_long_steps
 };
 
 struct NormJob {
@@ -22,16 +22,17 @@ struct NormJob {
 
 enum class Outcome {
   kDone,
-  kMismatch,  // nothing was written; each rank's signature is in its header for the current step
-  kStopped,   // by the monitor or by the team's fault
+  kMismatch,  // calls differ, so `out` is untouched; this step's headers hold the signatures
+  kStopped,   // the monitor aborted the call, or the team has failed
 };
 
-// A call that never waits long still lets its monitor look this often.
+// A large collective calls Monitor::tick after about this many bytes, even if it never has to wait.
 constexpr size_t kTickBytes = size_t{32} << 20;
 
 inline size_t divide_up(size_t n, size_t unit) { return (n + unit - 1) / unit; }
 
-// A call's first barrier. Until it has passed, a rank writes to nothing but its own slot.
+// Runs a collective's first barrier, and checks that all ranks passed the same signature. Until
+// this succeeds, a rank must write only to its own slot, so that a mismatch changes no tensor.
 inline Outcome agree(Team& team, const Signature& signature, Monitor& monitor) {
   team.header(team.rank(), team.step() + 1).signature = signature;
   if (!team.barrier(monitor)) return Outcome::kStopped;

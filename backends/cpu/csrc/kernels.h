@@ -1,4 +1,5 @@
-// The arithmetic of a reduction, compiled once per instruction set.
+// The interface of the reduction, copy and RMSNorm kernels, which are compiled once per instruction
+// set.
 #pragma once
 
 #include <cstddef>
@@ -9,18 +10,19 @@ namespace accel {
 
 enum class Op { kSum, kMean, kMax, kMin };
 
-// Combines bytes [begin, end) of `source_count` arrays in the canonical order and stores the
-// result at the same offsets of every target. A target may be one of the sources. Pointers need no
-// alignment. The caller holds a DefaultFloatMode.
+// Reduces bytes [begin, end) of `source_count` arrays in the canonical order (a pairwise tree,
+// neighbours first), and stores the result at the same offsets of every target. A target may be one
+// of the sources. Pointers need no alignment. The caller must hold a DefaultFloatMode.
 using ReduceFn = void (*)(const char* const* sources, int source_count, char* const* targets,
                           int target_count, size_t begin, size_t end);
 
-// Moves `cell` to `out`, then `in` to `cell`, touching each of the cell's cache lines once.
-// Either of `in` and `out` may be null.
+// Copies the shared buffer `cell` to `out`, then `in` to `cell`, in one pass over the cell's cache
+// lines. If `in` or `out` is null, that copy is skipped.
 using TradeFn = void (*)(char* cell, const char* in, char* out, size_t bytes);
 
-// Contiguous rows of `width` elements. `total` has a sum, to which `residual` is added unless it is
-// null. `out` gets the RMSNorm of that, divided by `scale` and saturated if it is a float8.
+// The arguments of a residual add and RMSNorm over contiguous rows of `width` elements. `total`
+// holds the all-reduced sum, and `residual` is added to it in place unless null. `out` receives the
+// RMSNorm of the result. A float8 `out` is first divided by `scale` and clamped to its range.
 struct Norm {
   char* total;
   const char* residual;
@@ -28,15 +30,15 @@ struct Norm {
   char* out;
   size_t rows, width;
   float eps, scale;
-  bool rounds_first;  // before the weight, as well as after it
+  bool rounds_first;  // also round to the input dtype before multiplying by the weight
 };
 
-// For rows [first_row, end_row). The caller holds a DefaultFloatMode.
+// Normalises rows [first_row, end_row). The caller must hold a DefaultFloatMode.
 using NormFn = void (*)(const Norm& norm, size_t first_row, size_t end_row);
 
 struct InstructionSet {
   const char* name;
-  // `dtype` is torch's name for it. Null if there is no such kernel.
+  // Returns the kernel for `dtype` (torch's name, such as "float32"), or null if there is none.
   ReduceFn (*find_reduce)(std::string_view dtype, Op op);
   TradeFn trade;
   NormFn (*find_norm)(std::string_view dtype, std::string_view out_dtype);
@@ -48,7 +50,7 @@ extern const InstructionSet kAvx2;
 extern const InstructionSet kAvx512;
 #endif
 
-// What this processor can run, fastest first.
+// Returns the instruction sets that this processor supports, fastest first.
 std::vector<const InstructionSet*> usable_instruction_sets();
 
 }  // namespace accel

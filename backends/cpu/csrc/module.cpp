@@ -1,5 +1,5 @@
-// The extension module. _native.pyi documents what it offers.
-// It links neither libtorch nor a particular Python, so one build serves them all.
+// The `_native` extension module. _native.pyi documents its functions. It uses Python's stable ABI
+// and does not link libtorch, so one build works with every supported version of Python and torch.
 #include "binding.h"
 
 #include <sched.h>
@@ -148,7 +148,8 @@ PyObject* wait_for_change(PyObject*, PyObject* args) {
   unsigned long long old;
   double seconds;
   if (!PyArg_ParseTuple(args, "O&Kd", to_address, &address, &old, &seconds)) return nullptr;
-  // Only a hint, so it needs no ordering. The word may be unaligned.
+  // The result is only a hint, so the read needs no memory ordering. memcmp is used because the
+  // word may be unaligned.
   const auto changed = [&] { return std::memcmp(address, &old, sizeof old) != 0; };
   if (changed()) Py_RETURN_TRUE;
   PyThreadState* thread = PyEval_SaveThread();

@@ -1,7 +1,11 @@
-// The NormFn kernels of kernels.h. Part of reduce_impl.h.
+// The residual add and RMSNorm kernels (NormFn in kernels.h). Included by reduce_impl.h.
 //
-// Which partial sum an element's square goes to does not depend on the vectors' width, so every
-// instruction set gives the same bits.
+// A row's squares are accumulated in kPartials partial sums. An element's position alone decides
+// which sum it goes to, whatever the vector width, so every instruction set gives the same bits.
+//
+// A code is the stored bit pattern of one element. Each RowOf... struct converts one dtype: widen()
+// turns a vector of codes into one of kParts vectors of floats, narrow() turns all kParts back into
+// codes, and rounded() rounds floats to the dtype's precision but keeps them as floats.
 #pragma once
 
 #include <cstring>
@@ -20,7 +24,8 @@ struct CodesOf {
   typedef Code Type __attribute__((vector_size(kLanes * sizeof(Code))));
 };
 
-// Between codes and 32-bit lanes that hold one each. GCC's own conversions go in halves.
+// spread() zero-extends each code to a 32-bit lane, and pack() does the reverse. They use
+// intrinsics where possible, because GCC's generic conversion handles half a vector at a time.
 template <class Codes>
 ACCEL_INLINE Bits spread(Codes codes) {
 #if ACCEL_VECTOR_BYTES == 32
@@ -45,8 +50,8 @@ ACCEL_INLINE Codes pack(Bits lanes) {
   return __builtin_convertvector(lanes, Codes);
 }
 
-// How a vector of codes becomes kParts vectors of floats, and back. Each lane has kParts
-// neighbouring elements. `rounded` goes there and back.
+// Implements widen(), narrow() and rounded() with a SmallFloat format from formats_impl.h. Each
+// lane holds kParts neighbouring elements.
 template <class Format, class Code, int kCount = 1>
 struct Narrow {
   static constexpr int kParts = kCount;
@@ -60,7 +65,8 @@ struct Narrow {
   }
 };
 
-// The next two leave a NaN's payload as it is, and `tidy` sees to the few rows that have one.
+// For speed, RowOfFloat32 and RowOfBFloat16 leave NaN payloads unchanged. canonicalise_nans() fixes
+// the few rows that contain a NaN afterwards.
 struct RowOfFloat32 {
   static constexpr int kParts = 1;
   using Codes = Floats;
@@ -73,7 +79,8 @@ struct RowOfBFloat16 {
   static constexpr int kParts = 2;
   using Codes = Bits;
   static ACCEL_INLINE Floats widen(Codes codes, int part) { return BFloat16::widen(codes, part); }
-  // Every NaN here has a bfloat16's payload or the processor's own, so nothing carries into it.
+  // This needs no NaN check. Every NaN here came from a bfloat16 or is the processor's default NaN,
+  // so its low 16 bits are zero and rounding cannot carry into the upper bits.
   static ACCEL_INLINE Floats rounded(Floats x) { return widen(BFloat16::round_number((Bits)x), 1); }
   static ACCEL_INLINE Codes narrow(const Floats* parts) {
     return BFloat16::round_number((Bits)parts[0]) >> 16 | (Bits)rounded(parts[1]);
@@ -89,25 +96,26 @@ struct RowOfFloat16 {
 #if ACCEL_VECTOR_BYTES == 32
   static ACCEL_INLINE Floats widen(Codes codes, int) { return _mm256_cvtph_ps((__m128i)codes); }
   static ACCEL_INLINE Codes narrow(const Floats* parts) {
-    return (Codes)_mm256_cvtps_ph(one_nan(parts[0]), Float16::kToNearest);
+    return (Codes)_mm256_cvtps_ph(canonical_nan(parts[0]), Float16::kToNearest);
   }
 #else
   static ACCEL_INLINE Floats widen(Codes codes, int) {
     return _mm512_maskz_cvtph_ps(Float16::kAll, (__m256i)codes);
   }
   static ACCEL_INLINE Codes narrow(const Floats* parts) {
-    return (Codes)_mm512_maskz_cvtps_ph(Float16::kAll, one_nan(parts[0]), Float16::kToNearest);
+    return (Codes)_mm512_maskz_cvtps_ph(Float16::kAll, canonical_nan(parts[0]),
+                                        Float16::kToNearest);
   }
 #endif
   static ACCEL_INLINE Floats rounded(Floats x) { return widen(narrow(&x), 0); }
 };
 #endif
 
-// With as many elements in a vector as `Row` has.
+// A float8 output format, with as many elements per vector as the input format `Row`.
 template <class Row, int kMantissa, int kBias, Top kTop, int kLargest>
 struct RowOfFloat8 : Narrow<SmallFloat<8, kMantissa, kBias, kTop>,
                             std::conditional_t<Row::kParts == 2, uint16_t, uint8_t>, Row::kParts> {
-  // A NaN fails both comparisons, and stays.
+  // Clamps to the largest finite magnitude. A NaN fails both comparisons, so it passes through.
   static ACCEL_INLINE Floats clamp(Floats x) {
     const Floats most = Floats{} + static_cast<float>(kLargest);
     const Floats capped = x > most ? most : x;
@@ -120,7 +128,7 @@ constexpr size_t kStep = kLanes* Row::kParts;
 template <class Row>
 constexpr size_t kItemBytes = sizeof(typename Row::Codes) / kStep<Row>;
 
-// Elements beyond `count` are zero.
+// Loads `count` elements of `row` from index `at`, and fills the rest of the vector with zeros.
 template <class Row>
 ACCEL_INLINE typename Row::Codes read(const char* row, size_t at, size_t count) {
   typename Row::Codes codes{};
@@ -184,21 +192,21 @@ ACCEL_INLINE void rescale(const Norm& norm, const char* total, float factor, cha
   write<Out>(out, at, count, results);
 }
 
-// Gives every NaN one bit pattern.
+// Rewrites every NaN in the row with the same bit pattern, so that all ranks get the same bits.
 template <class Row>
-__attribute__((noinline)) void tidy(char* row, size_t width) {
+__attribute__((noinline)) void canonicalise_nans(char* row, size_t width) {
   for (size_t at = 0; at < width; at += kStep<Row>) {
     const size_t count = width - at < kStep<Row> ? width - at : kStep<Row>;
     const auto codes = read<Row>(row, at, count);
     Floats x[Row::kParts];
-    for (int part = 0; part < Row::kParts; ++part) x[part] = one_nan(Row::widen(codes, part));
+    for (int part = 0; part < Row::kParts; ++part) x[part] = canonical_nan(Row::widen(codes, part));
     write<Row>(row, at, count, x);
   }
 }
 
 template <class Row, class Out>
 void add_rms_norm(const Norm& shared, size_t first_row, size_t end_row) {
-  const Norm norm = shared;  // which the stores below might otherwise alias
+  const Norm norm = shared;  // a local copy, so the compiler knows that no store changes it
   const size_t width = norm.width;
   for (size_t row = first_row; row < end_row; ++row) {
     const size_t offset = row * width * kItemBytes<Row>;
@@ -211,9 +219,10 @@ void add_rms_norm(const Norm& shared, size_t first_row, size_t end_row) {
       rescale<Row, Out>(norm, total, factor, out, at, kStep<Row>);
     }
     if (at < width) rescale<Row, Out>(norm, total, factor, out, at, width - at);
+    // A NaN or infinity anywhere in the row makes `factor` NaN or zero.
     if (__builtin_isnormal(factor)) continue;
-    tidy<Row>(total, width);
-    if constexpr (std::is_same_v<Row, Out>) tidy<Row>(out, width);
+    canonicalise_nans<Row>(total, width);
+    if constexpr (std::is_same_v<Row, Out>) canonicalise_nans<Row>(out, width);
   }
 }
 

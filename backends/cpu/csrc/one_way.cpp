@@ -1,5 +1,6 @@
-// Each goes a piece per step: ranks stage the piece in their slots, pass a barrier, and read each
-// other's. Staging the next piece needs no further wait, as it goes to the other slot.
+// These collectives move one piece of the tensor per step. Each rank copies (stages) the piece into
+// its own slot, passes a barrier, and reads its peers' slots. The next piece can be staged at once,
+// because it goes to the rank's other slot. team.h defines slots, cells and steps.
 #include "one_way.h"
 
 #include <algorithm>
@@ -11,10 +12,11 @@
 namespace accel {
 namespace {
 
-// Calls `stage(at, bytes)` and, after a barrier, `take(at, bytes)` for each piece of the job.
-template <class Stage, class Take>
+// For each piece of the job, calls `stage(at, bytes)`, passes a barrier and calls
+// `consume(at, bytes)`. The first barrier also checks that all ranks made the same call.
+template <class Stage, class Consume>
 Outcome stream(Team& team, const Job& job, size_t piece_bytes, Monitor& monitor, Stage stage,
-               Take take) {
+               Consume consume) {
   if (team.fault()) return Outcome::kStopped;
   if (job.bytes == 0) return agree(team, job.signature, monitor);
   const size_t pieces_per_tick = divide_up(kTickBytes, team.size() * piece_bytes);
@@ -27,12 +29,13 @@ Outcome stream(Team& team, const Job& job, size_t piece_bytes, Monitor& monitor,
     } else if ((index % pieces_per_tick == 0 && !monitor.tick(0)) || !team.barrier(monitor)) {
       return Outcome::kStopped;
     }
-    take(at, bytes);
+    consume(at, bytes);
   }
   return Outcome::kDone;
 }
 
-// A few bytes go right behind the step counter, and arrive with it.
+// Returns where `rank` stages a piece of `bytes` bytes for `step`. A small piece goes right after
+// the step counter, so that peers fetch it together with the counter.
 char* place_for(size_t bytes, const Team& team, int rank, uint64_t step) {
   return bytes <= kInlineBytes ? team.header(rank, step).payload : team.cell(rank, step, 0);
 }
@@ -46,20 +49,20 @@ Outcome reduce_scatter(Team& team, const Job& job, Monitor& monitor) {
                                         : team.cell(rank, step, owner);
   };
   const auto stage = [&](size_t at, size_t bytes) {
-    for (int turn = 1; turn < size; ++turn) {
-      const int owner = (me + turn) % size;
+    for (int shift = 1; shift < size; ++shift) {
+      const int owner = (me + shift) % size;
       std::memcpy(cell(bytes, me, team.step() + 1, owner), job.in + owner * job.bytes + at, bytes);
     }
   };
   std::vector<const char*> sources(size);
-  const auto take = [&](size_t at, size_t bytes) {
+  const auto consume = [&](size_t at, size_t bytes) {
     for (int rank = 0; rank < size; ++rank) sources[rank] = cell(bytes, rank, team.step(), me);
     sources[me] = job.in + me * job.bytes + at;
     char* target = job.out + at;
     job.reduce(sources.data(), size, &target, 1, 0, bytes);
   };
   const DefaultFloatMode mode;
-  return stream(team, job, team.cell_bytes(), monitor, stage, take);
+  return stream(team, job, team.cell_bytes(), monitor, stage, consume);
 }
 
 Outcome all_gather(Team& team, const Job& job, Monitor& monitor) {
@@ -67,26 +70,26 @@ Outcome all_gather(Team& team, const Job& job, Monitor& monitor) {
   const auto stage = [&](size_t at, size_t bytes) {
     std::memcpy(place_for(bytes, team, me, team.step() + 1), job.in + at, bytes);
   };
-  const auto take = [&](size_t at, size_t bytes) {
-    for (int turn = 0; turn < size; ++turn) {
-      const int rank = (me + turn) % size;
+  const auto consume = [&](size_t at, size_t bytes) {
+    for (int shift = 0; shift < size; ++shift) {
+      const int rank = (me + shift) % size;
       const char* from = rank == me ? job.in + at : place_for(bytes, team, rank, team.step());
       char* to = job.out + rank * job.bytes + at;
       if (to != from) std::memcpy(to, from, bytes);
     }
   };
-  return stream(team, job, size * team.cell_bytes(), monitor, stage, take);
+  return stream(team, job, size * team.cell_bytes(), monitor, stage, consume);
 }
 
 Outcome broadcast(Team& team, const Job& job, int root, Monitor& monitor) {
-  const bool gives = team.rank() == root;
+  const bool is_root = team.rank() == root;
   const auto stage = [&](size_t at, size_t bytes) {
-    if (gives) std::memcpy(place_for(bytes, team, root, team.step() + 1), job.in + at, bytes);
+    if (is_root) std::memcpy(place_for(bytes, team, root, team.step() + 1), job.in + at, bytes);
   };
-  const auto take = [&](size_t at, size_t bytes) {
-    if (!gives) std::memcpy(job.out + at, place_for(bytes, team, root, team.step()), bytes);
+  const auto consume = [&](size_t at, size_t bytes) {
+    if (!is_root) std::memcpy(job.out + at, place_for(bytes, team, root, team.step()), bytes);
   };
-  return stream(team, job, team.size() * team.cell_bytes(), monitor, stage, take);
+  return stream(team, job, team.size() * team.cell_bytes(), monitor, stage, consume);
 }
 
 Outcome sum_and_norm(Team& team, const Job& job, const NormJob& then, Monitor& monitor) {
@@ -96,7 +99,7 @@ Outcome sum_and_norm(Team& team, const Job& job, const NormJob& then, Monitor& m
     std::memcpy(place_for(bytes, team, me, team.step() + 1), job.in + at, bytes);
   };
   std::vector<const char*> sources(size);
-  const auto take = [&](size_t at, size_t bytes) {
+  const auto consume = [&](size_t at, size_t bytes) {
     for (int rank = 0; rank < size; ++rank) {
       sources[rank] = rank == me ? job.in + at : place_for(bytes, team, rank, team.step());
     }
@@ -107,7 +110,8 @@ Outcome sum_and_norm(Team& team, const Job& job, const NormJob& then, Monitor& m
     }
   };
   const DefaultFloatMode mode;
-  return stream(team, job, size * team.cell_bytes() / row_bytes * row_bytes, monitor, stage, take);
+  return stream(team, job, size * team.cell_bytes() / row_bytes * row_bytes, monitor, stage,
+                consume);
 }
 
 }  // namespace accel

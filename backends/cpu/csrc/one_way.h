@@ -1,21 +1,24 @@
-// The collectives in which a byte crosses between cores once: written by one rank, read by others.
+// The shared-memory collectives in which data moves one way: one rank writes it and others read it.
+// (In the two-shot all-reduce, by contrast, the reader writes a result back.)
 #pragma once
 
 #include "job.h"
 
 namespace accel {
 
-// `in` has a part of `job.bytes` for each rank. `out` is one of those parts, or disjoint from all.
+// `job.in` holds one part of `job.bytes` bytes per rank. `job.out` must either be one of those
+// parts or not overlap `job.in`.
 Outcome reduce_scatter(Team& team, const Job& job, Monitor& monitor);
 
-// `out` has a part of `job.bytes` for each rank. `in` is this rank's part, or disjoint from all.
+// `job.out` holds one part of `job.bytes` bytes per rank. `job.in` must either be this rank's part
+// or not overlap `job.out`.
 Outcome all_gather(Team& team, const Job& job, Monitor& monitor);
 
-// From `root`'s `in` to every other rank's `out`.
+// Copies `job.in` on `root` to `job.out` on every other rank.
 Outcome broadcast(Team& team, const Job& job, int root, Monitor& monitor);
 
-// Every rank reads all of every other's `in`, and norms each row of the sum, `out`, as soon as it
-// has it. A row must fit a rank's slot.
+// Runs a fused all-reduce and RMSNorm. Every rank reads all of each peer's `job.in`, sums into
+// `job.out`, and applies `then` to each row as soon as it is summed. One row must fit in a slot.
 Outcome sum_and_norm(Team& team, const Job& job, const NormJob& then, Monitor& monitor);
 
 }  // namespace accel

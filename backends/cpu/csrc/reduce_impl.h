@@ -1,5 +1,6 @@
-// The kernels of kernels.h for vectors of ACCEL_VECTOR_BYTES, in the compiler's generic vector
-// types. Each kernels_*.cpp includes this once; nothing here has external linkage.
+// Implements the kernels of kernels.h with the compiler's generic vector types, for vectors of
+// ACCEL_VECTOR_BYTES bytes. Each kernels_*.cpp includes this once, for its own instruction set.
+// Nothing here has external linkage, so the copies do not clash.
 #pragma once
 
 #include <cstring>
@@ -27,11 +28,13 @@ ACCEL_INLINE Vector<Lane> combine(Vector<Lane> a, Vector<Lane> b) {
   if constexpr (kOp == Op::kSum || kOp == Op::kMean) {
     return a + b;
   } else {
-    // Each of these keeps its last operand when the two are equal or either is NaN.
+    // `or_b` is b, and `or_a` is a, when the operands are equal or either is NaN. Otherwise both
+    // are the maximum (or minimum).
     const Vector<Lane> or_b = kOp == Op::kMax ? (a > b ? a : b) : (a < b ? a : b);
     if constexpr (std::is_integral_v<Lane>) return or_b;
     const Vector<Lane> or_a = kOp == Op::kMax ? (b > a ? b : a) : (b < a ? b : a);
-    // OR keeps a NaN a NaN and picks -0 over +0, which is MIN. MAX wants the other sign.
+    // Bitwise OR of the two propagates a NaN and prefers -0 to +0, which is right for MIN. MAX must
+    // prefer +0, so it clears the sign bit if the two differ in sign.
     const Bits either = (Bits)or_a | (Bits)or_b;
     if constexpr (kOp == Op::kMin) return (Vector<Lane>)either;
     const Bits sign = (Bits)(-Vector<Lane>{});
@@ -44,7 +47,8 @@ struct Kernel {
   using Lane = typename Format::Lane;
   static constexpr int kUnrolled = 8;
 
-  // Never copied whole: GCC does that through the stack, in halves, which stalls the loop.
+  // The accumulators for one vector of input. Never copy this array as a whole: GCC would do it
+  // through the stack, half a vector at a time, which stalls the loop.
   using Partial = Vector<Lane>[Format::kParts];
 
   static ACCEL_INLINE void leaf(Bits bits, Partial& wide) {
@@ -55,8 +59,9 @@ struct Kernel {
     for (int i = 0; i < Format::kParts; ++i) left[i] = combine<kOp, Lane>(left[i], right[i]);
   }
 
-  // The canonical tree splits at the largest power of two below `count`. Its branches go the same
-  // way for every vector, so one predictable loop serves up to kMost sources.
+  // Reduces the vector at offset `at` of up to kMost sources. The order is the canonical tree,
+  // which splits at the largest power of two below `count`. The branches on `count` go the same way
+  // for every vector, so they predict well and one loop serves every count.
   template <int kMost>
   static ACCEL_INLINE void small_tree(const char* const* sources, int count, size_t at,
                                       Partial& total) {
@@ -72,7 +77,7 @@ struct Kernel {
     }
   }
 
-  // Any number of sources, and the last few bytes of an array.
+  // Like small_tree, but handles any number of sources, and a partial vector at an array's end.
   __attribute__((noinline)) static void any_tree(const char* const* sources, int count, size_t at,
                                                  size_t bytes, Partial& total) {
     if (count <= kUnrolled && bytes == kVectorBytes) {
@@ -111,7 +116,7 @@ struct Kernel {
       any_tree(sources, count, at, bytes, total);
       const Bits result = finish(total, count);
       for (int i = 0; i < target_count; ++i) {
-        // A constant size keeps the common store inline.
+        // Passing a constant size lets the compiler inline the common, full-vector store.
         bytes == kVectorBytes ? store(targets[i] + at, result)
                               : store(targets[i] + at, result, bytes);
       }
@@ -129,7 +134,7 @@ ReduceFn float_kernel(Op op) {
 
 template <class T>
 ReduceFn integer_kernel(Op op) {
-  // Unsigned addition wraps, and gives the bits of a signed sum.
+  // Unsigned addition wraps without undefined behaviour, and gives the same bits as a signed sum.
   if (op == Op::kSum) return Kernel<Plain<std::make_unsigned_t<T>>, Op::kSum>::reduce;
   if (op == Op::kMax) return Kernel<Plain<T>, Op::kMax>::reduce;
   if (op == Op::kMin) return Kernel<Plain<T>, Op::kMin>::reduce;

@@ -16,20 +16,21 @@ static_assert(std::atomic<uint64_t>::is_always_lock_free, "counters are shared b
 
 using Clock = std::chrono::steady_clock;
 
-// A wait spins, then offers its core to others, then sleeps.
+// A barrier first spins kSpins times, then yields its core for kYieldFor, then sleeps on a futex
+// for kSleep at a time.
 constexpr int kSpins = 200;
 constexpr std::chrono::microseconds kYieldFor{500};
 constexpr timespec kSleep{0, 20'000'000};
 
-// Keeps cells from falling on the same cache sets.
+// Padding between large cells, so that they do not map to the same cache sets.
 constexpr size_t kCellSkew = 5 * kCacheLine;
-// Per slot, so that a rank's two slots stay under 8 MiB.
-constexpr size_t kMostCellBytes = size_t{3} << 20;
+// The limit on the total size of one slot's cells. It keeps a rank's two slots under 8 MiB.
+constexpr size_t kMaxCellBytes = size_t{3} << 20;
 
 size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
 
 size_t cell_bytes_for(int size, size_t chunk_bytes) {
-  const size_t share = std::min(chunk_bytes, kMostCellBytes) / size;
+  const size_t share = std::min(chunk_bytes, kMaxCellBytes) / size;
   return std::max(kCacheLine, share / kCacheLine * kCacheLine);
 }
 
@@ -77,14 +78,15 @@ void Team::take_long_steps(bool on) {
   cell_stride_ = cell_stride_for(cell_bytes_);
 }
 
-// The counters and `sleepers` are sequentially consistent, which is more than release and acquire:
-// either the last rank to arrive sees a sleeper, or that sleeper sees it before going to sleep.
+// Accesses to the step counters and `sleepers` are sequentially consistent. Release and acquire
+// would allow a lost wake-up. With sequential consistency, either the last rank to arrive sees that
+// a rank is sleeping and wakes it, or that rank sees the arrival before it goes to sleep.
 bool Team::barrier(Monitor& monitor) {
   ++step_;
   header(rank_, step_).step.store(step_);
   int from = first_absent(0);
   if (from == size_) {
-    if (control_->sleepers.load() != 0) ring();
+    if (control_->sleepers.load() != 0) wake_sleepers();
     return true;
   }
   for (int spin = crowded_ ? kSpins : 0; spin < kSpins; ++spin) {
@@ -95,6 +97,7 @@ bool Team::barrier(Monitor& monitor) {
   return wait(from, monitor);
 }
 
+// Returns the first rank from `from` onwards that has not reached this barrier, or size_ if none.
 int Team::first_absent(int from) const {
   while (from < size_ && header(from, step_).step.load() >= step_) ++from;
   return from;
@@ -110,9 +113,9 @@ bool Team::wait(int from, Monitor& monitor) {
 
   while (true) {
     control_->sleepers.fetch_add(1);
-    const uint32_t bell = control_->bell.load();
+    const uint32_t seen = control_->futex.load();
     if (first_absent(from) != size_ && !fault()) {
-      syscall(SYS_futex, &control_->bell, FUTEX_WAIT, bell, &kSleep, nullptr, 0);
+      syscall(SYS_futex, &control_->futex, FUTEX_WAIT, seen, &kSleep, nullptr, 0);
     }
     control_->sleepers.fetch_sub(1);
     if (first_absent(from) == size_) return true;
@@ -122,9 +125,9 @@ bool Team::wait(int from, Monitor& monitor) {
   }
 }
 
-void Team::ring() {
-  control_->bell.fetch_add(1);
-  syscall(SYS_futex, &control_->bell, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
+void Team::wake_sleepers() {
+  control_->futex.fetch_add(1);
+  syscall(SYS_futex, &control_->futex, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);
 }
 
 std::vector<int> Team::absent() const {
@@ -135,7 +138,8 @@ std::vector<int> Team::absent() const {
   return ranks;
 }
 
-// One bit per kind of fault, so that a report that loses the race blames nobody.
+// Returns `rank`'s blame word, which has one bit per fault code. If different faults are reported
+// at once, culprits() reads only the bit of the fault that was recorded.
 std::atomic<uint32_t>& Team::blame(int rank) const {
   return reinterpret_cast<std::atomic<uint32_t>*>(control_ + 1)[rank];
 }
@@ -145,7 +149,7 @@ void Team::fail(Fault reported, const std::vector<int>& culprits) {
   for (int rank : culprits) blame(rank).fetch_or(1u << reported, std::memory_order_release);
   Fault none = 0;
   control_->fault.compare_exchange_strong(none, reported);
-  ring();
+  wake_sleepers();
 }
 
 std::vector<int> Team::culprits() const {

@@ -1,8 +1,12 @@
-// The ranks that share one memory segment: its layout, their barrier, and their common failure.
+// A team is the set of ranks that share one memory segment. This file defines the segment's layout,
+// the barrier, and the failure state that all ranks see.
 //
-// Time advances in steps, each ended by a barrier. Every rank has two slots and fills slot
-// `step % 2` before the barrier of that step. Its peers may use the slot until they reach the next
-// barrier, after which it is its owner's again. No other rule is needed to reuse memory.
+// The segment holds a control block, one blame word per rank, and two slots per rank. A slot is a
+// Header followed by one cell per rank. A cell is a buffer for data meant for that rank.
+//
+// A collective is a series of steps, each ended by a barrier. Before the barrier of a step, every
+// rank writes to its own slot number `step % 2`. Its peers may use that slot until they reach the
+// next barrier, after which only its owner may touch it. This rule alone makes reusing slots safe.
 #pragma once
 
 #include <atomic>
@@ -13,10 +17,11 @@
 namespace accel {
 
 constexpr size_t kCacheLine = 64;
-// The most that a rank publishes whole, right behind its step counter.
+// Data up to this size is written into the Header, right after the step counter, instead of a cell.
 constexpr size_t kInlineBytes = 1024;
 
-// What a rank believes the call to be. Opaque here; it only has to be equal on all ranks.
+// Describes the collective that a rank called. Ranks compare signatures to detect mismatched calls.
+// Python defines the encoding; C++ only tests for equality.
 struct Signature {
   uint64_t what;
   uint64_t count;
@@ -25,14 +30,14 @@ struct Signature {
   }
 };
 
-// Zero is none. The caller gives other values below 32 their meaning.
+// Why a team failed. Zero means that it has not. The caller defines the values from 1 to 31.
 using Fault = uint32_t;
 
-// The owner's eyes during a long wait or a long call.
+// A callback that lets the caller check for Ctrl-C, dead ranks and timeouts during a collective.
 class Monitor {
  public:
-  // Called every few milliseconds with the length of the current wait. Returning false ends the
-  // call; so does Team::fail, by any rank.
+  // Called every 20 ms while a barrier waits, with the time waited so far, and periodically with 0
+  // during a large transfer. Returning false aborts the call. So does Team::fail on any rank.
   virtual bool tick(double seconds_waited) = 0;
 
  protected:
@@ -41,7 +46,7 @@ class Monitor {
 
 class Team {
  public:
-  // Two lines, because processors fetch lines in pairs.
+  // The start of a slot. Aligned to two cache lines, because processors fetch lines in pairs.
   struct alignas(2 * kCacheLine) Header {
     std::atomic<uint64_t> step;
     Signature signature;
@@ -49,57 +54,62 @@ class Team {
     alignas(32) char payload[kInlineBytes];
   };
 
-  // About how much of a tensor one step moves. A long step is at least as much as a usual one.
+  // Roughly how many bytes of a tensor one step moves: normally, and after take_long_steps(true).
+  // `long_step` is at least `usual`.
   struct Chunks {
     size_t usual, long_step;
   };
 
   static size_t segment_bytes(int size, Chunks chunks);
 
-  // `segment` starts out zeroed and page-aligned. `crowded` says that ranks outnumber cores.
+  // `segment` must be page-aligned and initially zeroed. `crowded` means that there are more ranks
+  // than cores, so barriers do not spin.
   Team(void* segment, int rank, int size, Chunks chunks, bool crowded);
 
-  // For ranks whose cores are busy with other work: one of them is nearly always off its core, so
-  // barriers should be few. All switch together after a barrier, and back before their next call.
+  // Switches to larger cells, so that a collective needs fewer barriers. This helps when the cores
+  // are busy with other work, because nearly every barrier then waits for a descheduled rank. All
+  // ranks must switch together, after a barrier, and switch back before their next call.
   void take_long_steps(bool on);
 
   int rank() const { return rank_; }
   int size() const { return size_; }
   size_t cell_bytes() const { return cell_bytes_; }
-  // The number of barriers that this rank has entered.
+  // Returns the number of barriers that this rank has entered.
   uint64_t step() const { return step_; }
 
   Header& header(int rank, uint64_t step) const {
     return *reinterpret_cast<Header*>(slots_ + (2 * rank + step % 2) * slot_bytes_);
   }
-  // The part of `rank`'s slot that is meant for `owner`.
+  // Returns the cell that holds data for rank `owner`, in the slot that `rank` writes for `step`.
   char* cell(int rank, uint64_t step, int owner) const {
     return reinterpret_cast<char*>(&header(rank, step) + 1) + owner * cell_stride_;
   }
 
-  // Ends the step. Releases this rank's writes and, if it returns true, acquires all others'.
+  // Waits for all ranks, ending the step. Releases this rank's writes and, if it returns true,
+  // acquires all other ranks' writes. Returns false if the team fails or `monitor` aborts the wait.
   bool barrier(Monitor& monitor);
-  // The ranks that have not reached this rank's latest barrier.
+  // Returns the ranks that have not yet reached the barrier that this rank entered last.
   std::vector<int> absent() const;
 
-  // Fails the team for good and wakes all sleepers. The first fault reported stands. Release.
+  // Fails the team permanently, blaming `culprits`, and wakes all sleeping ranks. Only the first
+  // fault reported is recorded. The fault is published with release ordering.
   void fail(Fault fault, const std::vector<int>& culprits);
-  // Acquire: after a fault is seen, so are its culprits.
+  // Loads with acquire ordering, so a rank that sees the fault also sees its culprits.
   Fault fault() const { return control_->fault.load(std::memory_order_acquire); }
   std::vector<int> culprits() const;
 
  private:
   struct alignas(2 * kCacheLine) Control {
     std::atomic<Fault> fault;
-    std::atomic<uint32_t> sleepers;
-    std::atomic<uint32_t> bell;  // a futex
+    std::atomic<uint32_t> sleepers;  // how many ranks are asleep in a barrier, or about to be
+    std::atomic<uint32_t> futex;     // incremented to wake the sleepers
   };
 
   static size_t slots_offset(int size);
   std::atomic<uint32_t>& blame(int rank) const;
   int first_absent(int from) const;
   bool wait(int from, Monitor& monitor);
-  void ring();
+  void wake_sleepers();
 
   const int rank_, size_;
   const bool crowded_;

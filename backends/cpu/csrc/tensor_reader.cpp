@@ -5,7 +5,8 @@
 namespace accel {
 namespace {
 
-// It will meet the same error, and tell the other ranks. Ctrl-C must get through.
+// Clears a pending exception. The general path will hit the same error and report it to the other
+// ranks. KeyboardInterrupt is not an Exception, so Ctrl-C still propagates.
 void leave_error_to_general_path() {
   if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
 }
@@ -91,7 +92,7 @@ Ref TensorReader::try_prepare(PyObject* tensor, PyObject* op, bool in_place, Job
   job.in = job.out = memory.address;
   if (in_place) return Ref::share(tensor);
   Ref result = call(empty_like_.get(), tensor);
-  // Under a torch mode, the result may be of some other kind.
+  // Under a torch function or dispatch mode, empty_like may return a tensor subclass.
   const bool plain = result && Py_TYPE(result.get()) == (PyTypeObject*)tensor_type_.get();
   job.out = plain ? locate(result.get()).address : nullptr;
   return job.out ? std::move(result) : Ref();
@@ -102,7 +103,7 @@ bool TensorReader::bump_version(PyObject* tensor) const {
   return tensors && call(bump_versions_.get(), tensors.get());
 }
 
-// Ops are compared by identity: hashing an enum would call back into Python.
+// Ops are compared by identity, because hashing an enum would call back into Python.
 PyObject* TensorReader::find_plan(PyObject* op, PyObject* dtype) const {
   for (Py_ssize_t i = 0, count = PyTuple_Size(plans_.get()); i < count; ++i) {
     PyObject* entry = PyTuple_GetItem(plans_.get(), i);
@@ -116,11 +117,12 @@ bool TensorReader::is_plain(PyObject* tensor) const {
   return type == tensor_type_.get() || type == parameter_type_.get();
 }
 
-// As `locate`, but null too unless that memory holds the tensor's values.
+// Like `locate`, but also returns null if the memory does not hold the tensor's actual values: if
+// the tensor is lazily negated, or its storage has been freed.
 TensorReader::Memory TensorReader::locate_values(PyObject* tensor, size_t item_size) const {
   const Memory memory = locate(tensor);
   if (!memory.address || call(is_neg_.get(), tensor).get() != Py_False) return {};
-  // A view of freed storage, such as FSDP leaves, has its offset for an address.
+  // FSDP leaves views of freed storage. Their base pointer is null, so address equals byte offset.
   const Ref offset = call(storage_offset_.get(), tensor);
   const auto address = reinterpret_cast<size_t>(memory.address);
   return !offset || address == PyLong_AsSize_t(offset.get()) * item_size ? Memory{} : memory;

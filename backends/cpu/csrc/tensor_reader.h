@@ -1,5 +1,8 @@
-// Recognises the common call, a dense CPU tensor that needs no preparation, and finds its memory.
-// Everything else, errors included, is left to Python's general path.
+// Inspects torch tensors for the fast path, which runs a collective without any checks in Python.
+//
+// The fast path accepts only contiguous CPU tensors whose values need no conversion. Every other
+// call, including an invalid one, falls back to the general path in Python. A plan is a tuple of
+// (first integer of the call's signature, kernel, bytes per element): see Plan in _native.pyi.
 #pragma once
 
 #include "binding.h"
@@ -11,22 +14,23 @@ namespace accel {
 
 class TensorReader {
  public:
-  // Takes a native.TorchTable. False, with an exception set, if it is something else.
+  // Loads the torch objects it needs from `table`, a TorchTable of kernels/native.py. Returns
+  // false, with an exception set, if one is missing.
   bool load(PyObject* table);
 
-  // Fills in `job` and returns the tensor that will hold the result. Null, with no exception set,
-  // if this call is not one for the fast path.
+  // Fills in `job` for an all-reduce of `tensor`, and returns the tensor that will hold the result.
+  // Returns null, with no exception set, if the call must fall back to the general path.
   Ref prepare(PyObject* tensor, PyObject* op, bool in_place, Job& job) const;
 
-  // Fills in `job` for two tensors of the plan's dtype, and gives their sizes in bytes. False, with
-  // no exception set, if they are not for the fast path.
+  // Fills in `job` for a collective from `source` to `out`, which have the plan's dtype, and stores
+  // their sizes in bytes. Returns false, with no exception set, if the call must fall back.
   bool prepare_pair(PyObject* plan, PyObject* source, PyObject* out, Job& job, size_t& source_bytes,
                     size_t& out_bytes) const;
 
-  // Where a tensor's values are. Null, with no exception set, if it is not for the fast path.
+  // Returns the address of the tensor's data, or null with no exception set if it must fall back.
   char* find_values(PyObject* tensor, size_t item_size) const;
 
-  // Tells autograd that the tensor was written. False with an exception set.
+  // Tells autograd that the tensor was modified. On failure, returns false with an exception set.
   bool bump_version(PyObject* tensor) const;
 
  private:
@@ -37,7 +41,7 @@ class TensorReader {
     Ref of(PyObject* tensor) const { return Ref(get(descriptor.get(), tensor, nullptr)); }
   };
 
-  // Null unless the tensor is contiguous and on the CPU.
+  // Where a tensor's data is. `address` is null unless the tensor is contiguous and on the CPU.
   struct Memory {
     char* address = nullptr;
     size_t numel = 0;
@@ -53,7 +57,7 @@ class TensorReader {
   Ref tensor_type_, parameter_type_, plans_, empty_like_, bump_versions_;
   Ref is_contiguous_, is_neg_, data_ptr_, numel_, storage_offset_;
   Property dtype_, is_cpu_, requires_grad_;
-  // One C call in place of four into Python, where torch offers it.
+  // torch's DLPack function, which replaces four calls into Python. Null if this torch has none.
   dlpack::DescribeFn describe_ = nullptr;
 };
 
