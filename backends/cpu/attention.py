@@ -1,4 +1,7 @@
-"""torch's tiled attention for the CPU. Importing this does not import torch."""
+"""The CPU attention backend, which calls torch's flash attention kernel for the CPU.
+
+Importing this module does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -23,13 +26,18 @@ class FlashAttention(AttentionBackend):
     def run(self, call: AttentionCall) -> Tensor:
         from accel.base import torch_internals
 
-        q, k, v = (t if _is_in_order(t) else t.contiguous() for t in call[:3])
+        q, k, v = (t if _has_safe_strides(t) else t.contiguous() for t in call[:3])
         run = torch_internals.attention_kernel("flash_attention_for_cpu")
         found: Tensor = run(q, k, v, is_causal=call.is_causal, scale=call.scale)[0]
         return found
 
 
-def _is_in_order(tensor: Tensor) -> bool:
-    """The kernel also gives its result q's order, and misreads that if heads overlap."""
+def _has_safe_strides(tensor: Tensor) -> bool:
+    """Returns whether the kernel can use `tensor` without a contiguous copy.
+
+    The last dimension must have stride 1, and no other may. The kernel lays out its result in the
+    same dimension order as q, and gets that wrong if two dimensions have stride 1, as in
+    overlapping windows made by `unfold`.
+    """
     *others, last = tensor.stride()
     return last == 1 and 1 not in others

@@ -1,4 +1,7 @@
-"""The C++ extension, which may be missing. Loading it does not import torch."""
+"""Loads the optional C++ extension, and picks the instruction set for its kernels.
+
+Importing this module does not import torch.
+"""
 
 from accel.errors import AccelError
 
@@ -14,13 +17,17 @@ except ImportError as error:
 
 
 def pick_instruction_set(setting: str) -> str | None:
-    """The instruction set that ACCEL_CPU_ISA selects, or None without the extension."""
+    """Returns the instruction set for `setting`, a value of ACCEL_CPU_ISA.
+
+    "auto" selects the fastest that this processor supports. Returns None if the extension is
+    missing.
+    """
     if missing_reason:
         return None
     usable = _native.instruction_sets()
     if setting != "auto" and setting not in usable:
         raise AccelError(
-            f"ACCEL_CPU_ISA={setting}: this processor cannot run that; use one of"
-            f" auto, {', '.join(usable)}"
+            f"ACCEL_CPU_ISA={setting}: this processor does not support that instruction set; use"
+            f" one of auto, {', '.join(usable)}"
         )
     return usable[0] if setting == "auto" else setting

@@ -1,4 +1,8 @@
-"""The C++ kernels, and what they need to know about torch."""
+"""Looks up the C++ reduction kernels, and builds the tables that the C++ fast path reads.
+
+The fast path runs a common collective straight from the user's arguments, with no checks in Python.
+A plan is what it needs for one op and dtype: see `_native.Plan`.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,7 @@ from . import extension
 if not extension.missing_reason:
     from .. import _native
 
+#: `reduce(op, parts, out)` reduces flat, contiguous tensors elementwise into `out`.
 ReduceInto: TypeAlias = Callable[[ReduceOp, Sequence[torch.Tensor], torch.Tensor], None]
 _PLAIN_DTYPES = (*dtypes.FLOATS, *dtypes.SIGNED, *dtypes.UNSIGNED)
 
@@ -30,7 +35,10 @@ def kernel(instruction_set: str, dtype: torch.dtype, op: ReduceOp) -> _native.Ke
 
 
 def reduce_with(instruction_set: str | None) -> ReduceInto:
-    """`numerics.reduce_into`, done by the extension if there is one."""
+    """Returns a function that does what `numerics.reduce_into` does, using the C++ kernels.
+
+    If `instruction_set` is None (the extension is missing), returns `numerics.reduce_into` itself.
+    """
     if instruction_set is None:
         return numerics.reduce_into
 
@@ -43,17 +51,25 @@ def reduce_with(instruction_set: str | None) -> ReduceInto:
 
 
 def copy_bytes(out: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-    """To the start of `out`. Both are contiguous. Unlike `copy_`, it wakes no threads."""
+    """Copies the bytes of `source` to the start of `out`, and returns `out`.
+
+    Both must be contiguous. Unlike `Tensor.copy_`, this never wakes torch's thread pool.
+    """
     assert source.nbytes <= out.nbytes
     ctypes.memmove(out.data_ptr(), source.data_ptr(), source.nbytes)
     return out
 
 
 class TorchTable(NamedTuple):
-    """What csrc/tensor_reader.cpp reads, by name."""
+    """The torch objects that the C++ fast path needs, as the extension does not link libtorch.
 
-    #: Pairs of an op, as a user may spell it, and its plans by dtype.
+    `csrc/tensor_reader.cpp` reads these fields by name.
+    """
+
+    #: Pairs of (op, plans by dtype), one for each common way to pass an op: `ReduceOp.SUM`, torch's
+    #: `ReduceOp.SUM`, "sum" and so on.
     plans: tuple[tuple[object, dict[torch.dtype, _native.Plan]], ...]
+    #: torch's DLPack C API as a capsule, or None if this version of torch has none.
     dlpack_api: object
     tensor_type: type = torch.Tensor
     parameter_type: type = torch.nn.Parameter
@@ -65,7 +81,10 @@ class TorchTable(NamedTuple):
 def plan(
     instruction_set: str, collective: Collective, op: ReduceOp, root: int, dtype: torch.dtype
 ) -> _native.Plan | None:
-    """None for a dtype that needs preparing."""
+    """Returns what the C++ fast path needs to run this collective, op and dtype.
+
+    Returns None if Python must convert the values first: for bool, complex, or an integer MEAN.
+    """
     if dtype not in _PLAIN_DTYPES or is_integer_mean(dtype, op):
         return None
     reduces = collective in (Collective.ALL_REDUCE, Collective.REDUCE_SCATTER)

@@ -1,4 +1,4 @@
-"""The C++ kernel for a residual add, an RMSNorm and its quantisation."""
+"""Calls the C++ kernel that adds a residual, applies RMSNorm and optionally quantises to float8."""
 
 import functools
 
@@ -13,22 +13,30 @@ from accel.tensors.norm import Norm
 from .. import _native
 from . import native
 
+# With more than two ranks, the largest total size of all ranks' tensors for which fusing is used.
 _FUSED_BYTES = 256 << 10
 
 
 class Norms:
-    """Sums with their norms on one channel."""
+    """Runs an all-reduce followed by an RMSNorm, on one group's shared-memory channel."""
 
     def __init__(self, channel: "_native.Channel", instruction_set: str, size: int) -> None:
         self._channel, self._instruction_set = channel, instruction_set
         self._size, self._slot_bytes = size, channel.slot(0, 0)[1]
 
     def fuses(self, numel: int, width: int, itemsize: int) -> bool:
-        # Each rank reads all of every other's values. In an all-reduce, it reads under two tensors.
+        """Returns whether to use the fused kernel, which normalises each row once it is summed."""
+        # In the fused kernel, each rank reads every peer's whole tensor. In a plain all-reduce it
+        # reads less than two tensors' worth, so fusing suits only two ranks or small tensors.
         is_cheap = self._size == 2 or self._size * numel * itemsize <= _FUSED_BYTES
         return is_cheap and width * itemsize <= self._slot_bytes
 
     def fast_path(self, source: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool | None:
+        """Writes the all-reduced `source` plus the residual to `total`, and its norm to `out`.
+
+        Returns whether the fused kernel was used. Returns None, having done nothing, if the call
+        needs the general path in Python.
+        """
         weight, eps, residual, scale, out_dtype, rounds_first = norm
         dtype, width = source.dtype, norm.width
         plan = _plan(self._instruction_set, dtype, out_dtype, width)
@@ -39,6 +47,7 @@ class Norms:
 
 
 def job(instruction_set: str, norm: Norm, out: Tensor, total: Tensor) -> "_native.NormJob":
+    """Packs the arguments of the C++ kernel that normalises `total` into `out`."""
     residual = 0 if norm.residual is None else norm.residual.data_ptr()
     return (
         _kernel(instruction_set, total.dtype, out.dtype),
@@ -51,6 +60,7 @@ def job(instruction_set: str, norm: Norm, out: Tensor, total: Tensor) -> "_nativ
 
 
 def add_rms_norm(instruction_set: str, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+    """Adds the residual to `total` in place, and returns (normalised output, `total`)."""
     out = torch.empty_like(total, dtype=norm.out_dtype)
     _native.add_rms_norm(job(instruction_set, norm, out, total))
     return out, total
