@@ -1,8 +1,11 @@
-"""Shared memory without a name, and the locks that show which of its users are alive.
+"""An anonymous shared-memory segment, with file locks that show which ranks are still alive.
 
-The memory is a memfd. It is not in /dev/shm, so that mount's size and mode do not matter, and it
-ends with its last user however that user ends. Peers open it through /proc, which only the same
-user may do.
+The memory is a memfd. It is not in /dev/shm, so the size and permissions of that mount do not
+matter. The kernel frees it when the last process that uses it exits, even after a crash. Peers open
+it through /proc/<pid>/fd, which only processes of the same user may do.
+
+Each rank locks the byte of the file whose offset is its rank. The kernel releases the lock when the
+process exits, which is how peers detect a dead rank.
 """
 
 import contextlib
@@ -16,16 +19,22 @@ from typing import NamedTuple
 
 
 class Address(NamedTuple):
+    """What another process on this host needs to open a segment."""
+
     pid: int
     fd: int
-    #: Random. Finding it behind that pid and fd proves that the memory is the same.
+    #: The memfd's random name. A peer checks it to be sure that `pid` and `fd` lead to this
+    #: segment.
     name: str
 
 
 class Segment:
-    """Unmapped and closed when the last reference to it is dropped."""
+    """One process's handle to a shared-memory segment.
 
-    #: Once it is mapped.
+    The memory is unmapped and the file closed when the last reference to this object is dropped.
+    """
+
+    #: Set by `map`.
     memory: mmap.mmap
 
     def __init__(self, fd: int, name: str) -> None:
@@ -44,16 +53,19 @@ class Segment:
 
     @classmethod
     def open(cls, address: Address) -> "Segment":
+        """Opens a segment that another process created. Raises OSError if it is not accessible."""
         path = f"/proc/{int(address.pid)}/fd/{int(address.fd)}"
-        # Before, because on another host this is some stranger's file; after, against a race.
+        # Check before opening, because on another host this path may be an unrelated process's
+        # file. Check again afterwards, in case the descriptor was reused in between.
         _check_name(path, address.name)
         segment = cls(os.open(path, os.O_RDWR), address.name)
         _check_name(f"/proc/self/fd/{segment._fd}", address.name)
         return segment
 
     def map(self, nbytes: int, rank: int) -> int:
-        """Maps the memory, marks `rank` alive, and returns the address."""
-        # Allocating now turns a shortage into an error here, not a SIGBUS at the first touch.
+        """Maps `nbytes` of the segment, takes `rank`'s liveness lock, and returns the address."""
+        # Allocate up front, so that running out of memory raises here instead of causing a SIGBUS
+        # on first access.
         os.posix_fallocate(self._fd, 0, nbytes)
         self.memory = mmap.mmap(self._fd, nbytes, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
         # The kernel drops this lock when the process ends, and a forked child does not inherit it.
@@ -61,7 +73,10 @@ class Segment:
         return ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
 
     def is_held_by(self, rank: int) -> bool:
-        """Whether `rank`, which must be another process, still has the memory mapped."""
+        """Returns whether `rank` still holds its lock, meaning it is alive and using the segment.
+
+        `rank` must be in another process, because a process cannot detect its own locks.
+        """
         with contextlib.suppress(BlockingIOError, PermissionError):
             fcntl.lockf(self._fd, fcntl.LOCK_SH | fcntl.LOCK_NB, 1, rank)
             fcntl.lockf(self._fd, fcntl.LOCK_UN, 1, rank)
@@ -71,4 +86,4 @@ class Segment:
 
 def _check_name(path: str, name: str) -> None:
     if not os.readlink(path).startswith(f"/memfd:{name}"):
-        raise FileNotFoundError(f"{path} is not the group's memory")
+        raise FileNotFoundError(f"{path} is not this group's shared memory")

@@ -1,6 +1,11 @@
-"""Matmuls that read their operands from shared memory, and write their products to it.
+"""Moves the data of sequence-parallel matmuls through shared memory.
 
-Their own loads and stores are then the transfer, which needs no thread and no core of its own.
+The matmuls read the gathered input directly from shared memory, and write their partial products
+directly to it. Their own loads and stores move the data between ranks, so communication needs no
+extra thread or core.
+
+A sequence is a matrix whose rows are split evenly among the ranks, and a part is one rank's rows.
+`accel.comm.transfers` defines the interface.
 """
 
 import contextlib
@@ -20,28 +25,32 @@ from accel.ops import ReduceOp
 from ..kernels.native import ReduceInto
 from .segment import Address, Segment
 
-#: For a smaller part, the barriers cost more than the copies that they spare.
+#: The smallest part that uses this path. Below it, the barriers cost more than the copies saved.
 LEAST_BYTES = 256 << 10
-#: For each rank, in each of the two matrices.
+#: The most shared memory per rank, in each of the two buffers of `SharedSequences`.
 MOST_BYTES = 32 << 20
 
 _ADDRESS_BYTES = 128
 
 
 class SharedMatrix:
-    """Memory that all ranks map. It grows with what is asked of it."""
+    """A buffer that all ranks map, and that grows on demand."""
 
     def __init__(self) -> None:
         self._memory = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._can_grow = True
 
     def with_rows(self, spec: SequenceSpec, rows: int) -> Tensor | None:
-        """Collective. None on all ranks if one cannot have that much."""
+        """Returns the buffer as a matrix of `rows` rows, with the width and dtype of `spec`.
+
+        All ranks must call this together, because growing the buffer is a collective. Returns None
+        on all ranks if any rank cannot map that much memory.
+        """
         nbytes = rows * spec.row_bytes
         if self._can_grow and len(self._memory) < nbytes:
             wanted = min(1 << (nbytes - 1).bit_length(), spec.comm.size * MOST_BYTES)
             with torch.inference_mode(False):
-                larger = _share(spec.comm, wanted)
+                larger = _allocate_shared(spec.comm, wanted)
             self._can_grow = larger is not None
             self._memory = self._memory if larger is None else larger
         if len(self._memory) < nbytes:
@@ -50,16 +59,23 @@ class SharedMatrix:
 
 
 class SharedSequences:
+    """A group's two shared buffers: one for gathered inputs, one for partial products to sum."""
+
     def __init__(self, reduce: ReduceInto) -> None:
         self.gathered, self.addends, self.reduce = SharedMatrix(), SharedMatrix(), reduce
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
+        """Returns the transfers for one forward or backward pass, or None to use another path."""
         suits = spec.part_bytes >= LEAST_BYTES and spec.comm.size * spec.row_bytes <= MOST_BYTES
         return ShmTransfers(spec, self) if spec.fuse and suits else None
 
 
 class ShmTransfers(Transfers):
-    """No peer is still reading the pass before: each has since agreed on this one."""
+    """The all-gather and reduce-scatter of one forward or backward pass, through shared memory.
+
+    No barrier is needed before the first write. Every pass starts with the ranks comparing their
+    calls, so all peers have finished reading the previous pass's data.
+    """
 
     def __init__(self, spec: SequenceSpec, shared: SharedSequences) -> None:
         super().__init__(spec)
@@ -85,12 +101,13 @@ class ShmTransfers(Transfers):
         if matrix is None:
             return super().sum(multiply, out)
 
+        # Each rank's region holds its partial products for one piece of every rank's part.
         def by_rank(piece: slice) -> Sequence[Tensor]:
             return matrix[: size * size * (piece.stop - piece.start)].chunk(size)
 
         def add(piece: slice) -> None:
             self._barrier()
-            addends = [theirs.chunk(size)[rank] for theirs in by_rank(piece)]
+            addends = [products.chunk(size)[rank] for products in by_rank(piece)]
             self._shared.reduce(ReduceOp.SUM, addends, out[piece])
 
         for piece in earlier:
@@ -104,16 +121,20 @@ class ShmTransfers(Transfers):
         dispatch.barrier(self.spec.comm)
 
 
-def _share(comm: Communicator, nbytes: int) -> Tensor | None:
+def _allocate_shared(comm: Communicator, nbytes: int) -> Tensor | None:
+    """Creates a segment on rank 0, maps it on all ranks, and returns it as a byte tensor.
+
+    All ranks must call this together. Returns None on all ranks if any of them fails.
+    """
     record = bytearray(_ADDRESS_BYTES)
     segment = memory = None
     if comm.rank == 0:
-        with _doing_without():
+        with _warn_on_os_error():
             segment = Segment.create()
             record[:] = json.dumps(segment.address).encode().ljust(_ADDRESS_BYTES)
     dispatch.broadcast(comm, torch.frombuffer(record, dtype=torch.uint8), 0)
     if record[0]:
-        with _doing_without():
+        with _warn_on_os_error():
             segment = segment or Segment.open(Address(*json.loads(record)))
             segment.map(nbytes, comm.rank)
             memory = torch.frombuffer(segment.memory, dtype=torch.uint8)
@@ -122,8 +143,11 @@ def _share(comm: Communicator, nbytes: int) -> Tensor | None:
 
 
 @contextlib.contextmanager
-def _doing_without() -> Iterator[None]:
+def _warn_on_os_error() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        log.warn_once(f"accel's sequence-parallel matmuls do without memory of their own: {error}")
+        log.warn_once(
+            "accel could not allocate shared memory for its sequence-parallel matmuls, so they"
+            f" fall back to plain collectives: {error}"
+        )
