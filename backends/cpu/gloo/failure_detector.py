@@ -1,9 +1,10 @@
 """Finds the rank at fault when a collective over gloo fails.
 
-A rank sees only the peer it was waiting for, and that peer may just be waiting for another. So each
-rank keeps a receive posted for one notice from every peer. A rank that fails sends its notice to
-all; a rank that is waiting and finds a notice fails too, and sends its own. Whoever stays silent
-was not in the collective.
+A rank knows only which peer it was waiting for, and that peer may itself be waiting for another. So
+the ranks pool what they saw, in small messages called notices. Each rank always has a receive
+posted for one notice from every peer. A rank whose collective fails sends its notice to all peers.
+A rank that sees a notice while it is waiting fails too, and sends its own. A rank that sends no
+notice (a silent rank) was not in the collective, so it is the likely cause.
 """
 
 import contextlib
@@ -15,21 +16,28 @@ import torch
 from accel.comm.faults import Fault
 from accel.comm.members import Members
 
+# How long a failing rank waits for its peers' notices.
 _ANSWER_SECONDS = 0.1
-# Longer after a timeout, when silence is the only evidence.
+# The wait is longer after a timeout, because a missing notice is then the only evidence.
 _ANSWER_SECONDS_AFTER_TIMEOUT = 0.6
 
 
 class _Notice(NamedTuple):
-    #: Zero if the sender only answers another's notice.
+    """What one rank saw when its collective failed. Sent as a row of int64."""
+
+    #: A `Fault`, or 0 if the sender saw no fault itself and is only replying to another notice.
     fault: int
+    #: The rank that the sender was waiting for, or the sender itself if it was interrupted.
     peer: int
+    #: How long the sender had been waiting, in units of `helper_thread.TICK_SECONDS`.
     ticks_waited: int
-    #: Last, so that the notice is whole once this is set.
+    #: Always 1. This is the last field, so a receiver that sees it set has the whole notice.
     sent: int = 1
 
 
 class FailureDetector:
+    """Exchanges failure notices with one group's peers, to decide which ranks to blame."""
+
     def __init__(self, backend: Any, members: Members, tag: int) -> None:
         self._backend, self._members, self._tag = backend, members, tag
         notices = torch.zeros(members.size, len(_Notice._fields), dtype=torch.int64, device="cpu")
@@ -37,20 +45,24 @@ class FailureDetector:
         self._notices = notices.numpy()
         self._transfers = []
         for peer in members.peers:
-            # A closed connection is reported by the first message that matters.
+            # Ignore a closed connection here. The first real message to that peer reports it.
             with contextlib.suppress(RuntimeError):
                 self._transfers.append(backend.recv([self._rows[peer]], peer, tag))
 
     def has_notice(self) -> bool:
+        """Returns whether any rank has reported a failure. Does not block."""
         return bool(self._notices[:, -1].any())
 
     def diagnose(
         self, fault: Fault | None, peer: int, ticks_waited: int
     ) -> tuple[Fault, list[int]]:
-        """Reports what this rank saw of `peer`, and returns the fault and its culprits."""
+        """Sends this rank's notice, waits briefly for the peers', and returns (fault, culprits).
+
+        `fault` is what this rank saw while it waited for `peer`, or None if it only saw a notice.
+        """
         me = self._members.rank
         if fault is Fault.LOST and self._notices[peer, -1]:
-            fault = None  # it gave its reason before it closed the connection
+            fault = None  # the peer is not dead: it sent a notice before it disconnected
         self._notices[me] = _Notice(fault or 0, peer, ticks_waited)
         closed = set()
         for other in self._members.peers:
@@ -76,6 +88,12 @@ class FailureDetector:
 def _blame(
     notices: dict[int, _Notice], silent: list[int], closed: set[int]
 ) -> tuple[Fault, list[int]]:
+    """Decides which fault to report, and which ranks caused it.
+
+    `notices` are by sender. `silent` lists the ranks that sent none, and `closed` the ranks whose
+    connection was found closed.
+    """
+
     def accused(fault: Fault) -> list[int]:
         return sorted({notice.peer for notice in notices.values() if notice.fault == fault})
 
@@ -87,7 +105,7 @@ def _blame(
     if silent and accused(Fault.CUT_OFF):
         return Fault.CUT_OFF, silent
     if not accused(Fault.TIMED_OUT):
-        # Both ends live, so the connection itself failed.
+        # The ranks at both ends are alive, so the connection between them failed.
         return Fault.LOST, lost or accused(Fault.CUT_OFF)
-    # If all have answered, the one at fault has arrived since, and has waited least.
+    # If every rank sent a notice, the late rank has arrived in the meantime. It has waited least.
     return Fault.TIMED_OUT, silent or [min(notices, key=lambda rank: notices[rank].ticks_waited)]

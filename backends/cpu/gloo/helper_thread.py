@@ -1,4 +1,8 @@
-"""Runs waits that cannot be interrupted on another thread, so that the caller's can be."""
+"""Runs gloo's blocking waits on a background thread.
+
+gloo's `wait` cannot be interrupted. With that call on another thread, the caller stays free to
+notice Ctrl-C, a timeout or a peer's failure.
+"""
 
 import ctypes
 import queue
@@ -7,10 +11,13 @@ from collections.abc import Callable
 
 from .sentinel import Sentinel
 
+#: How often `Job.wait` calls its `tick` callback.
 TICK_SECONDS = 0.02
 
 
 class Job:
+    """A function submitted to a `HelperThread`, which the submitter can wait for."""
+
     def __init__(self, work: Callable[[], object]) -> None:
         self._work: Callable[[], object] | None = work
         self._error: BaseException | None = None
@@ -20,7 +27,11 @@ class Job:
         self._done.acquire()
 
     def wait(self, tick: Callable[[], None], spin_seconds: float) -> None:
-        """Calls `tick` regularly until the work is done. If `tick` raises, the work goes on."""
+        """Blocks until the function has finished, and re-raises its exception if it raised one.
+
+        Spins for up to `spin_seconds`, then sleeps, calling `tick` every TICK_SECONDS. If `tick`
+        raises, the wait ends but the function keeps running.
+        """
         self._sentinel.changes_within(spin_seconds)
         while not self._done.acquire(timeout=TICK_SECONDS):
             tick()
@@ -33,19 +44,23 @@ class Job:
             self._work()
         except BaseException as error:
             self._error = error
-        self._work = None  # an idle thread must not keep tensors alive
+        self._work = None  # so that the idle thread does not keep the job's tensors alive
         self._done.release()
         self._sentinel.overwrite()
 
 
 class HelperThread:
-    """A daemon, unlike an executor's threads: one stuck in gloo must not stop the exit."""
+    """Runs jobs one at a time on a background thread, which starts on first use.
+
+    Unlike a `ThreadPoolExecutor`'s threads, this one is a daemon, so it cannot keep the process
+    from exiting if it is stuck in gloo.
+    """
 
     def __init__(self) -> None:
         self._running: tuple[threading.Thread, queue.SimpleQueue[Job | None]] | None = None
 
     def submit(self, work: Callable[[], object]) -> Job:
-        """Jobs run in the order given."""
+        """Queues `work` to run after all jobs submitted earlier."""
         if self._running is None:
             jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
             thread = threading.Thread(target=_serve, args=(jobs,), name="accel-gloo", daemon=True)
@@ -56,7 +71,10 @@ class HelperThread:
         return job
 
     def stop(self, wait_seconds: float = 0.0) -> None:
-        """Ends the thread after its jobs. The next `submit` starts a new one."""
+        """Tells the thread to exit after its queued jobs, and waits up to `wait_seconds` for that.
+
+        The next `submit` starts a new thread.
+        """
         running, self._running = self._running, None
         if running is not None:
             running[1].put(None)

@@ -1,8 +1,9 @@
-"""Notices at once that another thread has written somewhere.
+"""Detects that another thread has written to a buffer, by polling a marker value placed in it.
 
-gloo cannot be asked whether a receive is complete, and its wait cannot be interrupted. But the end
-of the buffer shows when the message is there, and then that wait is safe. Watching memory also
-spares a sleep, and waking from one takes longer than a small message does.
+gloo cannot be asked whether a receive has completed, and its `wait` cannot be interrupted. So a
+marker (the sentinel) is written to the last bytes that the message will fill. Once the marker is
+overwritten, the message has arrived and `wait` is safe to call. Polling also avoids sleeping, and
+waking from a sleep takes longer than a small message takes to arrive.
 """
 
 import ctypes
@@ -10,12 +11,15 @@ import time
 
 from ..kernels import extension
 
-# Arbitrary. Data that happens to equal it costs a longer wait, and nothing else.
+# An arbitrary marker. If real data happens to equal it, the wait is slower but still correct.
 _UNTOUCHED = 0xACCE_15EE_DF00_D5A1
 
 
 class Sentinel:
-    """Overwrites BYTES bytes at `address`, which must outlive it."""
+    """Writes an 8-byte marker at `address`, and detects when the marker is overwritten.
+
+    The memory at `address` must stay valid for as long as this object is used.
+    """
 
     BYTES = 8
 
@@ -27,11 +31,15 @@ class Sentinel:
         ctypes.c_uint64.from_address(self._address).value = 0
 
     def changes_within(self, seconds: float) -> bool:
-        """Spins, offering the core and the GIL to others."""
+        """Polls for up to `seconds`, and returns whether the marker was overwritten.
+
+        Yields the core and releases the GIL between polls.
+        """
         return _wait_for_change(self._address, _UNTOUCHED, seconds)
 
 
 def _wait_in_python(address: int, old: int, seconds: float, /) -> bool:
+    """Does what `_native.wait_for_change` does, for when the extension is missing."""
     word = ctypes.c_uint64.from_address(address)
     deadline = time.perf_counter() + seconds
     while word.value == old:
@@ -41,7 +49,7 @@ def _wait_in_python(address: int, old: int, seconds: float, /) -> bool:
     return True
 
 
-# Unlike os.sched_yield, this releases the GIL in every Python.
+# Called through ctypes because os.sched_yield does not release the GIL in every Python version.
 _sched_yield = ctypes.CDLL(None).sched_yield
 if extension.missing_reason:
     _wait_for_change = _wait_in_python

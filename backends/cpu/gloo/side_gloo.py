@@ -1,4 +1,4 @@
-"""gloo connections of accel's own, for a group that has only an accelerator's backend."""
+"""Creates a private gloo backend to carry CPU data for a group that has none (NCCL only, say)."""
 
 from datetime import timedelta
 from typing import Any
@@ -14,8 +14,14 @@ from accel.platforms import registry
 
 
 def connect(group: ProcessGroup, members: Members, seconds: float) -> Any:
+    """Connects the ranks of `group` over gloo through its store, and returns the new backend.
+
+    All ranks must call this, within `seconds` of each other. If they are all on one host, gloo uses
+    the loopback interface unless the user has chosen another.
+    """
     store, cpu = torch_internals.store_of(group), registry.get_platform("cpu")
-    # First, because gloo's own wait for a rank ignores Ctrl-C and names nobody.
+    # Wait for all ranks through the store first. gloo's own rendezvous ignores Ctrl-C, and does not
+    # say which rank is missing.
     offer = host.fingerprint(host.network_namespace()), network.unique_name()
     offers = store_gather.gather(store, "begin to reduce CPU data", members, offer, seconds)
     one_host = len({namespace for namespace, _ in offers}) == 1
@@ -26,5 +32,5 @@ def connect(group: ProcessGroup, members: Members, seconds: float) -> Any:
     except RuntimeError as error:
         raise AccelError(
             "accel reduces CPU data over gloo, which could not connect the ranks. Set"
-            f" GLOO_SOCKET_IFNAME to the interface between the hosts. gloo says: {error}"
+            f" GLOO_SOCKET_IFNAME to the interface that connects the hosts. gloo's error: {error}"
         ) from error

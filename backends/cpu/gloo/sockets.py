@@ -1,7 +1,12 @@
-"""gloo's TCP connections, which it gives no access to, and three things that it leaves undone.
+"""Adds three things to gloo's TCP connections that gloo does not do itself.
 
-A forked child must let go of them, or it hides its parent's death. A host that has vanished must be
-told from a rank that is late. And what has been sent must arrive before they are closed.
+ - A forked child drops its copies of the sockets. Otherwise they would stay open after the parent
+   died, and peers would not notice the death.
+ - Connections between hosts use TCP keep-alive, to distinguish an unreachable host from a rank
+   that is only late.
+ - Data that has been sent is given time to arrive before the sockets are closed.
+
+gloo does not expose its sockets, so they are found by scanning this process's file descriptors.
 """
 
 import atexit
@@ -20,19 +25,25 @@ from typing import Any
 from accel.base import network
 
 _TIMEVAL_BYTES = 16
-# Of Linux's tcp_info: the state, unanswered retransmissions and probes, and the milliseconds since
-# data and since an acknowledgement last came.
+# These fields of Linux's `struct tcp_info`: the connection's state, the counts of unanswered
+# retransmissions and of unanswered probes, and the milliseconds since data was last received and
+# since an ACK was last received.
 _TCP_INFO = struct.Struct("BxBB48x2I")
 _ESTABLISHED = 1
-_MOST_PROBES = 127
+# Linux's maximum for TCP_KEEPCNT, so that the kernel drops a connection as late as possible.
+_MAX_PROBES = 127
+# `drain` gives up after this long without progress.
 _STALLED_SECONDS = 2.0
 
-#: By gloo backend, its connections to other hosts.
+#: For each gloo backend, the file descriptors of its connections to other hosts.
 _remote: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()
 
 
 def watch_new(create: Callable[[], Any], timeout_of: Callable[[Any], float]) -> Any:
-    """Makes a gloo backend, and has the kernel probe its connections to other hosts when idle."""
+    """Returns the gloo backend made by `create`, with TCP keep-alive on its remote connections.
+
+    `timeout_of(backend)` returns the group's timeout in seconds, which sets the probe interval.
+    """
     before = _to_other_hosts()
     backend = create()
     _remote[backend] = _to_other_hosts() - before
@@ -41,25 +52,32 @@ def watch_new(create: Callable[[], Any], timeout_of: Callable[[Any], float]) -> 
         with contextlib.suppress(OSError), _borrowed(fd) as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, between_probes)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, between_probes)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MOST_PROBES)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _MAX_PROBES)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     return backend
 
 
 def is_cut_off(backend: Any, seconds: float) -> bool:
-    """Whether some host has not answered for so long. That of a late or stopped rank answers."""
+    """Returns whether a host that `backend` is connected to has been unreachable for `seconds`.
+
+    A rank that is late or stopped does not count, because its host's kernel still answers probes.
+    """
     for fd in _remote.get(backend, ()):
         with contextlib.suppress(OSError, struct.error):
             state, retransmissions, probes, *silences = _tcp_info(fd)
-            is_asked = state == _ESTABLISHED and max(retransmissions, probes) > 1
-            if is_asked and min(silences) > 1000 * seconds:
+            awaits_reply = state == _ESTABLISHED and max(retransmissions, probes) > 1
+            if awaits_reply and min(silences) > 1000 * seconds:
                 return True
     return False
 
 
 @atexit.register
 def drain() -> None:
-    """Waits while sent data is still leaving. After a close, any message from the peer drops it."""
+    """Waits until other hosts have acknowledged all data sent over gloo, or progress stalls.
+
+    Call this before closing the sockets. If a closed socket receives anything, the kernel resets
+    the connection and discards the data that it has not yet sent.
+    """
     fds, least, since = _to_other_hosts(), sys.maxsize, time.monotonic()
     while (left := sum(map(_unsent_bytes, fds))) and time.monotonic() - since < _STALLED_SECONDS:
         if left < least:
@@ -85,9 +103,10 @@ def _to_other_hosts() -> set[int]:
 
 
 def _connections() -> Iterator[tuple[int, str]]:
-    """Each one's descriptor, and the address at its other end. None without Linux's /proc.
+    """Yields (file descriptor, peer address) for each of gloo's TCP connections in this process.
 
-    They are known by an oddity: they never block, and yet have a timeout, the same each way.
+    gloo's sockets are recognised by an unusual combination: they are non-blocking, yet have equal,
+    non-zero send and receive timeouts. Yields nothing on a system without Linux's /proc.
     """
     for name in os.listdir("/proc/self/fd") if os.path.isdir("/proc/self/fd") else ():
         with contextlib.suppress(OSError):
@@ -104,6 +123,7 @@ def _connections() -> Iterator[tuple[int, str]]:
 
 @contextlib.contextmanager
 def _borrowed(fd: int) -> Iterator[socket.socket]:
+    """Wraps `fd` in a socket object for the duration of the block, without closing it after."""
     connection = socket.socket(fileno=fd)
     try:
         yield connection
@@ -111,11 +131,15 @@ def _borrowed(fd: int) -> Iterator[socket.socket]:
         connection.detach()
 
 
-def _let_go_in_child() -> None:
-    """Replaces rather than closes them: gloo would close the numbers again."""
+def _drop_connections_in_child() -> None:
+    """Redirects a forked child's copies of gloo's sockets to /dev/null.
+
+    Closing them would be unsafe: gloo would later close the same descriptor numbers again, and they
+    might belong to other files by then.
+    """
     for fd, _ in list(_connections()):
         with contextlib.suppress(OSError), open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), fd, inheritable=False)
 
 
-os.register_at_fork(after_in_child=_let_go_in_child)
+os.register_at_fork(after_in_child=_drop_connections_in_child)
