@@ -1,1 +1,1 @@
-"""Collective algorithms over a gloo link, for ranks that cannot all share memory."""
+"""Collective algorithms over gloo send/recv, for ranks that cannot all share memory."""

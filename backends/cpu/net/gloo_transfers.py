@@ -1,7 +1,11 @@
-"""Parts of a sequence that travel straight between two ranks, while the matmuls go on.
+"""Moves the data of sequence-parallel matmuls over gloo, while the matmuls run.
 
-gloo's own thread reads each into its final place. The link's helper does the rest. It sends to one
-peer after the other, so that the first part arrives early, rather than all of them late.
+A sequence is a matrix whose rows are split evenly among the ranks, and a part is one rank's rows.
+`accel.comm.transfers` defines the interface.
+
+Each part is sent directly from one rank to another. gloo's network thread receives it into its
+final place, and the link's helper thread posts the sends and receives and waits for them. The
+helper sends to one peer at a time, so the first part arrives early and its matmul can start.
 """
 
 import contextlib
@@ -17,19 +21,21 @@ from ..gloo.helper_thread import Job
 from ..gloo.link import Link, Tag, Transfer
 from ..kernels.native import ReduceInto
 
-#: For a smaller part, the turns of the helper cost as much as they hide.
+#: The smallest part that uses this path. Below it, handing work to the helper thread costs as much
+#: time as the overlap saves.
 LEAST_BYTES = 256 << 10
-#: The longest sequence for which memory is kept between passes.
+#: The size of the largest sequence whose buffers are kept for reuse.
 MOST_KEPT_BYTES = 32 << 20
 
 
 class Scratch:
-    """Memory that is kept, because page faults in fresh memory slow the transfers into it."""
+    """Buffers that are reused across calls, because page faults slow receives into new memory."""
 
     def __init__(self) -> None:
         self._kept: dict[str, Tensor] = {}
 
     def sequence(self, spec: SequenceSpec, purpose: str) -> Tensor:
+        """Returns an uninitialised matrix for a whole sequence, with one buffer per `purpose`."""
         nbytes = spec.comm.size * spec.part_bytes
         if nbytes > MOST_KEPT_BYTES:
             return spec.new_sequence()
@@ -40,6 +46,8 @@ class Scratch:
 
 
 class GlooTransfers(Transfers):
+    """The all-gather and reduce-scatter of one forward or backward pass, as pairwise exchanges."""
+
     def __init__(
         self, spec: SequenceSpec, link: Link, scratch: Scratch, reduce: ReduceInto
     ) -> None:
@@ -52,23 +60,20 @@ class GlooTransfers(Transfers):
             yield
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        spec, rank, whole = (
-            self.spec,
-            self.spec.comm.rank,
-            self._scratch.sequence(self.spec, "gathered"),
-        )
+        spec, rank = self.spec, self.spec.comm.rank
+        whole = self._scratch.sequence(spec, "gathered")
         parts = whole.chunk(spec.comm.size)
         parts[rank].copy_(part)
         swaps = {
-            giver: self._swap(Tag.COLLECT, parts[rank], taker, parts[giver], giver)
-            for taker, giver in spec.steps()
+            src: self._swap(Tag.COLLECT, parts[rank], dst, parts[src], src)
+            for dst, src in spec.steps()
         }
 
         def spans() -> Iterator[slice]:
             yield spec.span(rank)
-            for giver, swap in swaps.items():
+            for src, swap in swaps.items():
                 self._link.join(swap)
-                yield spec.span(giver)
+                yield spec.span(src)
 
         return whole, spans()
 
@@ -76,9 +81,9 @@ class GlooTransfers(Transfers):
         spec, rank, swaps = self.spec, self.spec.comm.rank, []
         outgoing = self._scratch.sequence(spec, "outgoing").chunk(spec.comm.size)
         addends = self._scratch.sequence(spec, "incoming").chunk(spec.comm.size)
-        for taker, giver in spec.steps():
-            multiply(spec.span(taker), outgoing[taker])
-            swaps.append(self._swap(Tag.SCATTER, outgoing[taker], taker, addends[giver], giver))
+        for dst, src in spec.steps():
+            multiply(spec.span(dst), outgoing[dst])
+            swaps.append(self._swap(Tag.SCATTER, outgoing[dst], dst, addends[src], src))
         multiply(spec.span(rank), addends[rank])
 
         def wait() -> None:
@@ -88,10 +93,12 @@ class GlooTransfers(Transfers):
 
         return wait
 
-    def _swap(self, tag: Tag, outgoing: Tensor, taker: int, incoming: Tensor, giver: int) -> Job:
+    def _swap(self, tag: Tag, outgoing: Tensor, dst: int, incoming: Tensor, src: int) -> Job:
+        """Queues a send to `dst` and a receive from `src` on the helper thread."""
+
         def transfers() -> Iterator[Transfer]:
-            arrival = self._link.recv(incoming, giver, tag)
-            yield self._link.send(outgoing, taker, tag)
+            arrival = self._link.recv(incoming, src, tag)
+            yield self._link.send(outgoing, dst, tag)
             yield arrival
 
         return self._link.wait_in_background(transfers())

@@ -1,12 +1,17 @@
-"""The log-depth exchange that opens every call over gloo.
+"""The recursive-doubling exchange that starts every collective over gloo.
 
-Ranks swap partial results with a partner in the neighbouring block of the canonical tree, for
-blocks of 1, 2, 4, ... ranks. Where the right block is short, the left block's surplus ranks drop
-out, and are handed the result at the end, again by doubling.
+The exchange checks that all ranks made the same call. For a small all-reduce it also carries the
+data, so nothing more needs to be sent.
 
-Each message is an envelope: a header, and the partial result if the tensor is small.
-Envelopes are received into buffers of one fixed size, so ranks that disagree about the call cannot
-overflow each other. The header carries the disagreement to all of them.
+Ranks swap partial results with a partner in the neighbouring block of 1, 2, 4, ... ranks. This adds
+the values in the canonical order: the fixed pairwise tree that all of accel's sums follow. If the
+rank count is not a power of two, some ranks of a left block have no partner. They drop out, and are
+sent the final result at the end, again by doubling.
+
+Each message is a header, followed by the partial result if the tensor is small. The header has the
+call's signature (two integers that describe the call), and a flag that spreads any mismatch to all
+ranks. All receive buffers have the same fixed size, so a rank that made a different call cannot
+overflow them, which would make gloo abort the process.
 """
 
 import enum
@@ -25,13 +30,18 @@ from ..gloo.link import Link, Tag
 from ..kernels.native import ReduceInto
 
 _PAYLOAD_BYTES = 128 << 10
-# The signature's two words, and whether all ranks so far agree.
+# The signature's two integers, and whether all ranks heard from so far made the same call.
 _HEADER = struct.Struct("<2q?15x")
 
 
 class Role(enum.Enum):
+    """What a rank does in one step of the exchange."""
+
+    #: Sends its partial result, receives the peer's, and combines the two.
     SWAP = enum.auto()
+    #: Sends the final result to a peer that dropped out.
     GIVE = enum.auto()
+    #: Receives the final result, having dropped out earlier.
     TAKE = enum.auto()
 
 
@@ -41,7 +51,7 @@ class Step(NamedTuple):
 
 
 def schedule(size: int) -> list[list[Step]]:
-    """Each rank's steps, in order."""
+    """Returns, for each of `size` ranks, the steps that it runs, in order."""
     steps: list[list[Step]] = [[] for _ in range(size)]
 
     def pair(first: list[int], second: list[int], roles: tuple[Role, Role]) -> list[int]:
@@ -53,12 +63,14 @@ def schedule(size: int) -> list[list[Step]]:
 
     join = functools.partial(pair, roles=(Role.SWAP, Role.SWAP))
     holders = numerics.pairwise([[rank] for rank in range(size)], join)
-    while lacking := sorted(set(range(size)).difference(holders)):
-        holders = sorted({*holders, *pair(holders, lacking, (Role.GIVE, Role.TAKE))})
+    while remaining := sorted(set(range(size)).difference(holders)):
+        holders = sorted({*holders, *pair(holders, remaining, (Role.GIVE, Role.TAKE))})
     return steps
 
 
-class _Envelope:
+class _MessageBuffer:
+    """Memory for one message: a header followed by up to `payload_bytes` of values."""
+
     def __init__(self, payload_bytes: int) -> None:
         self.memory = bytearray(_HEADER.size + payload_bytes)
         self.whole = torch.frombuffer(self.memory, dtype=torch.uint8)
@@ -68,41 +80,58 @@ class _Envelope:
 
 
 class _Views(NamedTuple):
+    """Slices of the message buffers for one dtype and element count."""
+
+    #: The bytes to send: header and payload.
     message: torch.Tensor
+    #: This rank's partial result, which is the payload of `message`.
     mine: torch.Tensor
+    #: The payload received in each step.
     theirs: list[torch.Tensor]
 
 
 def capacity(chunk_bytes: int | None) -> int:
+    """Returns the largest payload of one message, in bytes."""
     return min(_PAYLOAD_BYTES, chunk_bytes or _PAYLOAD_BYTES)
 
 
 class Tree:
+    """Runs this rank's steps of the exchange, and owns the message buffers."""
+
     def __init__(
         self, link: Link, ranks: Sequence[int], chunk_bytes: int | None, reduce: ReduceInto
     ) -> None:
-        """`ranks` take part: all, or one from each host, which brings its host's partial result."""
+        """Prepares an exchange among `ranks`.
+
+        `ranks` is either the whole group, or one rank per host that contributes its host's partial
+        result.
+        """
         self._link, self._reduce, self._capacity = link, reduce, capacity(chunk_bytes)
         me = link.members.rank
         steps = schedule(len(ranks))[ranks.index(me)] if me in ranks else []
         self._steps = [Step(ranks[peer], role) for peer, role in steps]
-        self._outbox = _Envelope(self._capacity)
-        self._inboxes = [_Envelope(self._capacity) for _ in self._steps]
+        self._outbox = _MessageBuffer(self._capacity)
+        self._inboxes = [_MessageBuffer(self._capacity) for _ in self._steps]
         self._views: dict[tuple[torch.dtype, int], _Views] = {}
 
     def carries(self, call: Call) -> bool:
+        """Returns whether `call` is small enough for the exchange to do the whole all-reduce."""
         nbytes = call.numel * dtypes.accumulator(call.dtype).itemsize
         return nbytes <= self._capacity and call.numel <= numerics.BLOCK
 
     def exchange(
         self, call: Call, source: torch.Tensor | None, out: torch.Tensor, agreed: bool = True
     ) -> bool:
-        """Whether all ranks made this call. If so, and given a `source`, `out` has the result."""
+        """Runs the exchange, and returns whether all ranks made the same call.
+
+        If they did and `source` is given, also all-reduces `source` into `out`. Pass `agreed=False`
+        to report a mismatch already found among this host's ranks.
+        """
         link = self._link
         numel = 0 if source is None else call.numel
         wide = dtypes.accumulator(call.dtype)
         length = _HEADER.size + numel * wide.itemsize
-        # Posted first: gloo sends nothing until it hears that the receiver is ready.
+        # Post all receives first, because gloo sends nothing until the receiver is ready.
         receives = [
             None if role is Role.GIVE else link.recv(inbox.whole, peer, Tag.TREE, length)
             for (peer, role), inbox in zip(self._steps, self._inboxes, strict=True)
@@ -110,7 +139,7 @@ class Tree:
         message, mine, theirs = self._views_for(wide, numel)
         signature = call.signature.pack()
         op = ReduceOp.SUM if call.op is ReduceOp.MEAN else call.op
-        # A reduction of one part is the cheapest copy.
+        # Reducing a single tensor is the cheapest way to copy it.
         if source is not None and numel:
             if wide is source.dtype:
                 self._reduce(op, [source], mine)
@@ -126,9 +155,9 @@ class Tree:
                 link.wait([receive])
                 agreed &= _HEADER.unpack_from(inbox.memory) == (*signature, True)
             if send is not None:
-                link.settle(send)  # by now the peer is known to have posted its receive
+                link.settle(send)  # safe to block: the peer has already posted its receive
             if agreed and numel and receive is not None:
-                # Which side is left does not matter: every op is commutative, bit for bit.
+                # Operand order does not matter, because every op is commutative, bit for bit.
                 self._reduce(op, [mine, other] if role is Role.SWAP else [other], mine)
 
         if agreed and numel:
@@ -139,7 +168,11 @@ class Tree:
         return agreed
 
     def _views_for(self, dtype: torch.dtype, numel: int) -> _Views:
-        """Slicing a tensor takes as long as a short addition, and calls tend to repeat."""
+        """Returns the buffer slices for `numel` elements of `dtype`.
+
+        They are cached because slicing a tensor takes as long as a small addition, and programs
+        tend to repeat the same sizes.
+        """
         views = self._views.get((dtype, numel))
         if views is None:
             if len(self._views) >= 64:

@@ -1,10 +1,19 @@
-"""Collectives between hosts, such that a value crosses to each host at most once.
+"""Collectives between hosts, arranged so that a value is sent to each other host at most once.
 
-A tensor has one span per rank, its owner. On each other host one rank, its deputy, deals with that
-owner: it adds up its host's values for the span, as far as the canonical order allows, and it
-receives the span for its host. Ranks that share no memory are each a host, and their own deputy.
+A tensor is split into one contiguous span per rank, and that rank is the span's owner. On every
+other host, one rank is the owner's proxy: it handles all network traffic between its host and that
+owner. The collectives are built from two phases:
 
-Spans go a piece per round. A round's messages travel while the next round is being prepared.
+- Reduce: ranks pass their values to the proxies through shared memory. Each proxy reduces them and
+  sends the unrounded partial results to the owner, which completes the reduction.
+- Share: each owner sends its span to its proxies, which pass it on through shared memory.
+
+Reduce-scatter is the first phase, all-gather is the second, and all-reduce is both. To keep the
+order of additions fixed, a proxy sends one partial result per block of ranks on its host (see
+`placement.py`). A rank that shares memory with no other counts as a host of its own.
+
+Each round moves one piece of every span. A round's messages are in flight while the next round is
+prepared. A rank's outbox is the region of its host's shared memory that it writes.
 """
 
 from __future__ import annotations
@@ -24,7 +33,7 @@ from .placement import Placement
 if TYPE_CHECKING:
     from .intra_node import IntraNodeBuffer
 
-#: A round's messages, and what to do once they have arrived.
+#: One round's sends and receives, and a function to call once they have completed.
 Round: TypeAlias = tuple[list[Transfer], Callable[[], None]]
 
 _CHUNK_BYTES = 2 << 20
@@ -32,13 +41,20 @@ _ALIGNMENT = 16
 
 
 def piece_bytes(size: int, chunk_bytes: int | None) -> int:
-    """A board needs room for a piece of every span."""
+    """Returns how many bytes of each span one round moves, in a group of `size` ranks.
+
+    A rank's outbox in the intra-node buffer must hold `size` such pieces, one for every span.
+    """
     share = min(chunk_bytes or _CHUNK_BYTES, _CHUNK_BYTES) // size
     return max(_ALIGNMENT, share // _ALIGNMENT * _ALIGNMENT)
 
 
 class Hierarchical:
-    """Its callers are within `with link:`, and know that all ranks have made the same call."""
+    """Runs this rank's side of the hierarchical collectives.
+
+    Callers must be inside `with link:`, and must have checked that all ranks made the same call.
+    `intra_node` is None if this rank is alone on its host.
+    """
 
     def __init__(
         self,
@@ -48,21 +64,19 @@ class Hierarchical:
         chunk_bytes: int | None,
         reduce: ReduceInto,
     ) -> None:
-        self._link, self._placement, self._intra_node, self._reduce = (
-            link,
-            placement,
-            intra_node,
-            reduce,
-        )
+        self._link, self._placement = link, placement
+        self._intra_node, self._reduce = intra_node, reduce
         me, size = link.members.rank, placement.size
         self._me, self._size, self._home = me, size, placement.host_of(me)
         self._piece_bytes = piece_bytes(size, chunk_bytes)
-        #: By owner, the rank of this host that deals with it.
+        #: For each owner, its proxy on this host. An owner on this host is its own proxy.
         self._proxies = [placement.proxy(self._home, owner) for owner in range(size)]
-        #: The other hosts' ranks that this one deals with, and those that deal with it.
-        self._wards = [owner for owner in link.members.peers if self._proxies[owner] == me]
-        self._agents = [placement.proxy(host, me) for host in placement.hosts if me not in host]
+        #: The owners on other hosts for which this rank is the proxy.
+        self._clients = [owner for owner in link.members.peers if self._proxies[owner] == me]
+        #: This rank's proxy on each other host.
+        self._my_proxies = [placement.proxy(host, me) for host in placement.hosts if me not in host]
         self._own_blocks = [block for block in placement.blocks if block[0] in self._home]
+        #: For each block on another host, the proxy that sends this rank its partial result.
         self._senders = {
             block: placement.proxy(placement.host_of(block[0]), me)
             for block in placement.blocks
@@ -83,13 +97,17 @@ class Hierarchical:
         self._share_spans(out, call.numel)
 
     def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        """Down a binary tree of hosts, so that none sends more than two copies."""
+        """Broadcasts down a binary tree of hosts, so that no host sends more than two copies.
+
+        Only one rank per host uses the network: the root, or else the host's first rank. It passes
+        the data on through shared memory.
+        """
         link, intra_node, root = self._link, self._intra_node, call.root
-        carriers = [root, *(host[0] for host in self._placement.hosts if root not in host)]
-        carrier = root if root in self._home else self._home[0]
-        at = carriers.index(carrier)
-        parents = [carriers[(at - 1) // 2]] if at and carrier == self._me else []
-        children = carriers[2 * at + 1 : 2 * at + 3] if carrier == self._me else []
+        leaders = [root, *(host[0] for host in self._placement.hosts if root not in host)]
+        leader = root if root in self._home else self._home[0]
+        at = leaders.index(leader)
+        parents = [leaders[(at - 1) // 2]] if at and leader == self._me else []
+        children = leaders[2 * at + 1 : 2 * at + 3] if leader == self._me else []
         step = self._size * self._piece_bytes
         sends: list[Transfer] = []
 
@@ -99,11 +117,11 @@ class Hierarchical:
             def finish() -> None:
                 link.wait(sends)
                 sends[:] = [link.send(piece, child, Tag.COLLECT) for child in children]
-                if intra_node is not None and carrier == self._me:
+                if intra_node is not None and leader == self._me:
                     copy_bytes(intra_node.outbox(), piece)
                     intra_node.barrier()
                 elif intra_node is not None:
-                    copy_bytes(piece, intra_node.barrier()[carrier][: piece.numel()])
+                    copy_bytes(piece, intra_node.barrier()[leader][: piece.numel()])
 
             return [link.recv(piece, parent, Tag.COLLECT) for parent in parents], finish
 
@@ -111,6 +129,10 @@ class Hierarchical:
         link.wait(sends)
 
     def _reduce_spans(self, call: Call, source: torch.Tensor, span: int, out: torch.Tensor) -> None:
+        """Runs the reduce phase: reduces this rank's span of every rank's `source` into `out`.
+
+        `span` is the length of each span, in elements.
+        """
         link, me, partials = self._link, self._me, Partials(call, self._reduce)
         step = self._piece_bytes // source.itemsize
 
@@ -128,10 +150,10 @@ class Hierarchical:
                 parts = [piece if r == me else self._cell(slots[r], owner, piece) for r in block]
                 if len(block) > 1:
                     return partials.join(parts)
-                # Another rank's slot will have been reused by the time this is read.
+                # Copy a peer's values, because its outbox is reused before this result is read.
                 return piece if block[0] == me else copy_bytes(torch.empty_like(piece), parts[0])
 
-            for owner in self._wards:
+            for owner in self._clients:
                 if pieces[owner].numel():
                     for block in self._own_blocks:
                         transfers.append(link.send(term(block, owner), owner, Tag.SCATTER))
@@ -143,18 +165,21 @@ class Hierarchical:
         self._pipeline(range(0, span, step), begin)
 
     def _share_spans(self, out: torch.Tensor, span: int) -> None:
-        """`out` is bytes, and this rank's span of it is already there."""
+        """Runs the share phase: fills `out` with every owner's span.
+
+        `out` is a byte tensor that already holds this rank's span. `span` is in bytes.
+        """
         link, me = self._link, self._me
 
         def begin(start: int) -> Round:
             pieces = self._pieces(out, span, start, self._piece_bytes)
-            expected = [owner for owner in self._wards if pieces[owner].numel()]
+            expected = [owner for owner in self._clients if pieces[owner].numel()]
             transfers = [link.recv(pieces[owner], owner, Tag.COLLECT) for owner in expected]
             if pieces[me].numel():
-                transfers += [link.send(pieces[me], agent, Tag.COLLECT) for agent in self._agents]
+                transfers += [link.send(pieces[me], to, Tag.COLLECT) for to in self._my_proxies]
 
             def finish() -> None:
-                slots = self._post(pieces, [me, *self._wards])
+                slots = self._post(pieces, [me, *self._clients])
                 for owner, proxy in enumerate(self._proxies):
                     if proxy != me:
                         copy_bytes(pieces[owner], self._cell(slots[proxy], owner, pieces[owner]))
@@ -164,20 +189,27 @@ class Hierarchical:
         self._pipeline(range(0, span, self._piece_bytes), begin)
 
     def _pipeline(self, starts: range, begin: Callable[[int], Round]) -> None:
-        under_way: Round | None = None
+        """Runs one round per offset in `starts`, beginning each before finishing the one before."""
+        in_flight: Round | None = None
         for start in (*starts, None):
-            previous, under_way = under_way, None if start is None else begin(start)
+            previous, in_flight = in_flight, None if start is None else begin(start)
             if previous is not None:
                 self._link.wait(previous[0])
                 previous[1]()
 
     def _pieces(self, tensor: torch.Tensor, span: int, start: int, step: int) -> list[torch.Tensor]:
-        """By owner. The last spans may be short or empty."""
+        """Returns, for each owner, up to `step` elements of its span from offset `start`.
+
+        The last owners' pieces may be short or empty.
+        """
         stop = min(start + step, span)
         return [tensor[owner * span + start : owner * span + stop] for owner in range(self._size)]
 
     def _post(self, pieces: list[torch.Tensor], owners: Sequence[int]) -> dict[int, torch.Tensor]:
-        """Shows those owners' pieces to this host's ranks, and returns what each of them shows."""
+        """Copies the pieces of `owners` to this rank's outbox, and waits for the host's ranks.
+
+        Returns the outbox of each rank on this host. All of those ranks must call this together.
+        """
         if self._intra_node is None:
             return {}
         outbox = self._intra_node.outbox()
@@ -186,5 +218,6 @@ class Hierarchical:
         return self._intra_node.barrier()
 
     def _cell(self, slot: torch.Tensor, owner: int, like: torch.Tensor) -> torch.Tensor:
+        """Returns `owner`'s piece within the outbox `slot`, with the size and dtype of `like`."""
         start = owner * self._piece_bytes
         return slot[start : start + like.nbytes].view(like.dtype)

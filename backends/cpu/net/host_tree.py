@@ -1,4 +1,10 @@
-"""The exchange that opens every call between hosts: only their leaders use the network."""
+"""The exchange that starts every collective between hosts, using one rank per host.
+
+Each rank writes its call's signature, and its values if the all-reduce is small, to shared memory.
+The host's first rank (its leader) compares the signatures and reduces the values. The leaders then
+run the exchange of `gloo_tree.py` over the network, and each passes the outcome back to its host
+through shared memory.
+"""
 
 import struct
 
@@ -11,13 +17,17 @@ from .gloo_tree import Tree
 from .intra_node import IntraNodeBuffer
 from .partials import Partials
 
-# The signature's two words, padded so that the values behind it are aligned.
+# The signature's two integers, padded so that the values after them are aligned.
 _HEADER = struct.Struct("<2q16x")
 HEADER_BYTES = _HEADER.size
 
 
 class HostTree:
-    """As `Tree`, for a regular placement. `tree` is the one among the leaders."""
+    """Offers the interface of `Tree`, but only each host's leader uses the network.
+
+    `tree` is the exchange among the leaders. The ranks' placement must be regular (see
+    `Placement.is_regular`), or reducing each host first would change the order of additions.
+    """
 
     def __init__(
         self, tree: Tree, intra_node: IntraNodeBuffer, leader: int, me: int, reduce: ReduceInto
@@ -27,6 +37,10 @@ class HostTree:
         self.carries = tree.carries
 
     def exchange(self, call: Call, source: torch.Tensor | None, out: torch.Tensor) -> bool:
+        """Runs the exchange, and returns whether all ranks made the same call.
+
+        If they did and `source` is given, also all-reduces `source` into `out`.
+        """
         intra_node, header = self._intra_node, _HEADER.pack(*call.signature.pack())
         payload = slice(HEADER_BYTES, HEADER_BYTES + (0 if source is None else source.nbytes))
         outbox = intra_node.outbox()

@@ -1,4 +1,4 @@
-"""The memory that one host's ranks share, in a group that spans hosts."""
+"""The shared-memory buffer through which one host's ranks exchange data, in a multi-host group."""
 
 import ctypes
 from collections.abc import Sequence
@@ -19,24 +19,30 @@ _CACHE_LINE = 64
 
 @dataclass(frozen=True)
 class _Watcher:
-    """Only reports what it sees. The link's roll call, which reaches every host, is the judge."""
+    """Callbacks from C++ while an intra-node barrier waits: detect dead or late local ranks.
+
+    They raise `Failed` with what this rank saw. The link's failure detector, which hears from every
+    host, then decides which rank to blame.
+    """
 
     segment: Segment
     link: Link
-    #: The host's ranks. The channel and the segment know them by their place here.
+    #: This host's ranks. The channel and the segment identify them by their index in this list.
     ranks: Sequence[int]
+    #: The indices in `ranks` of the ranks in other processes. Only their deaths can be detected.
     other_processes: Sequence[int]
 
     def tick(self, channel: _native.Channel, seconds_waited: float) -> None:
         gone = [index for index in self.other_processes if not self.segment.is_held_by(index)]
-        # Asked second: a rank that leaves once this barrier is complete has done no harm.
+        # Check the barrier after the locks: a rank that exits after the barrier has completed is
+        # not a failure.
         if absent := channel.absent():
             if gone:
                 raise Failed(Fault.LOST, self.ranks[gone[0]])
             self.link.check_progress(self.ranks[absent[0]], seconds_waited)
 
     def raise_mismatch(self, channel: _native.Channel) -> None:
-        raise AssertionError("a bare barrier compares nothing")
+        raise AssertionError("unreachable: an intra-node barrier does not compare signatures")
 
     def raise_fault(self, channel: _native.Channel) -> None:
         first = self.ranks[channel.failure()[1][0]]
@@ -44,7 +50,10 @@ class _Watcher:
 
 
 class IntraNodeBuffer:
-    """Each rank writes to its `outbox`, all `barrier`, and each reads what the others wrote."""
+    """Lets the ranks of one host exchange data through shared memory.
+
+    Each rank writes to its `outbox()`, then calls `barrier()`, which returns every rank's outbox.
+    """
 
     def __init__(
         self,
@@ -56,7 +65,11 @@ class IntraNodeBuffer:
         crowded: bool,
         instruction_set: str,
     ) -> None:
-        """An outbox has at least `nbytes`. Raises OSError if the memory cannot be had."""
+        """Maps `segment`, with outboxes of at least `nbytes`. Raises OSError if that fails.
+
+        `ranks` are this host's ranks, and `other_processes` the indices of those in other
+        processes. `crowded` means that the host has more ranks than cores.
+        """
         self._me, size = link.members.rank, len(ranks)
         index, chunk_bytes = ranks.index(self._me), nbytes + size * _CACHE_LINE
         chunks = chunk_bytes, chunk_bytes
@@ -72,10 +85,14 @@ class IntraNodeBuffer:
         ]
 
     def outbox(self) -> torch.Tensor:
+        """Returns the byte tensor that this rank may write before its next `barrier`."""
         return self._slots_at(self._channel.steps() + 1)[self._me]
 
     def barrier(self) -> dict[int, torch.Tensor]:
-        """Every rank's outbox, as bytes. They may be read until the next meeting."""
+        """Waits for this host's ranks, and returns their outboxes as byte tensors, by group rank.
+
+        The outboxes may be read until this rank enters the next barrier.
+        """
         self._channel.barrier()
         return self._slots_at(self._channel.steps())
 
@@ -90,6 +107,7 @@ class IntraNodeBuffer:
 
 
 def _view(segment: Segment, address: int, nbytes: int) -> torch.Tensor:
+    """Returns a byte tensor over part of `segment`, which stays mapped while the tensor lives."""
     memory = (ctypes.c_char * nbytes).from_address(address)
-    memory.segment = segment  # type: ignore[attr-defined]  # stays mapped while a call reads it
+    memory.segment = segment  # type: ignore[attr-defined]  # keeps the segment mapped
     return torch.frombuffer(memory, dtype=torch.uint8)

@@ -1,4 +1,9 @@
-"""Partial results: what some of the ranks add up to, not yet rounded or divided."""
+"""Arithmetic on partial results, for reductions between hosts.
+
+A partial result is the reduction over some of the ranks, not yet rounded to the tensor's dtype or
+divided for MEAN. Partial results are combined in the canonical order: the fixed pairwise tree over
+the ranks. A block is a range of ranks that forms a subtree of it.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -12,26 +17,32 @@ from ..kernels.native import ReduceInto
 
 
 class Partials:
-    """The arithmetic of one call."""
+    """Computes and combines the partial results of one collective."""
 
     def __init__(self, call: Call, reduce: ReduceInto) -> None:
         self._call, self._reduce = call, reduce
         self._op = ReduceOp.SUM if call.op is ReduceOp.MEAN else call.op
-        # A maximum is one of its operands, and so is exact in their dtype.
+        # MAX and MIN return one of their operands, so they need no wider dtype.
         self._wide = dtypes.accumulator(call.dtype) if self._op is ReduceOp.SUM else call.dtype
 
     def dtype_for(self, block: range) -> torch.dtype:
-        """A single rank's values travel as they are."""
+        """Returns the dtype in which `block`'s partial result is sent.
+
+        A block of one rank has added nothing, so its values keep the tensor's dtype.
+        """
         return self._wide if len(block) > 1 else self._call.dtype
 
     def join(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        """A new tensor with the partial result of `parts`, which are neighbours in the tree."""
+        """Reduces `parts` into a new partial result. They must be one subtree, in rank order."""
         total = torch.empty(parts[0].numel(), dtype=self._wide, device="cpu")
         self._reduce(self._op, [self._widened(part) for part in parts], total)
         return total
 
     def finish(self, terms: Mapping[range, torch.Tensor], size: int, out: torch.Tensor) -> None:
-        """The final values, from the partial results of blocks that cover all `size` ranks."""
+        """Combines the blocks' partial results in `terms`, and writes the final values to `out`.
+
+        The blocks must together cover all `size` ranks.
+        """
         if len(terms) == size:
             return self._reduce(self._call.op, [terms[range(r, r + 1)] for r in range(size)], out)
         sides = [self._fold(terms, half) for half in numerics.halves(range(size))]
@@ -42,6 +53,7 @@ class Partials:
             numerics.finish_into(self._call.op, total, size, part)
 
     def _fold(self, terms: Mapping[range, torch.Tensor], ranks: range) -> torch.Tensor:
+        """Returns the partial result of the subtree `ranks`, combining its blocks from `terms`."""
         if ranks in terms:
             return terms[ranks]
         return self.join([self._fold(terms, half) for half in numerics.halves(ranks)])

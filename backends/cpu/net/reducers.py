@@ -1,4 +1,8 @@
-"""The reducers for ranks that cannot all share memory."""
+"""The CPU reducers (implementations of the collectives) for ranks that cannot all share memory.
+
+`GlooReducer` sends everything over gloo. `HostsReducer` uses shared memory within each host and
+gloo between hosts.
+"""
 
 from __future__ import annotations
 
@@ -26,15 +30,17 @@ if TYPE_CHECKING:
     from .host_tree import HostTree
     from .intra_node import IntraNodeBuffer
 
+# How long a wait for a message spins before it sleeps, if there are enough cores.
 _SPIN_SECONDS = 0.002
-# gloo keeps a second thread of each rank busy.
+# The cores per rank needed to spin: one for the waiting thread, and one for gloo's network thread.
 _CORES_FOR_GLOO = 2
-#: For a smaller part of a sequence, handing it to the group's thread costs more than it can hide.
+#: The smallest per-rank share of a sequence-parallel matmul's data that is sent in the background.
+#: Below it, handing the transfer to the group's thread costs more time than the overlap saves.
 LEAST_BACKGROUND_BYTES = 4 << 20
 
 
 def intra_node_bytes(size: int, chunk_bytes: int | None) -> int:
-    """What a rank's outbox must hold for `HostsReducer`."""
+    """Returns the outbox size that `HostsReducer` needs in its `IntraNodeBuffer`."""
     from .host_tree import HEADER_BYTES
 
     opening = HEADER_BYTES + gloo_tree.capacity(chunk_bytes)
@@ -42,7 +48,12 @@ def intra_node_bytes(size: int, chunk_bytes: int | None) -> int:
 
 
 class LinkReducer(Reducer):
-    """Every call begins with a tree exchange, which checks it and completes a small all_reduce."""
+    """The base class of the reducers that communicate over gloo.
+
+    Every collective starts with the `opening` exchange, which checks that all ranks made the same
+    call and also completes a small all-reduce. Any other call then runs on `hierarchical`. `cores`
+    is the number of cores per rank.
+    """
 
     collectives = METHODS
 
@@ -75,11 +86,12 @@ class LinkReducer(Reducer):
         self._link.rest()
 
     def _find_mismatch(self, call: Call) -> CollectiveMismatchError:
+        """Gathers all ranks' call signatures, and returns an error that lists who called what."""
         return mismatch_error(self._link.members, self._link.gather(call.signature.pack()))
 
 
 class GlooReducer(LinkReducer):
-    """No two ranks share memory."""
+    """Runs collectives over gloo alone, without shared memory."""
 
     name = "gloo"
 
@@ -113,7 +125,7 @@ class GlooReducer(LinkReducer):
 
 
 class HostsReducer(LinkReducer):
-    """Shared memory within each host, and gloo between them. A lone rank has no `intra_node`."""
+    """Runs collectives through shared memory within each host, and over gloo between hosts."""
 
     name = "shm+gloo"
 
@@ -126,7 +138,7 @@ class HostsReducer(LinkReducer):
         cores: float,
         instruction_set: str,
     ) -> None:
-        """`cores` is per rank."""
+        """Takes `intra_node=None` if this rank is alone on its host. `cores` is per rank."""
         from .host_tree import HostTree  # needs the extension
 
         reduce, me = native.reduce_with(instruction_set), link.members.rank
@@ -143,10 +155,14 @@ class HostsReducer(LinkReducer):
         self._intra_node, self._cores = intra_node, cores
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
-        """Not straight between ranks, which would send more between the hosts."""
+        """Returns transfers that overlap a sequence-parallel matmul, or None if that would not pay.
+
+        They are asynchronous collectives. Direct rank-to-rank sends, as in `GlooReducer`, would
+        send more data between hosts. All ranks must call this together.
+        """
         if not spec.fuse or spec.part_bytes < LEAST_BACKGROUND_BYTES:
             return None
-        # Relaying is work for a core, which must not be one that the matmul is using.
+        # The background collectives need a core that the matmul's threads are not using.
         has_a_core = self._cores >= torch.get_num_threads() + 1
         (have_all,) = Reduction(spec.comm, ReduceOp.MIN, False).of_numbers([has_a_core])
         return InBackground(spec) if have_all else None
