@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import copy
 import os
 import sys
 import threading
@@ -120,8 +119,7 @@ class Communicator:
     def fail(self, error: AccelError) -> bool:
         """From any thread: makes every later call raise `error`. False if one already does."""
         is_first = self._failure is None
-        # A copy, as the traceback of an error that is raised would keep the group alive.
-        self._failure = self._failure or copy.copy(error)
+        self._failure = self._failure or error
         self._update_fast_path()
         return is_first
 
@@ -129,7 +127,7 @@ class Communicator:
         for poll in self.polls:
             poll()
         if self._failure:
-            raise copy.copy(self._failure)
+            raise type(self._failure)(str(self._failure), self._failure.ranks)
 
     def reducers(self, device: torch.device) -> Sequence[Reducer]:
         """The first call for a device type is collective."""

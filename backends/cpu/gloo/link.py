@@ -105,11 +105,10 @@ class Link:
         try:
             failure = self._failure_detector.diagnose(fault, peer, self._ticks_waited)
         finally:
-            error = fault_error(*failure, self.members, self.timeout())
-            self.comm.fail(error)
+            self.comm.fail(fault_error(*failure, self.members, self.timeout()))
             self.disconnect()
         if seen:
-            raise error from seen.__cause__
+            raise fault_error(*failure, self.members, self.timeout()) from seen.__cause__
 
     def send(self, tensor: torch.Tensor, peer: int, tag: Tag) -> Transfer:
         try:

@@ -52,8 +52,8 @@ class Watcher:
 
     def raise_fault(self, channel: _native.Channel) -> None:
         fault, culprits = channel.failure()
-        self.comm.fail(error := fault_error(Fault(fault), culprits, self.members, self.timeout()))
-        raise error
+        self.comm.fail(fault_error(Fault(fault), culprits, self.members, self.timeout()))
+        self.comm.check_failure()
 
 
 class ShmReducer(Reducer):

@@ -133,7 +133,7 @@ class Connection(abc.ABC):
             raise PlatformError("the self-test gave a wrong result")
 
     def _together(self, action: str, step: Callable[[], object]) -> list[Any]:
-        """Returns every rank's result of `step`. If it raises on any rank, all raise Unavailable."""
+        """Returns every rank's result of `step`. If any rank fails, all raise Unavailable."""
         gather = functools.partial(self._config.gather, f"{action} for {self.purpose}")
         # A tensor that is made in inference mode could not be written outside it.
         with torch.inference_mode(False):
