@@ -1,1 +1,5 @@
-"""One package per vendor, imported as `accel.backends`."""
+"""The hardware backends, imported as `accel.backends`.
+
+`cpu`, `cuda`, `rocm` and `npu` each define one Platform. `gpu` holds the code that CUDA and ROCm
+share, and `generic` the code that works on any device.
+"""

@@ -1,4 +1,8 @@
-"""NVIDIA's GPUs. Importing this does not import torch."""
+"""The platform for NVIDIA GPUs: detects them, describes them, and explains why none is usable.
+
+Importing this module does not import torch. Detection does not initialise CUDA in this process, so
+the process can still fork afterwards.
+"""
 
 import ctypes
 import os
@@ -41,6 +45,7 @@ class CudaPlatform(GpuPlatform):
         return len(_visible(in_order=False))
 
     def visible_devices(self) -> Sequence[int | str]:
+        """Returns each visible GPU's nvidia-smi index, or its UUID if no index is known."""
         installed = nvml.inventory()
         if isinstance(installed, str):
             return [f"GPU-{gpu.uuid}" for gpu in _visible()]
@@ -51,7 +56,8 @@ class CudaPlatform(GpuPlatform):
         gpu = _visible()[index]
         installed = nvml.inventory()
         if not isinstance(installed, str):
-            # torch leaves out the driver's own memory. The answer should not change when it starts.
+            # Prefer NVML's description even after CUDA is initialised, so that the answer does not
+            # change: torch's total memory excludes what the driver reserves.
             gpu = next((same for same in installed.gpus.values() if same.uuid == gpu.uuid), gpu)
         capability = Capability(gpu.major, gpu.minor)
         bfloat16 = ("bfloat16",) if capability >= (8, 0) else ()
@@ -65,7 +71,8 @@ class CudaPlatform(GpuPlatform):
         )
 
     def sharing_environment(self, rank: int) -> Mapping[str, str]:
-        # NCCL takes the ranks for different hosts, and connects them by sockets.
+        # NCCL rejects two ranks on one GPU. With distinct host ids it treats them as being on
+        # different hosts, and connects them over sockets.
         return {"NCCL_HOSTID": f"accel-rank-{rank}", "NCCL_IB_DISABLE": "1"}
 
     def peer_memory(self, index: int) -> PeerMemory:
@@ -95,7 +102,7 @@ def _has_hardware() -> bool:
 
 
 def _has_driver_library() -> bool:
-    """Loading it starts nothing."""
+    """Returns whether libcuda can be loaded. Loading it does not initialise CUDA."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -104,10 +111,17 @@ def _has_driver_library() -> bool:
 
 
 def _is_too_old(installed: nvml.Inventory) -> bool:
+    """Returns whether torch was built for a newer major CUDA version than the driver supports."""
     return installed.cuda[0] < int((torch_build.field("cuda") or "0").split(".")[0])
 
 
 def _visible(in_order: bool = True) -> list[Gpu]:
+    """Returns the GPUs that CUDA exposes to this process, in the order of torch's device indices.
+
+    Applies CUDA_VISIBLE_DEVICES to NVML's list where that predicts CUDA's answer. Otherwise asks
+    torch, which may need a slow child process. Callers that only count the GPUs pass
+    `in_order=False`, which avoids asking torch just for their order.
+    """
     if not _is_cuda_build():
         return []
     if torch_view.has_started():
@@ -115,13 +129,13 @@ def _visible(in_order: bool = True) -> list[Gpu]:
     if not _has_driver_library():
         return []
     installed = nvml.inventory()
-    if isinstance(installed, str):  # Jetson boards have CUDA without it
+    if isinstance(installed, str):  # Jetson boards have CUDA but no NVML
         return torch_view.gpus()
     gpus = list(installed.gpus.values())
-    # CUDA numbers unlike GPUs by its own guess at their speed.
+    # By default CUDA orders GPUs of different models fastest first, by its own heuristic.
     shuffled = len({gpu.name for gpu in gpus}) > 1
     shuffled &= os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-    # An old driver may yet work, through NVIDIA's forward-compatibility package.
+    # A driver that looks too old may still work through NVIDIA's forward-compatibility package.
     if installed.partitioned or _is_too_old(installed) or (in_order and shuffled):
         return torch_view.gpus()
     chosen = mask.select(os.environ.get(mask.VARIABLE), [gpu.uuid for gpu in gpus])
@@ -129,6 +143,7 @@ def _visible(in_order: bool = True) -> list[Gpu]:
 
 
 def _why_none_is_visible() -> str:
+    """Explains why a CUDA build of torch sees no GPU, with a cure where there is one."""
     installed, value = nvml.inventory(), os.environ.get(mask.VARIABLE)
     in_container = "In a container, pass the GPUs in, as with `docker run --gpus all`."
     if isinstance(installed, str):
@@ -147,11 +162,11 @@ def _why_none_is_visible() -> str:
     if not _has_driver_library():
         return Problem(
             "nvidia-smi works, but the driver's libcuda.so.1 cannot be loaded",
-            "In a container, add `compute` to NVIDIA_DRIVER_CAPABILITIES. Otherwise install it.",
+            "Install libcuda or, in a container, add `compute` to NVIDIA_DRIVER_CAPABILITIES.",
         )
     if not installed.gpus:
         return Problem(
-            "the NVIDIA driver offers this process no GPU",
+            "the NVIDIA driver exposes no GPU to this process",
             f"Ask the scheduler for one, as with `srun --gpus 1`. {in_container}",
         )
     if _is_too_old(installed):

@@ -1,4 +1,4 @@
-"""CUDA_VISIBLE_DEVICES, as the driver reads it."""
+"""Parses CUDA_VISIBLE_DEVICES (the mask) by the same rules as the CUDA driver."""
 
 import re
 from collections.abc import Sequence
@@ -10,10 +10,11 @@ _UUID = re.compile(r"(?:GPU|MIG)-(.*)", re.DOTALL)
 
 
 def select(mask: str | None, uuids: Sequence[str]) -> list[int]:
-    """The positions in `uuids` that `mask` leaves visible, in its order.
+    """Returns the indices into `uuids` of the GPUs that `mask` leaves visible, in the mask's order.
 
-    Entries are all numbers or all UUIDs. The first that names no GPU ends the list, and naming one
-    twice hides them all.
+    `mask` is the variable's value, or None if it is unset. Its entries are either all numbers or
+    all UUIDs. The first entry that matches no GPU ends the list. Listing a GPU twice hides all
+    GPUs.
     """
     if mask is None:
         return list(range(len(uuids)))
@@ -30,14 +31,14 @@ def select(mask: str | None, uuids: Sequence[str]) -> list[int]:
 
 
 def _by_number(entry: str, uuids: Sequence[str]) -> int | None:
-    """Whatever follows the digits is ignored."""
+    """Returns the GPU index that `entry` starts with, or None. Trailing text is ignored."""
     number = _NUMBER.match(entry)
     position = int(number[1]) % 2**32 if number else len(uuids)
     return position if position < len(uuids) else None
 
 
 def _by_uuid(entry: str, uuids: Sequence[str]) -> int | None:
-    """Any prefix that fits one GPU alone will do."""
+    """Returns the index of the only GPU whose UUID starts with `entry`, or None."""
     match = _UUID.match(entry)
     if match is None or "/" in entry:
         return None

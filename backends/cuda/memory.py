@@ -1,4 +1,4 @@
-"""Peer memory through CUDA's driver."""
+"""Allocates and shares GPU memory between processes with the CUDA driver's IPC functions."""
 
 import ctypes
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_void_p

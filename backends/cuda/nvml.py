@@ -1,4 +1,7 @@
-"""NVIDIA's GPUs, from its management library. Unlike CUDA, that is safe to use before a fork."""
+"""Lists the NVIDIA GPUs through NVML, the library behind nvidia-smi.
+
+Unlike CUDA, NVML is safe to use in a process that forks later.
+"""
 
 import ctypes
 import functools
@@ -11,12 +14,14 @@ _TEXT_BYTES = 96
 
 
 class Inventory(NamedTuple):
-    #: The GPUs that this process may use, by nvidia-smi's numbers.
+    """The GPUs and the driver that NVML reports, before CUDA_VISIBLE_DEVICES is applied."""
+
+    #: The GPUs that this process has permission to use, keyed by their nvidia-smi index.
     gpus: dict[int, Gpu]
-    #: Whether any is divided into MIG instances.
+    #: Whether any GPU is in MIG mode.
     partitioned: bool
     driver: str
-    #: The newest CUDA that the driver runs.
+    #: The newest CUDA version that the driver supports, as (major, minor).
     cuda: tuple[int, int]
 
 
@@ -28,7 +33,7 @@ class _NvmlError(Exception):
 
 @functools.cache
 def inventory() -> Inventory | str:
-    """What is installed, or why that cannot be told."""
+    """Returns the installed GPUs and driver, or an error message if NVML is missing or fails."""
     try:
         library = ctypes.CDLL("libnvidia-ml.so.1")
         library.nvmlErrorString.restype = ctypes.c_char_p
@@ -48,12 +53,12 @@ def _read(library: ctypes.CDLL) -> Inventory:
         try:
             _call(library, "nvmlDeviceGetHandleByIndex_v2", index, ctypes.byref(handle))
         except _NvmlError as error:
-            if error.code == _NO_PERMISSION:  # CUDA does not count it either
+            if error.code == _NO_PERMISSION:  # CUDA skips such a GPU too
                 continue
             raise
         gpus[index] = _describe(library, handle)
         current, pending = ctypes.c_uint(), ctypes.c_uint()
-        # Fails, leaving zero, on a GPU that has no such mode.
+        # On a GPU without MIG support this call fails and leaves `current` at zero.
         library.nvmlDeviceGetMigMode(handle, ctypes.byref(current), ctypes.byref(pending))
         partitioned |= bool(current.value)
     cuda = _number(library, "nvmlSystemGetCudaDriverVersion_v2")
@@ -66,7 +71,8 @@ def _describe(library: ctypes.CDLL, handle: ctypes.c_void_p) -> Gpu:
     capability = ctypes.byref(major), ctypes.byref(minor)
     _call(library, "nvmlDeviceGetCudaComputeCapability", handle, *capability)
     memory = (ctypes.c_ulonglong * 3)()  # total, free, used
-    library.nvmlDeviceGetMemoryInfo(handle, memory)  # fails where the GPU shares the host's
+    # On a GPU that shares the host's memory this call fails and leaves the total at zero.
+    library.nvmlDeviceGetMemoryInfo(handle, memory)
     name = _text(library, "nvmlDeviceGetName", handle)
     uuid = _text(library, "nvmlDeviceGetUUID", handle).removeprefix("GPU-")
     return Gpu(name, major.value, minor.value, memory[0], uuid)

@@ -1,4 +1,7 @@
-"""Huawei's Ascend NPUs, through torch_npu. Importing this imports neither that nor torch."""
+"""The platform for Huawei Ascend NPUs, built on torch_npu.
+
+Importing this module imports neither torch_npu nor torch.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +30,7 @@ class NpuPlatform(Platform):
     name = "npu"
     device_type = "npu"
     dist_backend = "hccl"
-    # torch_npu takes uint8 too, but by way of a cast that need not wrap.
+    # uint8 is left out: torch_npu reduces it through a cast that may not wrap on overflow.
     library_dtypes = ("float16", "bfloat16", "float32", "int8", "int16", "int32", "int64")
     masks: ClassVar[Sequence[str]] = (mask.VARIABLE,)
 
@@ -52,7 +55,7 @@ class NpuPlatform(Platform):
                 f"Unset {mask.VARIABLE}, or list numbers from `npu-smi info` in it.",
             )
         return Problem(
-            "the Ascend driver offers this process no NPU",
+            "the Ascend driver exposes no NPU to this process",
             "Get `npu-smi info` to work. In a container, pass in /dev/davinci* and the driver.",
         )
 
@@ -61,12 +64,13 @@ class NpuPlatform(Platform):
             raise PlatformError(with_cure(problem))
         if not adapter.is_installed() or adapter.import_problem():
             return []
-        count = self._device_module().device_count()  # unlike is_available, starts no runtime
+        # Unlike is_available(), device_count() does not initialise the NPU runtime.
+        count = self._device_module().device_count()
         listed = mask.numbers() or []
         return listed[:count] if len(listed) >= count else list(range(count))
 
     def describe_device(self, index: int) -> DeviceInfo:
-        """This starts the runtime: torch_npu has no other way."""
+        """Describes an NPU. This initialises the NPU runtime, which torch_npu cannot avoid."""
         npu = self._device_module()
         properties = npu.get_device_properties(index)
         bfloat16 = ("bfloat16",) if npu.is_bf16_supported() else ()
@@ -83,10 +87,12 @@ class NpuPlatform(Platform):
         return [FusionAttention(), *super().attention_backends()]
 
     def add_rms_norm(self, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
+        """Runs the residual add and the RMSNorm in torch_npu's fused kernel."""
         if norm.residual is None or not total.numel():
             return norm.apply(total)
         import torch
 
+        # `rounds_first` rounds before multiplying by the weight, so apply the weight afterwards.
         weight = torch.ones_like(norm.weight) if norm.rounds_first else norm.weight
         normed, _, total = torch.ops.npu.npu_add_rms_norm(total, norm.residual, weight, norm.eps)
         return norm.quantize(normed * norm.weight if norm.rounds_first else normed), total

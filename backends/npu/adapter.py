@@ -1,4 +1,4 @@
-"""Imports torch_npu, which often fails, and says why."""
+"""Imports torch_npu, the Ascend adapter for torch, and diagnoses its common import failures."""
 
 import functools
 import importlib
@@ -26,9 +26,13 @@ def version() -> str | None:
 
 @functools.cache
 def import_problem() -> Problem | None:
-    """Tried once only: a second import would trip over what the first had registered."""
-    # torch would load torch_npu itself, and fail with it. torch_npu switches that off in the same
-    # way, but does not switch it back after an error.
+    """Imports torch_npu. Returns None on success, or a Problem that describes the failure.
+
+    The result is cached, because a second attempt would conflict with whatever the failed import
+    had already registered with torch.
+    """
+    # Importing torch would autoload torch_npu, and fail if torch_npu does, so disable autoloading.
+    # torch_npu sets the same variable itself, but does not restore it after an error.
     before = os.environ.get(_AUTOLOAD)
     os.environ[_AUTOLOAD] = "0"
     try:
@@ -44,15 +48,17 @@ def import_problem() -> Problem | None:
 
 
 def _cure() -> str:
-    theirs, ours = _series(version()), _series(torch_build.version())
+    """Returns advice for the most likely cause of a failed torch_npu import."""
+    npu_series, torch_series = _series(version()), _series(torch_build.version())
     if torch_build.field("cuda") or torch_build.field("hip"):
-        cure = "Install the CPU build of torch: torch_npu works with no other."
-    elif theirs and theirs != ours:
-        cure = f"Install torch-npu {ours} or torch {theirs}: their versions must match."
+        cure = "Install the CPU build of torch: torch_npu does not work with a GPU build."
+    elif npu_series and npu_series != torch_series:
+        cure = f"Install torch-npu {torch_series} or torch {npu_series}: their versions must match."
     else:
         cure = "Install CANN, and source its set_env.sh."
-    return f"{cure} To do without the NPU, uninstall torch-npu."
+    return f"{cure} To run without the NPU, uninstall torch-npu."
 
 
 def _series(version: str | None) -> str:
+    """Returns the "major.minor" part of a version, or "" for None."""
     return ".".join((version or "").split(".")[:2])

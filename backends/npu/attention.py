@@ -1,4 +1,7 @@
-"""torch_npu's fused attention. Importing this imports neither that nor torch."""
+"""The attention backend that calls torch_npu's `npu_fusion_attention`.
+
+Importing this module imports neither torch_npu nor torch.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,10 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-# As torch_npu documents them.
-_MOST_HEADS, _MOST_HEAD_SIZE, _LONGEST = 256, 768, 1 << 20
-# This mode is causal from the top left, and takes a mask of one size for any lengths.
+# The kernel's limits on heads, head size and sequence length, from torch_npu's documentation.
+_MAX_HEADS, _MAX_DIM, _MAX_LENGTH = 256, 768, 1 << 20
+# sparse_mode 2 is a causal mask aligned to the top left, as in torch. It expects a mask tensor of
+# one fixed size, whatever the sequence lengths.
 _CAUSAL_MODE, _MASK_SIZE = 2, 2048
 
 
@@ -26,8 +30,8 @@ class FusionAttention(AttentionBackend):
             return "it does not take float64"
         if not (call.q.numel() and call.v.numel()):
             return "a tensor is empty"
-        if heads > _MOST_HEADS or size > _MOST_HEAD_SIZE or max(length, keys) > _LONGEST:
-            return f"it takes {_MOST_HEADS} heads of size {_MOST_HEAD_SIZE}, and {_LONGEST} tokens"
+        if heads > _MAX_HEADS or size > _MAX_DIM or max(length, keys) > _MAX_LENGTH:
+            return f"it takes up to {_MAX_HEADS} heads of size {_MAX_DIM}, and {_MAX_LENGTH} tokens"
         if call.v.shape[3] > size:
             return "v's head size is above q's"
         return None
@@ -36,17 +40,17 @@ class FusionAttention(AttentionBackend):
         import torch
 
         q, k, v, is_causal, scale, *_ = call
-        causal = {"atten_mask": _later(q.device), "sparse_mode": _CAUSAL_MODE} if is_causal else {}
+        causal = {"atten_mask": _mask(q.device), "sparse_mode": _CAUSAL_MODE} if is_causal else {}
         run = torch.ops.npu.npu_fusion_attention
         found: Tensor = run(q, k, v, q.shape[1], "BNSD", scale=scale, **causal)[0]
         return found
 
 
 @functools.cache
-def _later(device: torch.device) -> Tensor:
-    """True hides a key."""
+def _mask(device: torch.device) -> Tensor:
+    """Returns the causal mask that the kernel expects, in which True hides a key from a query."""
     import torch
 
-    with torch.inference_mode(False):  # a later call may save it for its backward
+    with torch.inference_mode(False):  # a later call may save the cached mask for backward
         shape = _MASK_SIZE, _MASK_SIZE
         return torch.ones(shape, dtype=torch.bool, device="cpu").triu(1).to(device)

@@ -1,4 +1,4 @@
-"""ASCEND_RT_VISIBLE_DEVICES, as torch_npu reads it."""
+"""Parses ASCEND_RT_VISIBLE_DEVICES (the mask) by the same rules as torch_npu."""
 
 import itertools
 import os
@@ -10,7 +10,10 @@ VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 
 
 def numbers() -> list[int] | None:
-    """None if it is unset. Anything but digits and single commas ends the list."""
+    """Returns the device numbers in the mask, or None if the variable is unset.
+
+    Parsing stops at the first character that is not a digit or a single comma.
+    """
     if VARIABLE not in os.environ:
         return None
     listed = re.match(r"[0-9]+(,[0-9]+)*", os.environ[VARIABLE])
@@ -18,7 +21,11 @@ def numbers() -> list[int] | None:
 
 
 def problem() -> Problem | None:
-    """The runtime would find no device, and a job would quietly move to the CPU."""
+    """Returns a fatal Problem if the mask's numbers are not in ascending order, or else None.
+
+    With such a mask the runtime finds no device. The Problem is fatal so that the job does not
+    silently fall back to the CPU.
+    """
     listed = numbers() or []
     if all(first < second for first, second in itertools.pairwise(listed)):
         return None

@@ -1,4 +1,8 @@
-"""AMD's GPUs. Importing this does not import torch."""
+"""The platform for AMD GPUs: detects them, describes them, and explains why none is usable.
+
+Importing this module does not import torch. Detection does not initialise HIP in this process, so
+the process can still fork afterwards.
+"""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -14,12 +18,13 @@ from ..gpu.ipc.peer_memory import PeerMemory
 from . import kfd, mask
 from .memory import HipMemory
 
-#: Those whose caches the kernels' fences have been written for.
+#: The architectures that quick-reduce supports. Its memory fences are written for their caches.
 QUICK_REDUCE_ARCHITECTURES = ("gfx942", "gfx950")
 
+# The keys here, and _WITHOUT_BFLOAT16, are regular expressions for architecture names.
 _FP8_DTYPES = {"gfx942": "float8_e4m3fnuz", "gfx950|gfx120.": "float8_e4m3fn"}
 _WITHOUT_BFLOAT16 = "gfx90[0-6c]|gfx10.."
-# Under WSL, GPUs come through this file, and the kernel has no list of them.
+# WSL exposes GPUs through this device file, and has no KFD topology that lists them.
 _WSL_DEVICE_FILE = "dev/dxg"
 
 
@@ -33,7 +38,8 @@ class RocmPlatform(GpuPlatform):
     def unusable_reason(self) -> str | None:
         if not torch_build.field("hip"):
             reason = f"{torch_build.describe()} is not a ROCm build"
-            # Many a processor has a small AMD GPU within it, beside the NVIDIA one that is meant.
+            # Many CPUs have an integrated AMD GPU. With a CUDA build of torch, the user most likely
+            # wants an NVIDIA GPU, so do not suggest installing ROCm.
             if not kfd.gpus() or torch_build.field("cuda"):
                 return reason
             return Problem(
@@ -46,7 +52,8 @@ class RocmPlatform(GpuPlatform):
         if not torch_build.field("hip"):
             return []
         chosen = _select(_usable())
-        # The masks may have changed since the runtime read them.
+        # The *_VISIBLE_DEVICES variables may have changed since HIP read them. If so, torch's count
+        # is the right one.
         count = len(torch_view.gpus()) if _must_ask_torch() else len(chosen)
         return chosen if len(chosen) == count else list(range(count))
 
@@ -85,11 +92,13 @@ class RocmPlatform(GpuPlatform):
 
 
 def _must_ask_torch() -> bool:
+    """Returns whether only torch can list the GPUs: under WSL, or once HIP is initialised."""
     under_wsl = not kfd.has_topology() and (host.ROOT / _WSL_DEVICE_FILE).exists()
     return under_wsl or torch_view.has_started()
 
 
 def _usable() -> list[kfd.Node]:
+    """Returns the GPUs whose device files this process can open, before any mask is applied."""
     if not kfd.can_open(kfd.DEVICE_FILE):
         return []
     return [node for node in kfd.gpus() if kfd.can_open(node.device_file)]
@@ -100,6 +109,7 @@ def _select(nodes: Sequence[kfd.Node]) -> list[int]:
 
 
 def _why_none_is_visible() -> str:
+    """Explains why a ROCm build of torch sees no GPU, with a cure."""
     nodes = kfd.gpus()
     if not nodes:
         return Problem(
@@ -113,7 +123,7 @@ def _why_none_is_visible() -> str:
         if (host.ROOT / closed).exists():
             return Problem(
                 f"this user may not open /{closed}",
-                "Join the groups render and video, and log in again.",
+                "Add this user to the groups `render` and `video`, and log in again.",
             )
         return Problem(
             f"/{closed} is missing",

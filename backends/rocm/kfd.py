@@ -1,4 +1,7 @@
-"""AMD's GPUs, from the files of the kernel's compute driver. Reading them starts nothing."""
+"""Lists the AMD GPUs from the sysfs files of KFD, the amdgpu driver's compute interface.
+
+Reading these files does not initialise the GPU runtime. Paths are relative to `host.ROOT`.
+"""
 
 import os
 from pathlib import Path
@@ -11,12 +14,14 @@ _NODES = "sys/class/kfd/kfd/topology/nodes"
 
 
 class Node(NamedTuple):
+    """One GPU in the KFD topology."""
+
     name: str
     architecture: str
     memory: int | None
-    #: Sixteen hexadecimal digits, or "" for a card that has none.
+    #: Sixteen hexadecimal digits, or "" if the GPU has no UUID.
     uuid: str
-    #: The file that a process must be able to open, to use the GPU.
+    #: The GPU's DRM render node. A process must be able to open it to use the GPU.
     device_file: str
 
 
@@ -25,7 +30,7 @@ def has_topology() -> bool:
 
 
 def gpus() -> list[Node]:
-    """In the runtime's order. Those that a cgroup hides cannot be read, and are left out."""
+    """Returns the GPUs in the ROCm runtime's order, without those that a cgroup hides."""
     folders = sorted(host.ROOT.glob(f"{_NODES}/[0-9]*"), key=lambda folder: int(folder.name))
     return [node for node in map(_read, folders) if node is not None]
 
@@ -35,10 +40,11 @@ def can_open(device_file: str) -> bool:
 
 
 def _read(folder: Path) -> Node | None:
+    """Parses one topology node. Returns None for a CPU, and for a GPU that a cgroup hides."""
     pairs = (line.partition(" ") for line in host.read(folder / "properties").splitlines())
     properties = {key: int(value) for key, _, value in pairs if value.isdecimal()}
     target = properties.get("gfx_target_version")
-    if not target:  # a CPU
+    if not target:
         return None
     architecture = f"gfx{target // 10000}{target // 100 % 100:x}{target % 100:x}"
     render = f"renderD{properties.get('drm_render_minor')}"

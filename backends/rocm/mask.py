@@ -1,4 +1,9 @@
-"""ROCm's masks. The lower runtime filters the GPUs first, and HIP then indexes what is left."""
+"""Parses the environment variables that hide AMD GPUs (the masks) by the same rules as ROCm.
+
+There are two layers. The lower one is the ROCr runtime, which applies ROCR_VISIBLE_DEVICES first.
+The upper one is HIP, whose HIP_VISIBLE_DEVICES indexes the GPUs that remain. HIP reads
+CUDA_VISIBLE_DEVICES instead if its own variable is unset.
+"""
 
 import os
 import re
@@ -6,17 +11,18 @@ from collections.abc import Sequence
 
 LOWER, UPPER, UPPER_ALIAS = "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "CUDA_VISIBLE_DEVICES"
 
+# ROCr accepts hexadecimal, octal and decimal indices. This maps each pattern to its base.
 _C_INTEGERS = {r"\+?0X[0-9A-F]+": 16, r"\+?0[0-7]*": 8, r"\+?[1-9][0-9]*": 10}
 
 
 def in_force() -> dict[str, str]:
-    """The variables that apply, with their values."""
+    """Returns the masks that take effect and their values, in the order in which they apply."""
     upper = UPPER if UPPER in os.environ else UPPER_ALIAS
     return {name: os.environ[name] for name in (LOWER, upper) if name in os.environ}
 
 
 def select(uuids: Sequence[str]) -> list[int]:
-    """The positions in `uuids` that stay visible, in HIP's order."""
+    """Returns the indices into `uuids` of the GPUs that the masks leave visible, in HIP's order."""
     chosen = list(range(len(uuids)))
     for name, value in in_force().items():
         apply = _apply_lower if name == LOWER else _apply_upper
@@ -25,13 +31,16 @@ def select(uuids: Sequence[str]) -> list[int]:
 
 
 def is_refused_by_torch() -> bool:
-    """torch raises if HIP's list has more entries than the lower one, whatever they are."""
+    """Returns whether torch raises because HIP's mask has more entries than ROCr's.
+
+    torch compares only the numbers of entries, not their values.
+    """
     lower, upper = os.environ.get(LOWER), os.environ.get(UPPER)
     return lower is not None and upper is not None and upper.count(",") > lower.count(",")
 
 
 def _apply_lower(mask: str, uuids: Sequence[str]) -> list[int]:
-    """An entry that names no GPU, or names one again, ends the list."""
+    """Applies ROCR_VISIBLE_DEVICES. An invalid or repeated entry ends the list."""
     chosen: list[int] = []
     for entry in (part.strip().upper() for part in mask.split(",")):
         if entry.startswith("GPU-") and entry != "GPU-":
@@ -47,7 +56,10 @@ def _apply_lower(mask: str, uuids: Sequence[str]) -> list[int]:
 
 
 def _apply_upper(mask: str, uuids: Sequence[str]) -> list[int]:
-    """An entry that names no GPU, or has a space in it, ends the list. Repeats are skipped."""
+    """Applies HIP_VISIBLE_DEVICES or its alias, and returns the visible indices into `uuids`.
+
+    An entry that matches no GPU or contains a space ends the list. Repeated entries are skipped.
+    """
     chosen: list[int] = []
     for entry in mask.split(","):
         fits = [

@@ -1,4 +1,4 @@
-"""Peer memory through HIP."""
+"""Allocates and shares GPU memory between processes with HIP's IPC functions."""
 
 import ctypes
 import re
@@ -10,7 +10,8 @@ from accel.errors import PlatformError
 
 from ..gpu.ipc.peer_memory import IpcHandle, PeerMemory
 
-#: hipDeviceMallocUncached. Ordinary memory is coherent between GPUs only between kernels.
+#: hipDeviceMallocUncached. Ordinary device memory is coherent across GPUs only at kernel
+#: boundaries, but accel's kernels must see a peer's writes while they run.
 UNCACHED = 3
 
 
@@ -28,7 +29,8 @@ class HipMemory(PeerMemory):
     }
 
     def __init__(self) -> None:
-        # The copy that torch has loaded. Another would know nothing of its devices and streams.
+        # Use the copy of libamdhip64 that torch has loaded. A second copy would not know torch's
+        # devices and streams.
         loaded = re.search(r"/.*libamdhip64\.so[.0-9]*$", host.read("proc/self/maps"), re.MULTILINE)
         if loaded is None:
             raise PlatformError("torch has not loaded libamdhip64")
@@ -38,7 +40,7 @@ class HipMemory(PeerMemory):
         self._call("allocate", address, nbytes, UNCACHED)
 
     def _describe(self, code: int) -> str:
-        self._library.hipGetLastError()  # or torch would take it for an error of its own
+        self._library.hipGetLastError()  # clears the error, which torch would otherwise report
         self._library.hipGetErrorString.restype = c_char_p
         text: bytes = self._library.hipGetErrorString(code)
         return f"{text.decode()} (sharing memory may depend on HSA_ENABLE_IPC_MODE_LEGACY)"
