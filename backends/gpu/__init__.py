@@ -1,4 +1,11 @@
-"""What CUDA and ROCm share. Importing it does not import torch."""
+"""The code that CUDA and ROCm share. Importing this module does not import torch.
+
+- `quick`: quick-reduce, accel's own all-reduce kernels for the GPUs of one host.
+- `sequence`: GPU-to-GPU transfers for the sequence-parallel matmuls.
+- `ipc`: the shared GPU buffers and the failure detection that those two build on.
+- `attention`: the attention backends.
+- `common`: helpers for device detection and for the Triton kernels.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +35,11 @@ if TYPE_CHECKING:
 
 
 class GpuPlatform(Platform):
+    """The base class of the CUDA and ROCm platforms. torch calls both "cuda", with "nccl"."""
+
     device_type = "cuda"
     dist_backend = "nccl"
-    # Not float8: the library would round it after every addition.
+    # float8 is left out because NCCL would round to float8 after every addition.
     library_dtypes = (
         *("float16", "bfloat16", "float32", "float64"),
         *("int8", "uint8", "int32", "int64"),
@@ -39,11 +48,13 @@ class GpuPlatform(Platform):
     loopback_environment: ClassVar[Mapping[str, str]] = {"NCCL_SOCKET_IFNAME": "lo"}
 
     def current_device_identity(self) -> str:
+        """Returns a string that is equal on two ranks if NCCL sees them as sharing one GPU."""
         address, uuid = torch_view.current_card()
-        # NCCL goes by the address alone, even for MIG instances. AMD's partitions share the part
-        # of it that torch shows, and some of AMD's cards have no UUID.
+        # NCCL identifies a GPU by its PCI address alone, even for MIG instances. AMD needs both
+        # values: the partitions of one GPU share the part of the address that torch reports, and
+        # some cards have no UUID.
         card = (address or uuid) if self.is_cuda() else f"{address}/{uuid}"
-        # The library takes ranks with different host ids for different machines.
+        # NCCL treats ranks with different NCCL_HOSTID values as being on different hosts.
         return f"{os.environ.get('NCCL_HOSTID', '')}/{host.identity()}/{card}"
 
     def reducers(self, group: ProcessGroup) -> Sequence[Reducer]:
@@ -62,8 +73,8 @@ class GpuPlatform(Platform):
         from .attention.torch_kernels import CudnnAttention, EfficientAttention, FlashAttention
 
         cudnn = [CudnnAttention(self)] if self.is_cuda() else []
-        torchs = *cudnn, FlashAttention(), EfficientAttention(), *super().attention_backends()
-        return [TritonAttention(self), *torchs]
+        others = *cudnn, FlashAttention(), EfficientAttention(), *super().attention_backends()
+        return [TritonAttention(self), *others]
 
     def quantize_heads(
         self, values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
@@ -74,7 +85,10 @@ class GpuPlatform(Platform):
 
     @abc.abstractmethod
     def peer_memory(self, index: int) -> PeerMemory:
-        """Raises PlatformError if quick-reduce does not serve that device."""
+        """Returns the vendor's functions for sharing the memory of device `index` with peers.
+
+        Raises PlatformError if quick-reduce does not support that device.
+        """
 
     def _quick_reduce_device(self, index: int) -> Device:
         from .ipc.device import Device

@@ -1,1 +1,1 @@
-"""Attention on CUDA and ROCm. Importing this does not import torch."""
+"""The attention backends for CUDA and ROCm. Importing this package does not import torch."""

@@ -1,6 +1,7 @@
-"""Attention with a running softmax, and quantisation. All of it runs on the GPU.
+"""Triton kernels for attention with an online softmax, and for quantising its result to FP8.
 
-Results are laid out as [batch, length, heads, head size].
+Inputs are indexed as [batch, heads, length, head size]. Both kernels write a contiguous output in
+the order [batch, length, heads, head size].
 """
 
 import triton
@@ -26,19 +27,26 @@ def attention(
     SHARE: tl.constexpr,
     SIZE: tl.constexpr,
     IS_CAUSAL: tl.constexpr,
-    MOST: tl.constexpr,
+    FP8_MAX: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     SLICES: tl.constexpr,
 ):
-    """The SHARE heads that have the same keys take turns in a program's rows.
+    """Computes one block of QUERIES query rows per program, reading KEYS keys at a time.
 
-    So even one token fills a part of a matrix unit, and its keys are read once. SLICES programs
-    share the columns of v. `factor` is the scale, for powers of two.
+    SHARE query heads share each key head (grouped-query attention). A program interleaves those
+    heads in its rows: row r is token `r // SHARE` of head `r % SHARE`. So even a single decoded
+    token fills several rows of a tensor-core tile, and the shared keys are read only once.
+
+    `length` is the number of queries, `keys` the number of keys, and SIZE the head size. The
+    columns of v are split among SLICES programs. `factor` is the softmax scale times log2(e),
+    because the kernel uses exp2. With an `output_scale`, the result is divided by it and stored as
+    float8, saturated at FP8_MAX.
     """
     program, blocks = tl.program_id(0) // SLICES, tl.cdiv(length * SHARE, QUERIES)
     mine = tl.program_id(0) % SLICES * (SIZE // SLICES) + tl.arange(0, SIZE // SLICES)[None, :]
-    # Causal blocks grow, and the longest should not be the last to start.
+    # Run the blocks in reverse: with a causal mask the last blocks see the most keys, and the
+    # longest work should start first.
     block, group = blocks - 1 - program % blocks, program // blocks
     sequence, key_head = (group // key_heads).to(tl.int64), (group % key_heads).to(tl.int64)
     rows, columns = block * QUERIES + tl.arange(0, QUERIES), tl.arange(0, SIZE)[None, :]
@@ -55,6 +63,8 @@ def attention(
     if IS_CAUSAL:
         end = tl.minimum(keys, tl.minimum(length, (block * QUERIES + QUERIES - 1) // SHARE + 1))
 
+    # The online softmax's state for each row: the highest score so far, the sum of the
+    # exponentials, and the weighted sum of the values.
     highest = tl.full((QUERIES,), float("-inf"), tl.float32)
     weight = tl.zeros((QUERIES,), tl.float32)
     total = tl.zeros((QUERIES, SIZE // SLICES), tl.float32)
@@ -75,7 +85,7 @@ def attention(
 
     result = (total * (1.0 / weight)[:, None]).to(queries.dtype)
     if output_scale is not None:
-        result = math.float8(result, divisor, MOST, out.dtype.element_ty)
+        result = math.float8(result, divisor, FP8_MAX, out.dtype.element_ty)
     starts = ((sequence * length + tokens) * key_heads * SHARE + heads) * SIZE
     tl.store(out + starts[:, None] + mine, result, is_real)
 
@@ -89,11 +99,15 @@ def quantize(
     length,
     HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    MOST: tl.constexpr,
+    FP8_MAX: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """A row is one head of one token."""
+    """Divides `values` by `scale`, and stores them in `out` as float8, saturated at FP8_MAX.
+
+    Each program handles ROWS rows, where a row is one head of one token. COLUMNS is the head size,
+    SIZE, rounded up to a power of two.
+    """
     blocks = tl.cdiv(length * HEADS, ROWS)
     sequence = (tl.program_id(0) // blocks).to(tl.int64)
     rows = tl.program_id(0) % blocks * ROWS + tl.arange(0, ROWS)[:, None]
@@ -102,5 +116,5 @@ def quantize(
     heads, tokens = (rows % HEADS).to(tl.int64), rows // HEADS
     starts = sequence * strides[0] + heads * strides[1] + tokens * strides[2]
     wide = tl.load(values + starts + columns, is_real)
-    narrow = math.float8(wide, tl.load(scale), MOST, out.dtype.element_ty)
+    narrow = math.float8(wide, tl.load(scale), FP8_MAX, out.dtype.element_ty)
     tl.store(out + (sequence * length * HEADS + rows) * SIZE + columns, narrow, is_real)

@@ -1,4 +1,4 @@
-"""accel's own kernel, which quantises as it stores."""
+"""The "triton" attention backend: accel's own kernel, which can quantise its output to FP8."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ if TYPE_CHECKING:
     from .launches import Chip
 
 _HEAD_SIZES = (16, 32, 64, 128)
-# Offsets within one head of one sequence have 32 bits.
+# The kernels use 32-bit offsets within one head of one sequence.
 _LONGEST_SPAN = 1 << 31
-# Up to these it is the quickest, on an H200. A key head's queries are padded to _LEAST_ROWS.
+# On an H200, the kernel measured faster than torch's up to this many keys and query-key scores.
+# When counting scores, the query rows of each key head are padded to _LEAST_ROWS.
 _MOST_KEYS, _MOST_SCORES, _LEAST_ROWS = 512, 1 << 21, 16
 
 
@@ -41,11 +42,11 @@ class TritonAttention(AttentionBackend):
         if q.dtype.itemsize != 2:
             return "it takes only float16 and bfloat16"
         if q.shape[3] not in _HEAD_SIZES or v.shape[3] != q.shape[3]:
-            return f"q and v must have one head size of {', '.join(map(str, _HEAD_SIZES))}"
+            return f"q and v must share one head size, which must be in {_HEAD_SIZES}"
         if not (q.numel() and k.numel()):
             return "a tensor is empty"
         if not all(map(_is_plain, (q, k, v))):
-            return "a head's values are not in order in memory, or span 2**31 or more"
+            return "a head's values are not in order (stride 1), or span 2**31 elements or more"
         if call.output_scale is not None and not is_native(
             self._platform, q.device, call.out_dtype
         ):
@@ -53,7 +54,10 @@ class TritonAttention(AttentionBackend):
         return _too_old(self._platform, q.device)
 
     def is_slower(self, call: AttentionCall) -> str | None:
-        """Ignores `output_scale`, so that the float8 and plain results come from one kernel."""
+        """Returns why torch's kernels are faster for `call`, or None if this kernel is.
+
+        Ignores `output_scale`, so that a call uses the same kernel with and without quantisation.
+        """
         (batch, heads, length, _), (_, key_heads, keys, _) = call.q.shape, call.k.shape
         rows, seen = length * heads // key_heads, min(keys, length) if call.is_causal else keys
         most = _MOST_KEYS if rows <= _LEAST_ROWS else _MOST_KEYS // 2
@@ -75,7 +79,10 @@ class TritonAttention(AttentionBackend):
 
 
 def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """In one kernel, where there can be one."""
+    """Quantises an attention result to the float8 `dtype`, dividing it by `scale`.
+
+    Uses one Triton kernel if the GPU and the layout allow, and plain torch operations otherwise.
+    """
     from accel.platforms import fp8
     from accel.tensors import float8
     from accel.tensors.heads import new_result
@@ -93,17 +100,19 @@ def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: tor
 
 
 def _is_plain(tensor: Tensor) -> bool:
+    """Returns whether the kernels can read `tensor` directly through its pointer and strides."""
     fits = tensor.shape[2] * tensor.stride(2) < _LONGEST_SPAN
     return fits and tensor.stride(3) == 1 and tensor.data_ptr() != 0 and not tensor.is_neg()
 
 
 @functools.cache
 def _too_old(platform: Platform, device: torch.device) -> str | None:
+    """Returns why the GPU is too old for the kernel (it lacks bfloat16), or None."""
     import torch
 
     if torch.bfloat16 in platform.supported_dtypes(device):
         return None
-    return f"{platform.get_device_architecture(device)} is too old for it"
+    return f"{platform.get_device_architecture(device)} is too old: the kernel needs bfloat16"
 
 
 @functools.cache

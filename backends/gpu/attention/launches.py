@@ -1,4 +1,4 @@
-"""The kernels' grids and arguments."""
+"""Chooses the tile sizes, grids and arguments for the kernels in device_attention.py."""
 
 import math
 from typing import NamedTuple
@@ -17,23 +17,30 @@ _AMPLE_SHARED_BYTES = 160 << 10
 
 
 class Chip(NamedTuple):
+    """The GPU properties that determine the attention kernel's tile sizes."""
+
+    #: The number of SMs (compute units on AMD).
     processors: int
-    #: What one program may have.
+    #: The most shared memory that one program can use.
     shared_bytes: int
 
 
 class Tile(NamedTuple):
-    """How many queries a program has, and how many keys it takes at a time."""
+    """How many query rows one program handles, and how many keys it reads per loop iteration."""
 
     queries: int
     keys: int
+    #: Triton's `num_stages`: the depth of the loop's software pipeline.
     stages: int
-    #: How many programs share the columns of v.
+    #: The number of programs among which the columns of v are split.
     slices: int = 1
 
 
 def tile_for(call: AttentionCall, chip: Chip) -> Tile:
-    """Measured. A processor reads only so fast, so a small call is spread over many."""
+    """Returns the tile sizes for `call`. The choices come from measurements.
+
+    One SM has limited memory bandwidth, so a small call is split into many programs.
+    """
     (batch, heads, length, size), key_heads = call.q.shape, call.k.shape[1]
     rows = length * heads // key_heads
     programs = batch * key_heads * -(-rows // _FEWEST_QUERIES)
@@ -47,7 +54,7 @@ def tile_for(call: AttentionCall, chip: Chip) -> Tile:
 
 
 def attention(call: AttentionCall, out: Tensor, tile: Tile) -> Launch:
-    """`out` is from `new_result`."""
+    """Returns the attention kernel's launch. `out` must come from `heads.new_result`."""
     q, k, v = call[:3]
     (batch, heads, length, size), (_, key_heads, keys, _) = q.shape, k.shape
     blocks = -(-length * (heads // key_heads) // tile.queries)
@@ -57,7 +64,7 @@ def attention(call: AttentionCall, out: Tensor, tile: Tile) -> Launch:
         "SHARE": heads // key_heads,
         "SIZE": size,
         "IS_CAUSAL": call.is_causal,
-        "MOST": 0.0 if call.output_scale is None else torch.finfo(out.dtype).max,
+        "FP8_MAX": 0.0 if call.output_scale is None else torch.finfo(out.dtype).max,
         "QUERIES": tile.queries,
         "KEYS": tile.keys,
         "SLICES": tile.slices,
@@ -69,14 +76,14 @@ def attention(call: AttentionCall, out: Tensor, tile: Tile) -> Launch:
 
 
 def quantize(values: Tensor, scale: Tensor, out: Tensor) -> Launch:
-    """`out` is from `new_result`."""
+    """Returns the quantisation kernel's launch. `out` must come from `heads.new_result`."""
     batch, heads, length, size = values.shape
     columns = 1 << (size - 1).bit_length()
     rows = max(1, _QUANTIZED_AT_ONCE // columns)
     settings = {
         "HEADS": heads,
         "SIZE": size,
-        "MOST": torch.finfo(out.dtype).max,
+        "FP8_MAX": torch.finfo(out.dtype).max,
         "ROWS": rows,
         "COLUMNS": columns,
         "enable_fp_fusion": False,
@@ -87,6 +94,10 @@ def quantize(values: Tensor, scale: Tensor, out: Tensor) -> Launch:
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """One that is never used may be odd, and Triton would then read a value at a time."""
+    """Returns the batch, head and token strides, with 0 for any dimension of size 1.
+
+    The stride of such a dimension is never used and may be odd, which would stop Triton from
+    vectorising its loads.
+    """
     (batch, heads, length, _), (sequence, head, token, _) = tensor.shape, tensor.stride()
     return sequence * (batch > 1), head * (heads > 1), token * (length > 1)

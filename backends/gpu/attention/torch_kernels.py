@@ -1,4 +1,4 @@
-"""torch's cuDNN, flash and memory-efficient kernels. torch says which calls each takes."""
+"""Attention backends that call torch's cuDNN, flash and memory-efficient kernels."""
 
 from __future__ import annotations
 
@@ -16,6 +16,9 @@ _ALIGNMENT = 16
 
 
 class _TorchKernel(AttentionBackend):
+    """A backend for one of torch's kernels, which asks torch whether the kernel supports a call."""
+
+    #: The largest element size, in bytes, that the kernel supports.
     _widest_bytes = 2
 
     def declines(self, call: AttentionCall) -> str | None:
@@ -27,16 +30,16 @@ class _TorchKernel(AttentionBackend):
             return "a tensor is empty"
         if (call.q.shape[3] | call.v.shape[3]) * call.q.itemsize % _ALIGNMENT:
             return f"a head's size is not a multiple of {_ALIGNMENT} bytes"
-        q, k, v = map(_aligned, self._stand_ins(call))
+        q, k, v = map(_aligned, self._probe_inputs(call))
         params = cuda.SDPAParams(q, k, v, None, 0.0, call.is_causal, q.shape[1] != k.shape[1])
-        # torch prints its own reasons, and does not return them.
+        # torch can print why it rejects a call, but does not return the reason.
         test = f"can_use_{self.name}_attention"
         if getattr(cuda, test)(params):
             return None
-        return f"torch.backends.cuda.{test} refuses it, and says why with debug=True"
+        return f"torch.backends.cuda.{test} refuses this call; its debug=True option prints why"
 
-    def _stand_ins(self, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
-        """Like the tensors that the kernel would get."""
+    def _probe_inputs(self, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the q, k and v with which to ask torch whether the kernel supports `call`."""
         return call[:3]
 
 
@@ -68,7 +71,7 @@ class FlashAttention(_TorchKernel):
 
 
 class EfficientAttention(_TorchKernel):
-    """It has no grouped heads, so k and v are repeated."""
+    """torch's memory-efficient kernel. It lacks grouped-query support, so k and v are repeated."""
 
     name, _widest_bytes = "efficient", 4
 
@@ -79,7 +82,8 @@ class EfficientAttention(_TorchKernel):
         options = None, call.needs_gradient, 0.0, call.is_causal
         return _run("efficient_attention", q, k, v, *options, scale=call.scale)
 
-    def _stand_ins(self, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
+    def _probe_inputs(self, call: AttentionCall) -> tuple[Tensor, Tensor, Tensor]:
+        # `run` makes the head counts equal by repeating k and v. Slicing q does so without a copy.
         return call.q[:, : call.k.shape[1]], call.k, call.v
 
 
@@ -89,7 +93,10 @@ def _is_hopper_or_later(platform: Platform, device: torch.device) -> bool:
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """torch does not check all of this, and its kernels fault without it."""
+    """Returns `tensor`, or a contiguous copy unless each head is dense and 16-byte aligned.
+
+    torch does not check all of this itself, and its kernels fault on a misaligned tensor.
+    """
     import torch
 
     batch, head, token, value = tensor.stride()

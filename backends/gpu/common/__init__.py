@@ -1,1 +1,1 @@
-"""Helpers that all of the GPU code shares."""
+"""Helpers for listing GPUs, launching Triton kernels and doing arithmetic inside them."""

@@ -1,6 +1,7 @@
-"""The GPUs as torch sees them, for where the driver's rules cannot be worked out from outside.
+"""Asks torch which GPUs are visible, for cases where NVML or sysfs cannot predict the answer.
 
-Asking starts the GPU runtime. So unless this process has already started it, a child asks.
+Asking torch initialises the GPU runtime, after which a process cannot safely fork. So the query
+runs in a child process, unless this process has already initialised the runtime.
 """
 
 import functools
@@ -22,17 +23,21 @@ class Gpu(NamedTuple):
     minor: int
     memory: int
     uuid: str
-    #: Means something on ROCm only.
+    #: Such as "gfx942:sramecc+:xnack-". Only meaningful on ROCm.
     gcn_architecture: str = ""
 
 
 def has_started() -> bool:
-    """Once it has, a change of mask has no effect."""
+    """Returns whether torch has initialised the GPU runtime in this process.
+
+    From then on, changing a *_VISIBLE_DEVICES variable has no effect.
+    """
     cuda = sys.modules.get("torch.cuda")
     return cuda is not None and bool(cuda.is_initialized())
 
 
 def gpus() -> list[Gpu]:
+    """Returns the visible GPUs in torch's order. Raises PlatformError if the child fails."""
     if has_started():
         return _ask()
     choices = ("_VISIBLE_DEVICES", "_DEVICE_ORDER")
@@ -45,7 +50,7 @@ def gpus() -> list[Gpu]:
 
 
 def current_card() -> tuple[str | None, str]:
-    """The current device's PCI address, if this torch tells it, and its UUID."""
+    """Returns the current GPU's PCI address (None if torch does not report it) and its UUID."""
     import torch
 
     from accel.base import torch_internals
@@ -67,7 +72,11 @@ def _ask() -> list[Gpu]:
 
 @functools.cache
 def _ask_in_child(settings: object) -> list[Gpu] | str:
-    """Or why not. `settings` only keys the cache: the child inherits them."""
+    """Lists the GPUs in a child process. Returns an error message if the child fails.
+
+    `settings` holds the environment variables that affect the answer. It is only the cache key,
+    because the child inherits the environment.
+    """
     output, error = run_python(_CHILD, _CHILD_SECONDS)
     if error is not None:
         return error

@@ -1,4 +1,4 @@
-"""The GPU that a rank reduces on."""
+"""Wraps the stream and memory operations that the IPC code performs on this rank's GPU."""
 
 import contextlib
 import functools
@@ -16,8 +16,10 @@ from .peer_memory import PeerMemory
 
 
 class Device:
+    """This rank's GPU. Tests replace it with a CPU version, to run in Triton's interpreter."""
+
     def __init__(self, index: int, memory: PeerMemory) -> None:
-        """Raises PlatformError if the kernels cannot be compiled here."""
+        """Raises PlatformError if Triton is missing or too old."""
         if reason := triton_support.missing_reason():
             raise PlatformError(reason)
         self.where, self.memory = torch.device("cuda", index), memory
@@ -28,7 +30,11 @@ class Device:
         self._last_stream: torch.cuda.Stream | None = None
 
     def can_reach(self, uuid: str) -> bool:
-        """For a GPU that this process does not see, only mapping its memory tells."""
+        """Returns False if this GPU is known to have no peer access to the GPU with `uuid`.
+
+        A GPU that is hidden from this process counts as reachable, because the only way to find out
+        is to try mapping its memory.
+        """
         visible = [str(properties.uuid) for properties in torch_internals.gpu_properties()]
         if uuid == self.uuid or uuid not in visible:
             return True
@@ -36,14 +42,20 @@ class Device:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """For work that is no part of what the caller has queued, or is capturing."""
+        """Switches to a separate stream, for set-up work such as allocation and the self-test.
+
+        That work is independent of what the caller has queued, and stays out of any CUDA graph that
+        the caller is capturing.
+        """
         with torch.cuda.device(self.where), self.memory.despite_capture():
-            # Streams come from a pool, in turn.
+            # torch hands out streams round-robin from a pool, so a new one may be the current
+            # stream. Of two new ones, at least one is not.
             streams = {torch.cuda.Stream(), torch.cuda.Stream()} - {torch.cuda.current_stream()}
             with torch.cuda.stream(streams.pop()):
                 yield
 
     def zero(self, address: int, nbytes: int) -> None:
+        """Fills device memory with zeros, and waits until that has finished."""
         stream = torch.cuda.current_stream()
         self.memory.zero(address, nbytes, stream.cuda_stream)
         stream.synchronize()
@@ -52,12 +64,17 @@ class Device:
         torch.cuda.synchronize(self.where)
 
     def while_current(self, function: Callable[..., object], *arguments: object) -> None:
+        """Calls `function(*arguments)` with this GPU as the current device."""
         with torch.cuda.device(self.where):
             function(*arguments)
 
     @contextlib.contextmanager
     def after_last_call(self) -> Iterator[None]:
-        """Calls share the buffers, so one on another stream waits for the call before."""
+        """Makes this GPU current, and orders the enclosed launches after the previous collective.
+
+        Collectives share the same buffers and must not overlap. So if the previous one used another
+        stream, the current stream waits for that stream. No wait is added during graph capture.
+        """
         with torch.cuda.device(self.where):
             if not torch.cuda.is_current_stream_capturing():
                 stream = torch.cuda.current_stream()
@@ -67,12 +84,17 @@ class Device:
             yield
 
     def bytes_at(self, address: int, nbytes: int) -> torch.Tensor:
+        """Returns a uint8 tensor that views `nbytes` of device memory at `address`."""
         layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
         array = types.SimpleNamespace(__cuda_array_interface__=layout)
         return torch.as_tensor(array, device=self.where)
 
     def copy_aside(self, out: torch.Tensor, address: int) -> Callable[[], None]:
-        """Beside what is queued next. Returns what makes the current stream wait for the copy."""
+        """Starts copying from `address` into `out` on a side stream.
+
+        The copy follows the work already queued on the current stream, and overlaps with the work
+        queued next. Returns a function that makes the current stream wait for the copy.
+        """
         side, current = self._side_stream, torch.cuda.current_stream()
         side.wait_stream(current)
         self.memory.copy(out.data_ptr(), address, out.nbytes, side.cuda_stream)
@@ -80,10 +102,11 @@ class Device:
 
     @functools.cached_property
     def _side_stream(self) -> torch.cuda.Stream:
-        # Where a copy is a kernel, it must not queue behind a matmul's programs.
+        # High priority: if the driver runs a copy as a kernel, it must not queue behind a matmul's
+        # thread blocks.
         return torch.cuda.Stream(self.where, priority=-1)
 
 
 def starts_early(properties: Any) -> bool:
-    """Whether the GPU has what CUDA calls programmatic dependent launch."""
+    """Returns whether the GPU supports programmatic dependent launch (NVIDIA sm_90 and newer)."""
     return not torch.version.hip and properties.major >= 9

@@ -1,6 +1,16 @@
-"""How the programs of different GPUs wait for each other, and give up. All of it runs on the GPU.
+"""Triton functions with which a kernel waits for its peers on other GPUs, with a timeout.
 
-Program p of a rank talks only to program p of the others. Its first lanes each look after one rank.
+Program p of one rank synchronises only with program p of the other ranks. A flag is a 32-bit step
+counter in the receiver's buffer. The sender sets it with `store_release`, and the receiver spins on
+it in `wait`. Both act at system scope. Lane r of a program handles the flag of rank r.
+
+Every wait is bounded, so a dead or late peer cannot hang the GPU. After every POLLS_PER_LOOK polls,
+a waiting program does a "look": it reads the status words in host memory (see status_words.py),
+which hold a clock, the timeout and the dead ranks. The program gives up if a rank that it needs has
+died, if the timeout has expired, or if another wait on this rank has given up.
+
+In all of these functions, `status` is the address of the status words, `lanes` holds the thread
+indices, and TARGET is Triton's backend: "cuda" or "hip".
 """
 
 import triton
@@ -10,15 +20,20 @@ from .status_words import Word
 
 _CLOCK, _TIMEOUT, _GONE, _LOST, _LATE = (tl.constexpr(int(word)) for word in Word)
 
-#: A look at the watch crosses the bus, so it comes only after this many polls.
+#: How many polls come between two reads of the status words. Such a read is slow, because it
+#: crosses the bus to host memory.
 POLLS_PER_LOOK = tl.constexpr(1024)
-# Even if the host's clock stops, a wait ends: so many looks cannot take less than a millisecond.
+# Bounds a wait even if the host stops updating the clock. This many looks take at least a
+# millisecond, so counting them cannot end a wait before its timeout.
 _MOST_LOOKS_PER_MILLISECOND = tl.constexpr(16)
 
 
 @triton.jit
 def load_fresh(pointers, mask, TARGET: tl.constexpr):
-    """From memory, each time. Triton 3.6 ignores `volatile` on AMD's GPUs."""
+    """Does a volatile load, which never returns a stale cached value, for use in polling.
+
+    Triton 3.6 ignores `volatile` on AMD GPUs, so they use a cache modifier instead.
+    """
     if TARGET == "hip":
         values = tl.load(pointers, mask, cache_modifier=".cv")
     else:
@@ -28,13 +43,17 @@ def load_fresh(pointers, mask, TARGET: tl.constexpr):
 
 @triton.jit
 def store_release(addresses, value, mask, TARGET: tl.constexpr):
-    """Whoever sees `value` sees all that this program has stored before."""
+    """Stores `value` at `addresses` with release ordering at system scope.
+
+    A peer that acquires `value` also sees every earlier store by any thread of this program.
+    """
     if TARGET == "hip":
-        # The barrier alone does not wait for a wave's stores.
+        # On AMD GPUs the barrier alone does not wait for a warp's outstanding stores.
         tl.inline_asm_elementwise("s_waitcnt vmcnt(0)", "=v", [], tl.int32, False, 1)
     tl.debug_barrier()
     if TARGET == "cuda":
-        # Triton has no atomic store, and GPUs on PCIe have no atomic exchange between them.
+        # Inline PTX, because Triton has no atomic store, and its atomic exchange does not work
+        # between GPUs connected by PCIe.
         tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.s32 p, $3, 0; @p st.release.sys.global.b32 [$1], $2; }",
             "=r,l,r,r",
@@ -50,7 +69,10 @@ def store_release(addresses, value, mask, TARGET: tl.constexpr):
 
 @triton.jit
 def _lag(flags, step, is_peer, TARGET: tl.constexpr):
-    """How many steps each rank is behind. Counters may wrap."""
+    """Polls the flags once, with acquire ordering, and returns how far each peer is behind `step`.
+
+    The subtraction stays correct when the 32-bit counters wrap around.
+    """
     if TARGET == "cuda":
         seen = tl.inline_asm_elementwise(
             "{ .reg .pred p; setp.ne.s32 p, $2, 0; @p ld.acquire.sys.global.b32 $0, [$1]; }",
@@ -68,7 +90,11 @@ def _lag(flags, step, is_peer, TARGET: tl.constexpr):
 
 @triton.jit
 def wait(flags, step, lanes, is_peer, status, TARGET: tl.constexpr):
-    """Whether every peer's flag has reached `step`. If not, the watch says who is at fault."""
+    """Spins until every peer's flag has reached `step`, and returns True.
+
+    The flags are read with acquire ordering, and the final barrier extends that to all threads of
+    the program. Returns False if the wait gives up. The status words then name the ranks at fault.
+    """
     lag = _lag(flags, step, is_peer, TARGET)
     worst = tl.max(lag)
     looks, since, gone, expired, failed = 0, 0, 0, False, False
@@ -79,7 +105,8 @@ def wait(flags, step, lanes, is_peer, status, TARGET: tl.constexpr):
             worst = tl.max(lag)
             polls += 1
         if worst > 0:
-            # A rank that is a step ahead of the last is only waiting for it too.
+            # On a timeout, blame only the ranks that are furthest behind. A rank that is a step
+            # ahead of them is itself waiting for them.
             behind = tl.sum(tl.where(lag > 0, 1 << lanes % 32, 0))
             last = tl.sum(tl.where(lag == worst, 1 << lanes % 32, 0))
             failed = give_up(status, behind & gone, last, expired, TARGET)
@@ -90,8 +117,17 @@ def wait(flags, step, lanes, is_peer, status, TARGET: tl.constexpr):
 
 @triton.jit
 def look(status, lanes, looks, since, TARGET: tl.constexpr):
-    """Reads the watch. Act on it only after polling again: a rank may arrive and then leave."""
-    # Each word by one lane, so that all of the program's threads decide alike.
+    """Reads the status words during a wait, and returns (looks, since, gone, expired).
+
+    The caller passes `looks` and `since` back in, starting from zero. `looks` counts these reads,
+    and `since` is the clock at the first one. `gone` is a bit mask of the dead ranks. `expired` is
+    true if the timeout has passed or another wait on this rank has given up.
+
+    Poll again before acting on the result: a peer may have sent its data and then exited normally
+    since the last poll.
+    """
+    # Only one lane reads each word, so that all threads of the program see the same value and take
+    # the same branch.
     words = load_fresh(_words(status) + lanes, lanes <= _LATE, TARGET)
     now, timeout = _pick(words, lanes == _CLOCK), _pick(words, lanes == _TIMEOUT)
     since = tl.where(looks == 0, now, since)
@@ -102,11 +138,16 @@ def look(status, lanes, looks, since, TARGET: tl.constexpr):
 
 @triton.jit
 def give_up(status, lost, late, expired, TARGET: tl.constexpr):
-    """Whether to. `lost` and `late` are sets of ranks, as bits."""
+    """Returns whether a wait must give up, and if so records the reason in the status words.
+
+    `lost` is a bit mask of the dead ranks that the wait needs, and any such rank ends the wait.
+    Otherwise the wait ends if `expired` is true, and blames the ranks in the bit mask `late`.
+    """
     if lost != 0:
         tl.store(_words(status) + _LOST, lost)
     elif expired:
-        # The first verdict stands. Ranks that have given up make others wait too.
+        # Keep the first timeout that was recorded. Later ones may blame the wrong rank, because a
+        # rank that has given up makes others time out too.
         is_first = load_fresh(_words(status) + _LATE, None, TARGET) == 0
         tl.store(_words(status) + _LATE, late, is_first)
     return (lost != 0) | expired
@@ -114,7 +155,7 @@ def give_up(status, lost, late, expired, TARGET: tl.constexpr):
 
 @triton.jit
 def failure(status, lanes, TARGET: tl.constexpr):
-    """The ranks that are lost and those that are late, once a wait has given up."""
+    """Returns the bit masks (lost ranks, late ranks) that `give_up` recorded."""
     words = load_fresh(_words(status) + lanes, lanes <= _LATE, TARGET)
     return _pick(words, lanes == _LOST), _pick(words, lanes == _LATE)
 
@@ -126,4 +167,5 @@ def _words(address):
 
 @triton.jit
 def _pick(words, chosen):
+    """Returns, on every thread, the sum of the words that the `chosen` lanes hold."""
     return tl.sum(tl.where(chosen, words, 0))

@@ -1,17 +1,21 @@
-"""What a kernel that waits for peers needs to know about the GPU, and how it is launched."""
+"""GPU properties and Triton launch options for the kernels that wait for peers."""
 
 from typing import Any, NamedTuple
 
-#: The usual number of threads in a Triton program.
+#: The default number of threads in a Triton program.
 THREADS = 128
 
 
 class Hardware(NamedTuple):
-    #: "cuda" or "hip".
+    """The GPU properties that determine the buffer sizes and the launch grids."""
+
+    #: Triton's backend: "cuda" or "hip".
     target: str
-    #: Multiprocessors, or compute units, that one rank may fill. All ranks must give the same.
+    #: How many SMs (compute units on AMD) one rank's kernels may occupy. It must be the same on all
+    #: ranks, because it determines the buffer layout and the number of programs.
     processors: float
-    #: Whether a kernel can start while the one before it ends, as on NVIDIA's from sm_90 on.
+    #: Whether the GPU supports programmatic dependent launch, in which a kernel starts while the
+    #: previous one is finishing. NVIDIA GPUs do from sm_90 on.
     starts_early: bool = False
 
 
@@ -20,7 +24,7 @@ def warp_size(target: str) -> int:
 
 
 def launch_settings(target: str, threads: int = THREADS) -> dict[str, Any]:
-    """For a kernel that waits for peers."""
+    """Returns the constexpr arguments and compiler options for a kernel that waits for peers."""
     return {
         "THREADS": threads,
         "TARGET": target,

@@ -1,4 +1,8 @@
-"""Device memory that another process can map. It is not torch's, whose allocator may not share."""
+"""Allocates GPU memory that other processes can map, through the vendor's IPC functions.
+
+The memory does not come from torch's allocator, whose memory cannot always be shared (with
+`expandable_segments`, for example).
+"""
 
 import abc
 import contextlib
@@ -8,7 +12,8 @@ from typing import Any, ClassVar
 
 from accel.errors import PlatformError
 
-#: The same in CUDA and HIP.
+#: The driver's constants for opening a handle and for stream capture. CUDA and HIP use the same
+#: values.
 LAZY_ENABLE_PEER_ACCESS = 1
 CAPTURE_MODE_RELAXED = 2
 
@@ -18,11 +23,15 @@ class IpcHandle(ctypes.Structure):
 
 
 class PeerMemory(abc.ABC):
-    """Everything acts on the current device. The two vendors' calls differ in little but name."""
+    """A ctypes binding to the vendor's memory and IPC functions, which act on the current device.
 
-    #: Triton's name for the backend.
+    The CUDA and HIP functions differ in little but their names, so a subclass mostly supplies the
+    `functions` table. A failed call raises PlatformError.
+    """
+
+    #: Triton's backend: "cuda" or "hip".
     target: ClassVar[str]
-    #: By what it does, each function's name and its arguments' types.
+    #: Maps each action, such as "allocate", to the C function's name and argument types.
     functions: ClassVar[dict[str, tuple[str, list[Any]]]]
 
     def __init__(self, library: ctypes.CDLL) -> None:
@@ -49,16 +58,19 @@ class PeerMemory(abc.ABC):
         self._call("free", address)
 
     def export(self, address: int) -> bytes:
+        """Returns an IPC handle for an allocation, which another process can pass to `open`."""
         handle = IpcHandle()
         self._call("export", handle, address)
         return bytes(handle)
 
     def open(self, handle: bytes) -> int:
+        """Maps another process's allocation from its IPC handle, and returns the local address."""
         address = ctypes.c_void_p()
         self._call("open", address, IpcHandle.from_buffer_copy(handle), LAZY_ENABLE_PEER_ACCESS)
         return address.value or 0
 
     def close(self, address: int) -> None:
+        """Unmaps an address that `open` returned."""
         self._call("close", address)
 
     @contextlib.contextmanager

@@ -1,4 +1,9 @@
-"""A few words of host memory, through which the host and its kernels tell each other of trouble."""
+"""Five int32 words in pinned host memory, through which a rank and its kernels report failures.
+
+The watchdog thread writes the time, the timeout and the dead ranks. A kernel that waits for a peer
+reads these to decide when to give up, and then writes which ranks were at fault. The host can read
+that without synchronising with the GPU.
+"""
 
 import enum
 import time
@@ -9,37 +14,43 @@ from accel.comm.faults import Fault
 
 
 class Word(enum.IntEnum):
-    """The host writes the first three. Sets of ranks are bit masks."""
+    """The index of each status word. A set of ranks is a bit mask, with bit r for rank r.
 
-    #: In milliseconds, like the next.
+    The host writes CLOCK, TIMEOUT and GONE. Kernels write LOST and LATE when they give up.
+    """
+
+    #: The host's monotonic clock in milliseconds. It wraps around.
     CLOCK = 0
-    #: How long a kernel waits for a peer.
+    #: How many milliseconds a kernel waits for a peer.
     TIMEOUT = 1
     #: The ranks whose processes have ended.
     GONE = 2
-    #: Those of them that a kernel needed.
+    #: The dead ranks that a kernel was waiting for.
     LOST = 3
-    #: The ranks that a kernel lost patience with.
+    #: The ranks that a kernel timed out waiting for.
     LATE = 4
 
 
 class StatusWords:
+    """The host's access to the status words. Kernels receive `address` as their `status`."""
+
     def __init__(self, pinned: bool) -> None:
         self._tensor = torch.zeros(len(Word), dtype=torch.int32, device="cpu", pin_memory=pinned)
         self._words = self._tensor.numpy()
         self.address = self._tensor.data_ptr()
 
     def update(self, timeout_seconds: float, gone: list[int]) -> None:
+        """Publishes the current time, the timeout and the list of dead ranks to the kernels."""
         self._words[Word.CLOCK] = (int(time.monotonic() * 1000) + 2**31) % 2**32 - 2**31
         self._words[Word.TIMEOUT] = min(int(timeout_seconds * 1000), 2**26)
         self._words[Word.GONE] = sum(1 << rank for rank in gone)
 
     def give_up_on(self, rank: int) -> None:
-        """Ends every wait of this rank's kernels."""
+        """Marks `rank` as lost, which ends every current and future wait of this rank's kernels."""
         self._words[Word.LOST] |= 1 << rank
 
     def failure(self) -> tuple[Fault, list[int]] | None:
-        """Why a kernel gave up, if one has."""
+        """Returns (kind of fault, ranks at fault) if a kernel has given up, or else None."""
         lost, late = self._words[Word.LOST :].tolist()
         if not lost and not late:
             return None

@@ -1,4 +1,12 @@
-"""One rank's launches of the kernels. It knows the buffers' addresses, but not whose they are."""
+"""Lays out quick-reduce's buffers, and chooses the kernel and the grid for each call.
+
+Every rank's buffer has three sections: for the one-shot kernel, the two-shot kernel and the fused
+norm kernel. A section has one region per Triton program. A region holds the program's counters and
+flags, followed by cells: fixed-size slots that each hold one rank's data. The layout does not
+depend on a call's size, dtype or codec.
+
+This module needs only the buffers' addresses. Allocating and mapping them is left to the caller.
+"""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -16,31 +24,41 @@ from ..ipc.status_words import StatusWords
 from . import device_ll, device_norm, one_shot, two_shot
 from .norm_plan import MOST_WORDS, NormPlan, norm_plan
 
-#: A lossless call of up to this many bytes takes one exchange.
+#: Lossless calls of up to this many bytes use the one-shot kernel. All others use two-shot.
 ONE_SHOT_BYTES = 64 << 10
 
+# How many programs of the fused norm kernel are resident on one SM at a time.
 _NORM_RESIDENT = 16
 _MOST_NORM_PROGRAMS = 1024
 _NORM_CELL_BYTES = 8 * MOST_WORDS
 _REGISTERS_PER_PROCESSOR = 64 << 10
 _MOST_PROCESSORS = 160
+# The largest `resident` that `_plan` returns. The two-shot section is sized for it.
 _MOST_RESIDENT = 8
 _CELL_BYTES = 16 << 10
-# Indices have 32 bits.
+# The most values in one launch, because the kernels use 32-bit indices.
 _LONGEST_LAUNCH = 1 << 30
-# Triton reads one value at a time unless the count is a multiple of this.
+# Triton vectorises loads only if the number of values is a multiple of this.
 _VECTOR = 16
 
 
 class _Plan(NamedTuple):
+    """The tuning parameters of one two-shot launch."""
+
+    #: How many values a program handles at a time.
     tile: int
+    #: The most tiles that each rank reduces in one round of one program.
     tiles: int
-    #: How many programs fit on a processor.
+    #: How many programs are resident on one SM at a time.
     resident: int
 
 
 def _plan(size: int, bits: int, itemsize: int) -> _Plan:
-    """Measured. Longer rounds wait less often, until the cells in use outgrow the L2 cache."""
+    """Returns the two-shot parameters for `size` ranks. `bits` is 0 for a lossless call.
+
+    The values come from measurements. Longer rounds synchronise less often, which helps until the
+    cells in use outgrow the L2 cache.
+    """
     if size == 2:
         return _Plan(4096 // itemsize, 2 * itemsize if bits else 4, 8)
     if bits:
@@ -49,11 +67,13 @@ def _plan(size: int, bits: int, itemsize: int) -> _Plan:
 
 
 def buffer_bytes(size: int, hardware: Hardware) -> int:
+    """Returns the size of each rank's buffer in a group of `size` ranks."""
     region: int = device_ll.CONTROL_BYTES.value + 2 * size * _NORM_CELL_BYTES
     return _norm_offset(size, hardware) + region * _norm_programs(hardware)
 
 
 def _norm_offset(size: int, hardware: Hardware) -> int:
+    """Returns where the fused norm's section starts: after the one-shot and two-shot sections."""
     region: int = two_shot.CONTROL_BYTES.value + (size + 1) * _CELL_BYTES
     return _one_shot_region_bytes(size) + region * _programs(hardware, _MOST_RESIDENT)
 
@@ -68,6 +88,7 @@ def _one_shot_region_bytes(size: int) -> int:
 
 
 def _programs(hardware: Hardware, resident: int) -> int:
+    """Returns how many programs a rank may run at once, with `resident` of them on each SM."""
     return max(1, int(min(hardware.processors, _MOST_PROCESSORS) * resident))
 
 
@@ -76,17 +97,23 @@ def _ceiling(dividend: int, divisor: int) -> int:
 
 
 def _registers(target: str, threads: int) -> dict[str, int]:
-    """So that this many threads fit on a processor."""
+    """Returns the register limit that lets `threads` threads fit on one SM (NVIDIA only)."""
     return {"maxnreg": _REGISTERS_PER_PROCESSOR // threads // 8 * 8} if target == "cuda" else {}
 
 
 class Channel:
-    """Each buffer has `buffer_bytes`, zero at first. Kernels keep all their state there."""
+    """Launches quick-reduce's kernels for one rank.
+
+    `buffers` lists the address of every rank's buffer, in rank order. Each buffer must have
+    `buffer_bytes()` bytes and start out zeroed. The kernels keep all their state in the buffers, so
+    a captured CUDA graph replays correctly.
+    """
 
     def __init__(
         self, rank: int, buffers: Sequence[int], status: StatusWords, hardware: Hardware
     ) -> None:
         self._rank, self._size, self._status, self._hardware = rank, len(buffers), status, hardware
+        # The kernels expect this rank's buffer first, then those of rank + 1, rank + 2, ...
         self._small_buffers = (*buffers[rank:], *buffers[:rank])
         offset = _one_shot_region_bytes(self._size)
         self._large_buffers = tuple(address + offset for address in self._small_buffers)
@@ -98,13 +125,18 @@ class Channel:
             launch.run()
 
     def norm_plan(self, rows: int, row_bytes: int) -> NormPlan | None:
+        """Returns how to run the fused norm kernel on this shape, or None if it does not fit."""
         lanes, programs = warp_size(self._hardware.target), _norm_programs(self._hardware)
         return norm_plan(self._size, rows, row_bytes, lanes, programs)
 
     def norm_launch(
         self, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
     ) -> Launch:
-        """Of a size for which there is a plan."""
+        """Returns the launch of the fused all-reduce and RMSNorm kernel.
+
+        The kernel writes the normalised result to `out`, and the sum plus the residual to `total`.
+        Call this only for a shape for which `norm_plan` returns a plan.
+        """
         target, _, starts_early = self._hardware
         rows, row_bytes = source.numel() // norm.width, norm.weight.nbytes
         plan = self.norm_plan(rows, row_bytes)
@@ -114,12 +146,12 @@ class Channel:
         settings = launch_settings(target, warp_size(target)) | {
             "WIDTH": norm.width,
             "ROUNDS_FIRST": norm.rounds_first,
-            "MOST": 0.0 if norm.scale is None else torch.finfo(out.dtype).max,
+            "FP8_MAX": 0.0 if norm.scale is None else torch.finfo(out.dtype).max,
             "PARTS": plan.parts,
             "BLOCKS": plan.blocks,
             "WORDS": plan.words,
             "PEEKS": plan.peeks,
-            "WHOLE": not any(end % 4 for end in ends),
+            "ALIGNED": not any(end % 4 for end in ends),
             "CELL": _NORM_CELL_BYTES,
             "STARTS_EARLY": starts_early,
         }
@@ -132,7 +164,12 @@ class Channel:
     def launches(
         self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str
     ) -> Iterator[Launch]:
-        """Of flat tensors. They are cut where the codec's result does not show it."""
+        """Yields the launches that all-reduce the flat tensor `source` into `out`.
+
+        One launch is usually enough. The tensor is split if it is too long for 32-bit indices, or
+        if it is large and an odd tail would prevent vectorised loads. Splits fall on multiples of
+        `size * codecs.SPAN` values, so they do not change a lossy codec's result.
+        """
         count, cycle = source.numel(), self._size * codecs.SPAN
         if count <= _LONGEST_LAUNCH and (count % _VECTOR == 0 or source.nbytes <= ONE_SHOT_BYTES):
             if count:

@@ -1,11 +1,14 @@
-"""How the programs of different GPUs exchange a few values, without a fence.
+"""The LL (low-latency) protocol: Triton functions that exchange small data without a fence.
 
-A fence and a flag would take longer than the rest of a small call. So every four bytes, a word,
-travel with the exchange's number in one eight-byte store, which arrives whole, and receivers poll
-the data itself.
+A fence followed by a flag would take longer than the rest of a small all-reduce. So, as in NCCL's
+LL protocol, each word (4 bytes of data) is sent together with a 4-byte flag in one 8-byte store,
+which arrives atomically. The flag is the exchange's sequence number. The receiver polls the data
+itself until the flag matches.
 
-Exchanges use two sets of cells in turn. A rank returns to a set only after its peers have begun the
-exchange in between, and so have finished reading it.
+Each program has a region in every rank's buffer: CONTROL_BYTES of state, then two sets of cells. A
+set has one cell of CELL bytes for each sender. Successive exchanges alternate between the two sets.
+A rank reuses a set only after its peers have started the exchange in between, which proves that
+they have finished reading that set.
 """
 
 import triton
@@ -14,25 +17,29 @@ import triton.language as tl
 from ..common import device_math as math
 from ..ipc import device_sync as sync
 
-#: For each program: its count of exchanges, whether it has given up, and a note for other programs.
+#: The size of the state at the start of a region. Byte 0 holds the program's count of exchanges,
+#: and byte _FAILED whether it has given up. At byte PARTIAL, the fused norm kernel publishes a
+#: partial sum of squares to the other programs on the same GPU.
 CONTROL_BYTES = tl.constexpr(128)
-_FAILED, NOTE = tl.constexpr(4), tl.constexpr(8)
+_FAILED, PARTIAL = tl.constexpr(4), tl.constexpr(8)
 _MOST_PEEKS = tl.constexpr(64)
 
 
 @triton.jit
 def region_of(program, SIZE: tl.constexpr, CELL: tl.constexpr):
+    """Returns the byte offset of `program`'s region, for a group of SIZE ranks."""
     return program * (CONTROL_BYTES + 2 * SIZE * CELL)
 
 
 @triton.jit
 def state(control):
-    """How many exchanges a program has made, and whether it has given up."""
+    """Loads a program's count of exchanges, and whether it has given up, from its region."""
     return tl.load(_word_at(control)), tl.load(_word_at(control + _FAILED)) != 0
 
 
 @triton.jit
 def save(control, number, failed):
+    """Stores the state that `state` loads in the next launch. A failure is never cleared."""
     tl.store(_word_at(control), number)
     tl.store(_word_at(control + _FAILED), 1, failed)
 
@@ -50,17 +57,24 @@ def exchange(
     CELL: tl.constexpr,
     TARGET: tl.constexpr,
 ):
-    """Returns what each rank has sent, in the ranks' order, and whether this has given up.
+    """Sends a block of words to each peer, and spins until a block has arrived from each.
 
-    `buffers` starts with this rank's and goes round, and `words` has a block for each. PEEKS is
-    for so many programs that reading all cells again and again would hold up the senders.
+    `buffers[i]` is the buffer of rank `(rank + i) % SIZE`, and `words[i]` is the block for that
+    rank. `region` is this program's offset in each buffer, and `number` is the sequence number.
+
+    Returns (blocks, failed), with one block per sender in rank order, including this rank's own.
+    The wait is bounded as device_sync.py describes. If it gives up, or `failed` was already true,
+    `failed` is true and all blocks are NaN. A program that has failed sends nothing.
+
+    With PEEKS, the program first polls only the last word from each peer. This is for launches with
+    so many programs that polling whole cells would slow down the senders.
     """
     SIZE: tl.constexpr = len(buffers)
     lanes = lanes_of(words[0].shape[0])
     inbox = region + CONTROL_BYTES + (number & 1) * (SIZE * CELL)
     cells = inbox + 8 * lanes
-    for turn in tl.static_range(1, SIZE):
-        send(buffers[turn] + cells + rank * CELL, words[turn], number, not failed)
+    for distance in tl.static_range(1, SIZE):
+        send(buffers[distance] + cells + rank * CELL, words[distance], number, not failed)
 
     if PEEKS:
         _wait_for_last_words(
@@ -71,7 +85,8 @@ def exchange(
     while waiting:
         received, absent = (), tl.zeros(lanes.shape, tl.int32)
         for sender in tl.static_range(SIZE):
-            # A mask saves traffic, but the compiler may then let one load wait for another.
+            # Masking out this rank's own cell saves traffic, but the compiler may then serialise
+            # the loads. So the mask is used only with PEEKS.
             is_read = (rank != sender) if PEEKS else None
             word, is_here = poll(buffers[0] + cells + sender * CELL, number, is_read, TARGET)
             received += (word,)
@@ -88,7 +103,7 @@ def exchange(
     found = ()
     for sender in tl.static_range(SIZE):
         word = tl.where(rank == sender, words[0], received[sender])
-        found += (tl.where(failed, -1, word),)  # NaN, in any dtype
+        found += (tl.where(failed, -1, word),)  # all bits set is NaN in every float dtype
     return found, failed
 
 
@@ -96,7 +111,11 @@ def exchange(
 def _wait_for_last_words(
     first, number, rank, SIZE: tl.constexpr, CELL: tl.constexpr, TARGET: tl.constexpr
 ):
-    """For a short while. It proves nothing, and only spares reads."""
+    """Polls the last word of each peer's cell until all have arrived, at most _MOST_PEEKS times.
+
+    This only reduces memory traffic. Words can arrive in any order, so the caller must still check
+    the flag of every word.
+    """
     senders, peeks = lanes_of(32), 0
     is_peer = (senders < SIZE) & (senders != rank)
     while peeks < _MOST_PEEKS:
@@ -106,26 +125,31 @@ def _wait_for_last_words(
 
 @triton.jit
 def lanes_of(COUNT: tl.constexpr):
-    # Wider accesses would move words between threads, through shared memory.
+    """Returns the indices 0 to COUNT - 1, with a hint that stops Triton from vectorising."""
+    # Vectorised accesses would move words between threads, through shared memory.
     return tl.max_contiguous(tl.arange(0, COUNT), 1)
 
 
 @triton.jit
 def send(address, word, number, mask):
+    """Writes `word` and the flag `number` to `address` in one 8-byte write-through store."""
     message = number.to(tl.int64) << 32 | word.to(tl.uint32, bitcast=True).to(tl.int64)
     tl.store(address.to(tl.pointer_type(tl.int64)), message, mask, cache_modifier=".wt")
 
 
 @triton.jit
 def poll(address, number, mask, TARGET: tl.constexpr):
-    """A word, and whether it is that of exchange `number`."""
+    """Reads `address` once. Returns the word there, and whether its flag equals `number`."""
     message = sync.load_fresh(address.to(tl.pointer_type(tl.int64)), mask, TARGET)
     return message.to(tl.int32), (message >> 32).to(tl.int32) == number
 
 
 @triton.jit
 def reduced(words, dtype: tl.constexpr, mode, EXTREMUM: tl.constexpr):
-    """For each of a word's values, its reduction over the ranks."""
+    """Reduces one block of words per rank, in the fixed pairwise order of `math.tree`.
+
+    Returns a tuple of float32 blocks, one for each of the one or two `dtype` values in a word.
+    """
     results = ()
     for column in tl.static_range(32 // dtype.primitive_bitwidth):
         values = ()
@@ -137,7 +161,7 @@ def reduced(words, dtype: tl.constexpr, mode, EXTREMUM: tl.constexpr):
 
 @triton.jit
 def unpack(word, dtype: tl.constexpr):
-    """A word's one or two values, as float32."""
+    """Returns the one or two `dtype` values in each word, as a tuple of float32 blocks."""
     if dtype == tl.float32:
         values = (word.to(tl.float32, bitcast=True),)
     else:
@@ -151,7 +175,7 @@ def unpack(word, dtype: tl.constexpr):
 
 @triton.jit
 def pack(values):
-    """One or two values as an integer of their joint size."""
+    """Packs a tuple of one or two values into an int32, with the first value in the low bits."""
     BITS: tl.constexpr = values[0].dtype.primitive_bitwidth
     part: tl.constexpr = tl.uint32 if BITS == 32 else tl.uint16 if BITS == 16 else tl.uint8
     word = values[0].to(part, bitcast=True).to(tl.int32)
@@ -161,10 +185,14 @@ def pack(values):
 
 
 @triton.jit
-def load_word(source, at, count, WHOLE: tl.constexpr):
-    """`at` counts words, and `count` values. With WHOLE, both ends of `source` are a word's."""
+def load_word(source, at, count, ALIGNED: tl.constexpr):
+    """Loads the words at the word indices `at` from `source`, which has `count` values.
+
+    Values past the end read as zero. ALIGNED promises that `source` starts and ends on a 4-byte
+    boundary, so that each word takes a single load.
+    """
     PER_WORD: tl.constexpr = 32 // source.dtype.element_ty.primitive_bitwidth
-    if WHOLE:
+    if ALIGNED:
         word = tl.load(source.to(tl.pointer_type(tl.int32)) + at, at * PER_WORD < count, 0)
     else:
         values = ()
@@ -175,9 +203,10 @@ def load_word(source, at, count, WHOLE: tl.constexpr):
 
 
 @triton.jit
-def store_word(out, at, count, values, WHOLE: tl.constexpr):
+def store_word(out, at, count, values, ALIGNED: tl.constexpr):
+    """Stores a word's one or two `values` at each word index `at`. The inverse of `load_word`."""
     PER_WORD: tl.constexpr = len(values)
-    if WHOLE and PER_WORD == 2:
+    if ALIGNED and PER_WORD == 2:
         pair: tl.constexpr = tl.int32 if values[0].dtype.primitive_bitwidth == 16 else tl.int16
         tl.store(out.to(tl.pointer_type(pair)) + at, pack(values).to(pair), 2 * at < count)
     else:

@@ -1,7 +1,11 @@
-"""An all-reduce, a residual add, an RMSNorm and its quantisation in one kernel.
+"""One Triton kernel for an all-reduce, a residual add, an RMSNorm and optional FP8 quantisation.
 
-One processor would be slow to move a row, so PARTS programs share it, and then add up their sums of
-squares. Every rank norms every row: their residuals and weights need not be the same.
+A single SM would be slow to move a whole row, so each row is split among PARTS programs of one warp
+each. A program all-reduces its part with the LL protocol (see device_ll.py). The programs of a row
+then exchange their partial sums of squares on their own GPU. They wait for each other, so all
+programs of a launch must be resident at once.
+
+Every rank normalises every row, because ranks may have different residuals and weights.
 """
 
 import triton
@@ -26,20 +30,30 @@ def add_rms_norm(
     rank,
     WIDTH: tl.constexpr,
     ROUNDS_FIRST: tl.constexpr,
-    MOST: tl.constexpr,
+    FP8_MAX: tl.constexpr,
     PARTS: tl.constexpr,
     BLOCKS: tl.constexpr,
     WORDS: tl.constexpr,
     PEEKS: tl.constexpr,
-    WHOLE: tl.constexpr,
+    ALIGNED: tl.constexpr,
     CELL: tl.constexpr,
     STARTS_EARLY: tl.constexpr,
     THREADS: tl.constexpr,
     TARGET: tl.constexpr,
 ):
-    """A part has BLOCKS blocks of WORDS words. With a scale, `out` saturates at MOST.
+    """Computes `total = all_reduce(source) + residual` and `out = rms_norm(total) * weight`.
 
-    With one block, every rank sums it. Otherwise each sums one, and sends that to the others.
+    Rows have WIDTH values. `residual` and `scale` may be None. With a `scale`, `out` is divided by
+    it and stored as float8, saturated at FP8_MAX. ROUNDS_FIRST rounds the normalised values to the
+    input dtype before multiplying by `weight`. `buffers[i]` belongs to rank `(rank + i) % SIZE`.
+
+    Each program handles BLOCKS blocks of WORDS 4-byte words. If BLOCKS is 1, the all-reduce is
+    one-shot: every rank receives and sums the whole block. Otherwise there is one block per rank
+    and it is two-shot: each rank sums its own block, then sends that sum to its peers.
+
+    STARTS_EARLY means programmatic dependent launch, so the kernel must wait for the previous
+    kernel before it reads memory. For PEEKS and CELL see `ll.exchange`, and for ALIGNED
+    `ll.load_word`.
     """
     SIZE: tl.constexpr = len(buffers)
     dtype: tl.constexpr = source.dtype.element_ty
@@ -51,21 +65,23 @@ def add_rms_norm(
     if STARTS_EARLY:
         tl.extra.cuda.gdc_wait()
 
-    # All loads come first, so that their times overlap.
+    # Issue all loads first, so that their latencies overlap.
     number, failed = ll.state(buffers[0] + region)
     if BLOCKS == 1:
-        words = _blocks(source + start, at, WIDTH, 1, WHOLE) * SIZE
+        words = _blocks(source + start, at, WIDTH, 1, ALIGNED) * SIZE
     else:
         words = ()
-        for turn in tl.static_range(SIZE):
-            theirs = at + (rank + turn) % SIZE * WORDS
-            words += (ll.load_word(source + start, theirs, WIDTH, WHOLE),)
+        for distance in tl.static_range(SIZE):
+            owned = at + (rank + distance) % SIZE * WORDS
+            words += (ll.load_word(source + start, owned, WIDTH, ALIGNED),)
     if PARTS > 1:
-        # A program saves its count only when it has the others' notes, so after they have read it.
+        # Read the exchange counts of the row's programs, which give the flags of their partial
+        # sums. This is race-free: a program updates its count only after it has received all
+        # partial sums, and each program sends its partial sum after this read.
         numbers = tl.load(others.to(tl.pointer_type(tl.int32)), lanes < PARTS, 0)
     if residual is not None:
-        addends = _blocks(residual + start, at, WIDTH, BLOCKS, WHOLE)
-    weights = _blocks(weight, at, WIDTH, BLOCKS, WHOLE)
+        addends = _blocks(residual + start, at, WIDTH, BLOCKS, ALIGNED)
+    weights = _blocks(weight, at, WIDTH, BLOCKS, ALIGNED)
     if scale is not None:
         divisor = tl.load(scale)
 
@@ -91,17 +107,17 @@ def add_rms_norm(
             squares += totals[block][column] * totals[block][column]
     square = tl.sum(squares)
     if PARTS > 1:
-        note = square.to(tl.int32, bitcast=True)
-        ll.send(buffers[0] + region + ll.NOTE, note, number + 1, None)
+        partial = square.to(tl.int32, bitcast=True)
+        ll.send(buffers[0] + region + ll.PARTIAL, partial, number + 1, None)
     for block in tl.static_range(BLOCKS):
         values = _narrowed(totals[block], dtype, TARGET)
-        ll.store_word(total + start, at + block * WORDS, WIDTH, values, WHOLE)
+        ll.store_word(total + start, at + block * WORDS, WIDTH, values, ALIGNED)
     if PARTS > 1:
-        square, failed = _sum_of_notes(others, numbers + 1, failed, status, rank, PARTS, TARGET)
+        square, failed = _sum_partials(others, numbers + 1, failed, status, rank, PARTS, TARGET)
     ll.save(buffers[0] + region, last, failed)
 
     mean = square * (1.0 / WIDTH) + eps
-    lift = tl.where(mean < 2.0**-100, 2.0**16, 1.0)  # rsqrt takes a subnormal for zero
+    lift = tl.where(mean < 2.0**-100, 2.0**16, 1.0)  # rsqrt flushes subnormals to zero
     factor = tl.rsqrt(mean * lift * lift) * lift
     for block in tl.static_range(BLOCKS):
         results = ()
@@ -112,16 +128,17 @@ def add_rms_norm(
             normed *= ll.unpack(weights[block], dtype)[column]
             result = math.narrowed(normed, dtype, TARGET)
             if scale is not None:
-                result = math.float8(result, divisor, MOST, out.dtype.element_ty)
+                result = math.float8(result, divisor, FP8_MAX, out.dtype.element_ty)
             results += (result,)
-        ll.store_word(out + start, at + block * WORDS, WIDTH, results, WHOLE)
+        ll.store_word(out + start, at + block * WORDS, WIDTH, results, ALIGNED)
 
 
 @triton.jit
-def _blocks(source, at, count, BLOCKS: tl.constexpr, WHOLE: tl.constexpr):
+def _blocks(source, at, count, BLOCKS: tl.constexpr, ALIGNED: tl.constexpr):
+    """Loads BLOCKS consecutive blocks of words. `at` holds the word indices of the first block."""
     words = ()
     for block in tl.static_range(BLOCKS):
-        words += (ll.load_word(source, at + block * at.shape[0], count, WHOLE),)
+        words += (ll.load_word(source, at + block * at.shape[0], count, ALIGNED),)
     return words
 
 
@@ -134,19 +151,24 @@ def _narrowed(values, dtype: tl.constexpr, TARGET: tl.constexpr):
 
 
 @triton.jit
-def _sum_of_notes(others, numbers, failed, status, rank, PARTS: tl.constexpr, TARGET: tl.constexpr):
-    """Of the row's programs on this GPU. One that gives up on a peer still leaves a note: NaN."""
+def _sum_partials(others, numbers, failed, status, rank, PARTS: tl.constexpr, TARGET: tl.constexpr):
+    """Waits for the partial sums of squares of a row's programs, and returns (their sum, failed).
+
+    These programs all run on this GPU. `others` holds the addresses of their regions, and `numbers`
+    the flags to wait for. A program that has given up on a peer still publishes a partial sum: NaN.
+    """
     lanes = ll.lanes_of(others.shape[0])
-    notes, waiting, polls, looks, since, expiries = numbers, not failed, 0, 0, 0, 0
+    partials, waiting, polls, looks, since, expiries = numbers, not failed, 0, 0, 0, 0
     while waiting:
-        notes, is_here = ll.poll(others + ll.NOTE, numbers, lanes < PARTS, TARGET)
+        partials, is_here = ll.poll(others + ll.PARTIAL, numbers, lanes < PARTS, TARGET)
         waiting = tl.max(tl.where(is_here | (lanes >= PARTS), 0, 1)) != 0
         polls += 1
         if waiting & (polls == sync.POLLS_PER_LOOK):
-            # The other program may use up its patience twice, and is the one to name a peer.
+            # Give up only after three timeouts. The awaited program may spend one timeout in each
+            # of its two exchanges, and only that program can name the late peer.
             failed = sync.give_up(status, 0, 1 << rank, expiries == 3, TARGET)
             looks, since, _, expired = sync.look(status, lanes, looks, since, TARGET)
             looks, expiries = tl.where(expired, 0, looks), expiries + expired.to(tl.int32)
             waiting, polls = not failed, 0
-    total = tl.sum(tl.where(lanes < PARTS, notes.to(tl.float32, bitcast=True), 0.0))
+    total = tl.sum(tl.where(lanes < PARTS, partials.to(tl.float32, bitcast=True), 0.0))
     return tl.where(failed, float("nan"), total), failed

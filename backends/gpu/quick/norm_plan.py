@@ -1,34 +1,45 @@
-"""How the fused norm spreads its rows over programs, each of one warp. The choices are measured."""
+"""Chooses how the fused all-reduce and RMSNorm kernel splits rows among its one-warp programs.
+
+A row is split into parts, one per program. A part consists of blocks, and a block of 4-byte words.
+One block is what a program sends to one peer in one exchange. The thresholds come from
+measurements.
+"""
 
 from typing import NamedTuple
 
-#: The longest block. A cell has eight bytes for each.
+#: The most words in a block. A receive buffer (a cell) needs 8 bytes per word, including the flag.
 MOST_WORDS = 128
-#: The largest tensor. accel.fusion's pass leaves larger ones alone too.
+#: The largest tensor that the kernel handles. accel.fusion's pass does not fuse larger ones either.
 MOST_BYTES = 512 << 10
 
 _MOST_PARTS = 64
-# What a rank sends if all get all of its values. Beyond that, a second exchange is cheaper.
+# The most bytes that a rank sends in a one-shot all-reduce, over all peers. Above this, two-shot is
+# faster.
 _MOST_DIRECT_BYTES = 96 << 10
-# With two exchanges of a larger tensor, polling gets in the way of sending.
+# In a two-shot all-reduce of a tensor larger than this, polling whole cells slows down the senders.
 _MOST_QUIET_BYTES = 256 << 10
-# The words that a program waits for at once: the quickest number, and what its registers hold.
+# How many words, over all ranks, a program waits for at once: the fastest number, and the most that
+# fit in its registers.
 _USUAL_INBOX, _MOST_INBOX = 256, 512
 
 
 class NormPlan(NamedTuple):
-    """A row has `parts` of `blocks` of `words` of four bytes."""
+    """How a row is split: into `parts` parts, each of `blocks` blocks of `words` 4-byte words."""
 
     parts: int
-    #: 1, or one for each rank to sum.
+    #: 1 for a one-shot all-reduce. For two-shot, the number of ranks: each rank sums one block.
     blocks: int
     words: int
-    #: Whether programs watch one word of each peer's, before they read all.
+    #: Whether a program polls only the last word from each peer before it reads whole cells.
     peeks: bool
 
 
 def norm_plan(size: int, rows: int, row_bytes: int, lanes: int, programs: int) -> NormPlan | None:
-    """None if an all-reduce and a norm are to run apart."""
+    """Returns a plan for the fused kernel, or None if the all-reduce and norm must run separately.
+
+    `size` is the number of ranks, `lanes` the warp size, and `programs` the most programs that can
+    be resident at once.
+    """
     if rows * row_bytes > MOST_BYTES:
         return None
     is_direct = size == 2 or (size - 1) * rows * row_bytes <= _MOST_DIRECT_BYTES

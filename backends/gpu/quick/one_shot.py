@@ -1,4 +1,8 @@
-"""The kernel for small tensors: each rank sends its values to all, and reduces all."""
+"""The one-shot all-reduce kernel, for small tensors.
+
+Every rank sends its whole tensor to every peer with the LL protocol (see device_ll.py), and then
+reduces all ranks' values itself.
+"""
 
 import triton
 import triton.language as tl
@@ -22,7 +26,12 @@ def one_shot(
     THREADS: tl.constexpr,
     TARGET: tl.constexpr,
 ):
-    """`buffers` starts with this rank's and goes round. A thread has four bytes of the tensor."""
+    """All-reduces `count` values from `source` into `out`. Each thread handles 4 bytes.
+
+    `buffers[i]` is the buffer of rank `(rank + i) % SIZE`, and `status` is the address of the
+    status words. EXTREMUM and `mode` select the op (see device_math.py). A program that gives up on
+    a peer writes NaN.
+    """
     SIZE: tl.constexpr = len(buffers)
     CELL: tl.constexpr = 8 * THREADS
     dtype: tl.constexpr = source.dtype.element_ty

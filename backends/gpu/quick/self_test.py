@@ -1,4 +1,4 @@
-"""The self-test of quick-reduce's kernels."""
+"""Checks that quick-reduce's kernels give correct sums on this host, before a group uses them."""
 
 from __future__ import annotations
 
@@ -14,13 +14,17 @@ if TYPE_CHECKING:
     from ..common.triton_support import Launch
     from .channel import Channel
 
-#: One for each kernel. Each is used more than once, so that a stale cell shows.
+#: Tensor sizes for the one-shot and the two-shot kernel. Each runs several times with different
+#: data, to detect reads of stale data from an earlier call.
 NUMELS = (1000, 1 << 18) * 3
 
 
 class SelfTest:
     def __init__(self, channel: Channel, members: Members, device: torch.device) -> None:
-        """Compiles, so that no rank waits in a kernel for another that cannot."""
+        """Prepares the inputs, and compiles and loads the kernels without launching them.
+
+        A compile error thus surfaces before any rank waits for this one inside a kernel.
+        """
         self._cases: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._launches: list[Launch] = []
         for seed, numel in enumerate(NUMELS):
@@ -34,6 +38,7 @@ class SelfTest:
             launch.load()
 
     def run(self) -> bool:
+        """Runs the all-reduces, and returns whether all match the CPU's sums. Collective."""
         for launch in self._launches:
             launch.run()
         return all(torch.equal(result.cpu(), expected) for result, expected in self._cases)

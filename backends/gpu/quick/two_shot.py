@@ -1,13 +1,21 @@
-"""The kernel for large tensors: each rank reduces the spans that it owns, and shares the results.
+"""The two-shot all-reduce kernel, for large tensors and for the lossy codecs.
 
-A program works in rounds, short enough for the buffers to stay in cache. It pushes each peer that
-peer's part of the round, and raises its flag there. When its peers' flags are up, it reduces its
-own part into its own buffer, and raises the flags again. When they are up again, it fetches the
-peers' results.
+The tensor is divided into spans of `codecs.SPAN` values, which the ranks own round-robin. Each
+program works through its share of the tensor in rounds, which are short enough for the buffers to
+stay in the L2 cache. A round has three steps:
 
-Each rank's buffer has, for every program, a cell for each sender and one for the result, at places
-that no call's size or codec moves. One set is enough: a cell is written again only after its
-readers have raised the flag of the other phase.
+1. Write each peer's spans into that peer's buffer, then set this rank's flag on every peer.
+2. Wait for the peers' flags. Reduce this rank's spans into its own buffer, and set the flags again.
+3. Wait for the peers' flags again, then read each peer's results from that peer's buffer.
+
+Flags are set with release ordering and polled with acquire ordering, at system scope. The waits are
+bounded (see device_sync.py). A program that gives up fills the rest of its output with NaN and
+never writes to a peer again, so a late peer cannot read a mix of two calls.
+
+Each program has a region in every rank's buffer, with one cell (a slot of CELL bytes) per sender
+and one for the result. Their offsets do not depend on the call's size or codec. No double buffering
+is needed: a cell is overwritten only after its readers have set their next flag, which they do
+after reading it.
 """
 
 import triton
@@ -20,7 +28,8 @@ from ..common.device_math import ROW
 from ..ipc import device_sync as sync
 
 _SPAN = tl.constexpr(codecs.SPAN)
-#: For each program: a flag per sender, its own count of steps, and whether it has given up.
+#: The size of the state at the start of a region, which is an array of int32. It holds one flag per
+#: sender, the program's step count at index _STEPS, and whether it has given up at index _FAILED.
 CONTROL_BYTES = tl.constexpr(128)
 _STEPS, _FAILED = tl.constexpr(16), tl.constexpr(17)
 
@@ -42,9 +51,12 @@ def two_shot(
     TILES: tl.constexpr,
     CELL: tl.constexpr,
 ):
-    """`buffers` starts with this rank's and goes round. BITS is 0 if the call is lossless.
+    """All-reduces `count` values from `source` into `out`.
 
-    In a round, each rank owns up to TILES tiles of TILE values, which fit in CELL bytes.
+    `buffers[i]` is the buffer of rank `(rank + i) % SIZE`, and `status` is the address of the
+    status words. EXTREMUM and `mode` select the op (see device_math.py). BITS is the codec's bits
+    per value, or 0 for a lossless call. In one round of one program, each rank reduces up to TILES
+    tiles of TILE values, which must fit in CELL bytes.
     """
     SIZE: tl.constexpr = len(buffers)
     dtype: tl.constexpr = source.dtype.element_ty
@@ -57,31 +69,33 @@ def two_shot(
     is_peer = (lanes < SIZE) & (lanes != rank)
     my_flags = buffers[0] + region + 4 * lanes
     their_flags = tl.zeros_like(my_flags)
-    for turn in tl.static_range(1, SIZE):
-        there = buffers[turn] + region + 4 * rank
-        their_flags = tl.where(lanes == (rank + turn) % SIZE, there, their_flags)
+    for distance in tl.static_range(1, SIZE):
+        there = buffers[distance] + region + 4 * rank
+        their_flags = tl.where(lanes == (rank + distance) % SIZE, there, their_flags)
     control = (buffers[0] + region).to(tl.pointer_type(tl.int32))
     step, healthy = tl.load(control + _STEPS), tl.load(control + _FAILED) == 0
 
-    # A short last block is filled with the last value, which does not widen its range.
+    # Pad an incomplete last codec block with the last value, which does not widen the block's
+    # range.
     filler = tl.load(source + count - 1)
     STRIDE: tl.constexpr = SIZE * TILE
-    # Rounds are as few as the cells allow, and then as short as can be, so that all programs work.
+    # Use as few rounds as the cell size allows. Then make the rounds as short as possible, so that
+    # the work is spread over all programs.
     share = tl.cdiv(count, STRIDE * tl.num_programs(0))
     length = tl.cdiv(share, tl.cdiv(share, TILES)) * STRIDE
-    # Addresses hoisted out of this loop would not fit in the registers.
+    # disable_licm: addresses hoisted out of this loop would not fit in the registers.
     first, stride = tl.program_id(0) * length, tl.num_programs(0) * length
     for start in tl.range(first, count, stride, disable_licm=True):
         tiles = tl.cdiv(tl.minimum(length, count - start), STRIDE)
         if healthy:
             for tile in range(tiles):
                 parts = ()
-                for turn in tl.static_range(1, SIZE):
-                    at = _indices(start + tile * STRIDE, (rank + turn) % SIZE, TILE, SIZE)
+                for distance in tl.static_range(1, SIZE):
+                    at = _indices(start + tile * STRIDE, (rank + distance) % SIZE, TILE, SIZE)
                     parts += (_load(source, at, count, filler),)
-                for turn in tl.static_range(1, SIZE):
-                    cell = _part_cell(rank, SIZE - turn, BITS) * CELL + tile * TILE_BYTES
-                    _send(buffers[turn] + cells + cell, parts[turn - 1], BITS)
+                for distance in tl.static_range(1, SIZE):
+                    cell = _part_cell(rank, SIZE - distance, BITS) * CELL + tile * TILE_BYTES
+                    _send(buffers[distance] + cells + cell, parts[distance - 1], BITS)
             sync.store_release(their_flags, step + 1, is_peer, TARGET)
             healthy = sync.wait(my_flags, step + 1, lanes, is_peer, status, TARGET)
 
@@ -106,16 +120,16 @@ def two_shot(
             for tile in range(tiles):
                 cell = cells + _result_cell(rank, SIZE, BITS) * CELL + tile * TILE_BYTES
                 results = ()
-                for turn in tl.static_range(1, SIZE):
-                    results += (_fetch(buffers[turn] + cell, dtype, TILE, BITS, TARGET),)
-                for turn in tl.static_range(1, SIZE):
-                    at = _indices(start + tile * STRIDE, (rank + turn) % SIZE, TILE, SIZE)
-                    _store(out, at, count, results[turn - 1])
+                for distance in tl.static_range(1, SIZE):
+                    results += (_fetch(buffers[distance] + cell, dtype, TILE, BITS, TARGET),)
+                for distance in tl.static_range(1, SIZE):
+                    at = _indices(start + tile * STRIDE, (rank + distance) % SIZE, TILE, SIZE)
+                    _store(out, at, count, results[distance - 1])
             tl.debug_barrier()
             step += 2
         else:
-            for spoiled in range(start, start + tiles * STRIDE, THREADS):
-                tl.store(out + spoiled + lanes, float("nan"), spoiled + lanes < count)
+            for position in range(start, start + tiles * STRIDE, THREADS):
+                tl.store(out + position + lanes, float("nan"), position + lanes < count)
 
     tl.store(control + _STEPS, step)
     if not healthy:
@@ -123,14 +137,23 @@ def two_shot(
 
 
 @triton.jit
-def _part_cell(sender, senders_turn, BITS: tl.constexpr):
-    """In the order in which the owner adds them, so that it reads at constant offsets."""
-    return senders_turn if BITS else sender
+def _part_cell(sender, sender_distance, BITS: tl.constexpr):
+    """Returns the index of the cell in the owner's buffer that `sender` writes to.
+
+    Cells are in the order in which the owner adds them, so that it reads at constant offsets. That
+    is rank order for a lossless call. With a codec it is the order of `sender_distance`, which is
+    `(sender - owner) % SIZE`.
+    """
+    return sender_distance if BITS else sender
 
 
 @triton.jit
 def _result_cell(reader, SIZE: tl.constexpr, BITS: tl.constexpr):
-    """A lone peer is answered in the cell that it wrote, which halves the memory in use."""
+    """Returns the index of the cell in which the owner leaves its result for rank `reader`.
+
+    With two ranks, the result overwrites the cell that the peer wrote, which halves the memory in
+    use. With more ranks, all peers read one extra cell.
+    """
     return _part_cell(reader, 1, BITS) if SIZE == 2 else SIZE
 
 
@@ -138,10 +161,13 @@ def _result_cell(reader, SIZE: tl.constexpr, BITS: tl.constexpr):
 def _reduce_lossy(
     own, inbox, outbox, mode, SIZE: tl.constexpr, CELL: tl.constexpr, BITS: tl.constexpr
 ):
-    """Returns what the peers will decode, so that all ranks have the same bits."""
+    """Adds the peers' quantised tiles in `inbox` to `own`, and quantises the result into `outbox`.
+
+    Returns the result as the peers will decode it, so that all ranks end up with the same bits.
+    """
     total = own.to(tl.float32)
-    for turn in tl.static_range(1, SIZE):
-        total += math.load_decoded(inbox + turn * CELL, own.shape[0], BITS)
+    for distance in tl.static_range(1, SIZE):
+        total += math.load_decoded(inbox + distance * CELL, own.shape[0], BITS)
     levels, header = math.quantize(math.divided(total, mode, SIZE), BITS)
     math.store_packed(outbox, levels, header, BITS)
     return math.dequantize(levels, header)
@@ -158,7 +184,10 @@ def _tree(
     CELL: tl.constexpr,
     EXTREMUM: tl.constexpr,
 ):
-    """Reduces COUNT ranks from FIRST on, in the canonical order."""
+    """Reduces the tiles of ranks FIRST to FIRST + COUNT - 1, in the pairwise order of `math.tree`.
+
+    This rank's tile is `own`. The peers' tiles are loaded from their cells, starting at `inbox`.
+    """
     if COUNT == 1:
         pointers = _plain(inbox + FIRST * CELL, own.dtype, own.numel)
         total = tl.load(pointers, rank != FIRST, own).to(tl.float32)
@@ -172,6 +201,7 @@ def _tree(
 
 @triton.jit
 def _send(cell, values, BITS: tl.constexpr):
+    """Stores a tile at the address `cell`, quantised unless BITS is 0."""
     if BITS:
         levels, header = math.quantize(values.to(tl.float32), BITS)
         math.store_packed(cell, levels, header, BITS)
@@ -181,6 +211,7 @@ def _send(cell, values, BITS: tl.constexpr):
 
 @triton.jit
 def _fetch(cell, dtype: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr, TARGET: tl.constexpr):
+    """Loads a tile from the address `cell`, and decodes it unless BITS is 0."""
     if BITS:
         values = math.narrowed(math.load_decoded(cell, TILE // ROW, BITS), dtype, TARGET)
     else:
@@ -190,19 +221,21 @@ def _fetch(cell, dtype: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr, TA
 
 @triton.jit
 def _plain(cell, dtype: tl.constexpr, TILE: tl.constexpr):
+    """Returns the pointers, of shape [rows, ROW], to an unquantised tile at the address `cell`."""
     first = tl.multiple_of(cell.to(tl.pointer_type(dtype)), 16)
     return first + tl.arange(0, TILE // ROW)[:, None] * ROW + tl.arange(0, ROW)[None, :]
 
 
 @triton.jit
 def _indices(start, owner, TILE: tl.constexpr, SIZE: tl.constexpr):
-    """Of a tile's values: the owner's spans from `start` on."""
+    """Returns a tile's tensor indices: the first TILE values from `start` that `owner` owns."""
     rows = tl.arange(0, TILE // ROW) * ROW
     firsts = start + owner * _SPAN + rows // _SPAN * (SIZE * _SPAN) + rows % _SPAN
     return tl.multiple_of(firsts, ROW)[:, None] + tl.arange(0, ROW)[None, :]
 
 
-# The tensor passes through once, and must not push the buffers out of the cache.
+# The tensor is read and written only once. "evict_first" keeps it from pushing the buffers out of
+# the L2 cache.
 
 
 @triton.jit

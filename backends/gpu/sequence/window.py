@@ -1,4 +1,8 @@
-"""A buffer on each rank with a cell for every rank, from which peers copy what it offers them."""
+"""The window: a rank's IPC buffer for the transfers of the sequence-parallel matmuls.
+
+A window has one cell (a fixed-size slot) per rank. To send data, a rank writes it into a cell of
+its own window. After a barrier, the peers copy it out on a side stream.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,7 +18,7 @@ from ..ipc.hardware import launch_settings
 from ..ipc.status_words import StatusWords
 from . import device_window as kernels
 
-#: All of a rank's cells together.
+#: The total size of the cells in one window.
 CELLS_BYTES = 128 << 20
 
 _ALIGNMENT = 4096
@@ -22,6 +26,7 @@ _TILE = 2048
 
 
 def cell_bytes(size: int) -> int:
+    """Returns the size of one cell in a group of `size` ranks."""
     return CELLS_BYTES // size // _ALIGNMENT * _ALIGNMENT
 
 
@@ -31,7 +36,11 @@ def buffer_bytes(size: int) -> int:
 
 
 class Window:
-    """Everything is queued on the current stream, but for the copies. Graphs replay it rightly."""
+    """One rank's access to its own window and its peers'. `buffers` lists them in rank order.
+
+    `fetch` copies on a side stream, and all other work is queued on the current stream. The barrier
+    count is kept in GPU memory, so a captured CUDA graph replays correctly.
+    """
 
     def __init__(
         self, rank: int, buffers: Sequence[int], status: StatusWords, device: Device
@@ -42,35 +51,49 @@ class Window:
         self._own = device.bytes_at(buffers[rank], buffer_bytes(len(buffers)))
 
     def load(self) -> None:
-        """The kernels that a rank cannot do without once it has begun to wait."""
+        """Compiles and loads the barrier and NaN-fill kernels ahead of their first use.
+
+        Loading a kernel blocks until the running ones finish, so it must not happen while a barrier
+        is waiting for peers.
+        """
         self._barrier().load()
         self._spoiling(self._own).load()
 
     def cell(self, index: int, like: Tensor) -> Tensor:
-        """This rank's."""
+        """Returns cell `index` of this rank's window, viewed with the shape and dtype of `like`."""
         start = self._offset(index)
         return self._own[start : start + like.nbytes].view(like.dtype).view(like.shape)
 
     def barrier(self) -> None:
-        """What follows sees all that the peers had queued before they came here."""
+        """Queues a barrier. Later work sees all that the peers queued before their own barrier."""
         self._barrier().run()
 
     def leave(self) -> None:
-        """For good, within a pass. No rank's kernels wait for another's any longer."""
+        """Abandons the current operation after an error, and marks this rank as lost on all ranks.
+
+        This is permanent. From then on, no rank's barrier waits for another rank.
+        """
         self._status.give_up_on(self._rank)
         self._barrier(leaves=True).run()
 
     def fetch(self, peer: int, index: int, out: Tensor) -> Callable[[], None]:
-        """Copies from its cell, on a side stream. Returns what makes this stream wait for that."""
+        """Starts copying cell `index` of `peer`'s window into `out`, on a side stream.
+
+        Returns a function that makes the current stream wait for the copy.
+        """
         return self._device.copy_aside(out, self._buffers[peer] + self._offset(index))
 
     def add(self, addends: Tensor, out: Tensor) -> None:
+        """Sums `addends`, which holds one tensor like `out` for each rank, into `out`."""
         count, size = out.numel(), len(self._buffers)
         settings: dict[str, Any] = {"SIZE": size, "TILE": _TILE, "enable_fp_fusion": False}
         Launch(kernels.add, -(-count // _TILE), (addends, out, count), settings).run()
 
     def spoil_if_failed(self, result: Tensor) -> None:
-        """`result` has no gaps. It becomes NaN if a meeting has failed, here or on a peer."""
+        """Queues a kernel that fills `result` with NaN if a barrier has failed on any rank.
+
+        `result` must be dense in memory.
+        """
         self._spoiling(result).run()
 
     def _barrier(self, leaves: bool = False) -> Launch:
@@ -88,17 +111,22 @@ class Window:
 
 
 class SelfTest:
-    """The self-test. It takes the cells more than once, so that a stale one shows."""
+    """Checks the window's barrier, copies and sum on this host, before a group uses them.
+
+    Each cell is used three times with different data, to detect reads of stale data. The
+    constructor compiles the kernels, and `run`, which is collective, returns whether the results
+    are correct.
+    """
 
     def __init__(self, window: Window, rank: int, size: int, device: torch.device) -> None:
         generator = torch.Generator("cpu").manual_seed(0)
         shape = 3, size, min(window.cell_bytes, 1 << 16) // 2
         self._window, self._rank = window, rank
-        self._right = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device="cpu")
-        self._found = torch.zeros_like(self._right, device=device)
-        self._found[:, rank] = self._right[:, rank]
+        self._expected = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device="cpu")
+        self._found = torch.zeros_like(self._expected, device=device)
+        self._found[:, rank] = self._expected[:, rank]
         self._total = torch.empty_like(self._found[0, 0])
-        window.add(self._right[0].to(device), self._total)
+        window.add(self._expected[0].to(device), self._total)
         window.load()
 
     def run(self) -> bool:
@@ -110,5 +138,5 @@ class SelfTest:
                 if peer != rank:
                     window.fetch(peer, peer, row)()
             window.barrier()
-        adds_rightly = torch.equal(self._total.cpu(), numerics.pairwise_sum(self._right[0]))
-        return torch.equal(self._found.cpu(), self._right) and adds_rightly
+        sum_is_correct = torch.equal(self._total.cpu(), numerics.pairwise_sum(self._expected[0]))
+        return torch.equal(self._found.cpu(), self._expected) and sum_is_correct
