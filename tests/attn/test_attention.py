@@ -14,7 +14,7 @@ from accel.tensors import dtypes
 from support import interpreted
 from support.accelerators import NCCL, needs_gpu, needs_triton
 from support.ranks import on
-from support.sequences import draw, here
+from support.tensors import attention_operands, draw, here
 
 FP8 = torch.float8_e4m3fn
 #: Batch, heads, key heads, queries, keys and head size.
@@ -26,14 +26,6 @@ SHAPES = (
     (1, 4, 2, 5, 77, 64),
     (1, 2, 2, 70, 9, 128),
 )
-
-
-def operands(shape, dtype, seed=0):
-    """Laid out as models have them: q token by token, and v as part of a longer cache."""
-    batch, heads, key_heads, length, keys, size = shape
-    shapes = (batch, length, heads, size), *[(batch, key_heads, keys + n, size) for n in (0, 3)]
-    q, k, v = (here(t, dtype) for t in draw(seed, *shapes))
-    return q.transpose(1, 2), k, v[:, :, :keys]
 
 
 def formula(q, k, v, is_causal=False, scale=None):
@@ -56,7 +48,7 @@ def steps_apart(found, right):
 
 
 def check(backend, shape, dtype, is_causal, float8=FP8):
-    q, k, v = operands(shape, dtype)
+    q, k, v = attention_operands(shape, dtype)
     options = {"is_causal": is_causal, "scale": 0.05 if shape[0] == 2 else None}
     found = accel.attention(q, k, v, backend=backend, **options)
     assert (found.dtype, found.device) == (dtype, q.device)
@@ -77,7 +69,7 @@ def check(backend, shape, dtype, is_causal, float8=FP8):
 
 def check_extreme_scales(backend="triton"):
     """With one key, the result is its value."""
-    q, k, v = operands((1, 1, 1, 1, 1, 64), torch.bfloat16)
+    q, k, v = attention_operands((1, 1, 1, 1, 1, 64), torch.bfloat16)
     for size, scale in (
         (1, 0),
         (1, 1e-40),
@@ -121,7 +113,7 @@ def test_the_gpus_backends(rank, backend):
         refusals = {"flash": is_causal and length != keys, "cudnn": keys == 1}
         assert refusals.get(backend), (length, keys, is_causal)
     check(backend, (2, 8, 2, 1025, 1025, 128), torch.bfloat16, True)
-    q, k, v = operands(SHAPES[0], torch.bfloat16)
+    q, k, v = attention_operands(SHAPES[0], torch.bfloat16)
     shifted = [torch.cat([t[..., :1], t], -1)[..., 1:] for t in (q, k, v)]
     assert_near(accel.attention(*shifted, backend=backend), formula(q, k, v))
     if backend in ("triton", "math"):
@@ -141,7 +133,7 @@ def test_the_gpus_kernels_under_the_interpreter(rank):
         check("triton", shape, (torch.bfloat16, torch.float16)[turn % 2], turn not in (0, 5))
     check("math", (2, 3, 1, 9, 9, 80), torch.float32, False)  # with the kernel that only quantises
 
-    q, k, v = operands(SHAPES[3], torch.bfloat16)
+    q, k, v = attention_operands(SHAPES[3], torch.bfloat16)
     v[0, 0, 0, :2] = torch.tensor([math.nan, -math.inf])
     found = accel.attention(q, k, v, output_scale=1, backend="triton")[0, 0, 0, :2].float()
     torch.testing.assert_close(found, torch.tensor([math.nan, -448]), equal_nan=True)
@@ -161,7 +153,7 @@ def test_the_gpus_kernels_under_the_interpreter(rank):
 @on("npu-double")
 def test_ascend_uses_its_own_kernel(rank):
     assert check_all("npu-fusion", (torch.bfloat16, torch.float32), None) == []
-    q, k, v = operands(SHAPES[0], torch.float16)
+    q, k, v = attention_operands(SHAPES[0], torch.float16)
     assert accel.select_attention_backend(q, k, v).backend == "npu-fusion"
     chosen = accel.select_attention_backend(q[..., :8], k[..., :8], v)
     assert (chosen.backend, chosen.declined) == (
@@ -173,7 +165,7 @@ def test_ascend_uses_its_own_kernel(rank):
 
 
 def check_gradients(backend, dtype, attention=accel.attention):
-    inputs = [t.requires_grad_() for t in operands((1, 4, 2, 9, 9, 64), dtype)]
+    inputs = [t.requires_grad_() for t in attention_operands((1, 4, 2, 9, 9, 64), dtype)]
     (seed,) = draw(5, inputs[0].shape)
     found = attention(*inputs, is_causal=True, backend=backend)
     rights = torch.autograd.grad(formula(*inputs, True), inputs, seed.double())
@@ -194,7 +186,7 @@ def test_gradients_also_when_compiled(backend):
 @pytest.mark.distributed(1)
 @on("shm", NCCL)
 def test_autocast_views_empty_tensors_and_another_size_of_v(rank):
-    q, k, v = operands(SHAPES[4], torch.float32)
+    q, k, v = attention_operands(SHAPES[4], torch.float32)
     with torch.autocast(q.device.type, torch.bfloat16):
         found = [accel.attention(q, k, v.half(), backend=name) for name in ("flash", "math")]
     for result in found:
@@ -212,7 +204,7 @@ def test_autocast_views_empty_tensors_and_another_size_of_v(rank):
 
 
 def test_the_choice_is_explained_and_can_be_forced(monkeypatch):
-    q, k, v = operands(SHAPES[0], torch.float32)
+    q, k, v = attention_operands(SHAPES[0], torch.float32)
     assert accel.select_attention_backend(q, k, v).backend == "flash"
     assert str(accel.select_attention_backend(q, k, v[..., :8])) == (
         "attention runs on math\n  flash declined: v's head size is not q's"
@@ -250,7 +242,7 @@ def _nothing_registered():
 @pytest.mark.usefixtures("_nothing_registered")
 def test_a_third_partys_backend_comes_first():
     accel.register_attention_backend("cpu", Zeros())
-    q, k, v = operands(SHAPES[0], torch.float32)
+    q, k, v = attention_operands(SHAPES[0], torch.float32)
     narrow = accel.attention(q, k, v, output_scale=1)
     assert (narrow.dtype, narrow.float().any()) == (FP8, False)
     chosen = accel.select_attention_backend(q, k, v, is_causal=True)
@@ -274,7 +266,7 @@ def test_a_third_partys_backend_comes_first():
 def test_a_slower_backend_is_better_than_none(monkeypatch):
     monkeypatch.setattr(registry.get_platform("cpu"), "attention_backends", list)
     accel.register_attention_backend("cpu", Zeros())
-    q, k, v = operands(SHAPES[3], torch.float32)
+    q, k, v = attention_operands(SHAPES[3], torch.float32)
     assert accel.select_attention_backend(q, k, v).backend == "zeros"
     with pytest.raises(
         accel.PlatformError, match=r"no attention backend .*zeros: it is not causal"
@@ -326,7 +318,7 @@ def test_bad_calls_say_why_also_when_compiled(message):
 @pytest.mark.distributed(1)
 @on("nccl")
 def test_the_gpus_choice_and_a_graph(rank):
-    q, k, v = operands((8, 32, 8, 1, 256, 128), torch.bfloat16)
+    q, k, v = attention_operands((8, 32, 8, 1, 256, 128), torch.bfloat16)
     scale, graph = torch.full((), 0.001), torch.cuda.CUDAGraph()
     assert accel.select_attention_backend(q, k, v, output_scale=scale).backend == "triton"
     with torch.cuda.graph(graph):
@@ -339,6 +331,6 @@ def test_the_gpus_choice_and_a_graph(rank):
     assert chosen.declined["flash"] == "it does not take torch.float32"
     with pytest.raises(accel.PlatformError, match="can_use_cudnn_attention refuses"):
         accel.attention(q, k[:, :, :1], v[:, :, :1], backend="cudnn")
-    q, k, v = operands((1, 32, 8, 1, 4096, 128), torch.bfloat16)
+    q, k, v = attention_operands((1, 32, 8, 1, 4096, 128), torch.bfloat16)
     chosen = accel.select_attention_backend(q, k, v, output_scale=scale)
     assert chosen.declined["triton"] == "torch's kernels are quicker for more than 512 keys"

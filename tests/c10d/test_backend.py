@@ -1,10 +1,8 @@
 """torch.distributed's own calls on the backend "accel"."""
 
-import contextlib
 import functools
 import gc
 import os
-import signal
 import threading
 import time
 from datetime import timedelta
@@ -18,21 +16,13 @@ import torch.distributed._functional_collectives as functional
 import accel
 from accel.testing.conformance import reference
 from accel.testing.conformance.reference import assert_same_bits
+from support.collectives import watching_gloo
+from support.faults import check_workers_hide_no_death
 from support.ranks import Ranks, gathered, on, shared_port
 
 Op = dist.ReduceOp
 OPS = {"sum": Op.SUM, "mean": Op.AVG, "max": Op.MAX, "min": Op.MIN}
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
-
-
-@contextlib.contextmanager
-def watching_gloo():
-    """Yields a set that ends up with the collectives that gloo itself was given in the block."""
-    ran = set()
-    with torch.autograd.profiler.profile() as profile:
-        yield ran
-    names = {event.name for event in profile.function_events}
-    ran.update(name[5:] for name in names - {"gloo:send", "gloo:recv"} if name.startswith("gloo:"))
 
 
 def finish(outcome):
@@ -301,57 +291,6 @@ def make_and_destroy_groups(rank, count):
 @pytest.mark.distributed(2, fresh=True)
 def test_two_hundred_groups_leak_nothing(rank):
     make_and_destroy_groups(rank, 200)
-
-
-class Samples(torch.utils.data.Dataset):
-    """After the first few, a sample takes for ever: a worker then cannot see its parent die."""
-
-    def __len__(self):
-        return 100
-
-    def __getitem__(self, index):
-        time.sleep(600 * (index >= 6))
-        with pytest.raises(accel.AccelError, match="forked"):
-            dist.all_reduce(torch.ones(1))
-        return index, os.getpid()
-
-
-_loaders = []
-
-
-def train_with_workers(rank):
-    options = {"batch_size": 1, "num_workers": 2, "multiprocessing_context": "fork"}
-    size, workers = dist.get_world_size(), set()
-    for x in torch.utils.data.DataLoader(range(4), **options):  # these workers end
-        dist.all_reduce(y := x.repeat(100_000), async_op=True).wait()
-        assert y.unique() == size * x
-    _loaders.append(iter(torch.utils.data.DataLoader(Samples(), **options)))
-    for index in range(6):
-        x, pid = next(_loaders[-1])
-        dist.all_reduce(x)
-        assert x == size * index
-        workers.add(pid.item())
-    return workers
-
-
-def barrier(rank):
-    dist.barrier()
-
-
-def check_workers_hide_no_death(ranks):
-    workers = set().union(*ranks.run(train_with_workers))
-    *survivors, victim = range(ranks.size)
-    try:
-        ranks.signal(victim, signal.SIGKILL)
-        killed = time.monotonic()
-        errors = ranks.errors(barrier, on=survivors)
-        assert time.monotonic() - killed < 3  # the timeout is 60
-        assert {(type(error), error.ranks) for error in errors} == {
-            (accel.PeerLostError, (victim,))
-        }
-    finally:
-        for pid in workers:
-            os.kill(pid, signal.SIGKILL)
 
 
 def test_dataloader_workers_neither_disturb_the_group_nor_hide_a_death(transport):

@@ -19,9 +19,9 @@ import accel
 from accel.testing.conformance import reference
 from accel.testing.conformance.reference import assert_same_bits
 from support.accelerators import NCCL
+from support.collectives import watching_gloo
 from support.commands import ROOT
 from support.ranks import Ranks, assert_ranks_agree, on
-from test_backend import watching_gloo
 
 
 def network():

@@ -8,26 +8,7 @@ import torch
 import torch.distributed as dist
 
 import accel
-
-
-def still_works(rank):
-    large = accel.all_reduce(torch.full((100_000,), rank + 1))
-    assert (large == accel.all_reduce(torch.tensor(rank + 1))).all()
-    return large[0].item()
-
-
-def reduce_expecting_mismatch(rank, calls):
-    numel, dtype, op = calls[rank]
-    tensor = (torch.arange(numel) + rank).to(dtype)
-    before, version = tensor.clone(), tensor._version
-    with pytest.raises(accel.CollectiveMismatchError) as caught:
-        accel.all_reduce_(tensor, op)
-    assert torch.equal(tensor, before)
-    assert tensor._version == version
-    return caught.value
-
-
-USUAL = (1000, torch.float32, "sum")
+from support.collectives import USUAL, reduce_expecting_mismatch, still_works
 
 
 @pytest.mark.distributed(3)

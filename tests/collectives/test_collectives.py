@@ -13,36 +13,13 @@ from accel.collectives import coalescing
 from accel.comm import dispatch
 from accel.testing.conformance import reference
 from support.accelerators import ACCELERATORS
+from support.collectives import check_all, on_device
 from support.ranks import gathered, given, on
 
 
 @pytest.fixture(scope="module", params=["shm", "gloo", *ACCELERATORS])
 def transport(request):
     return request.param
-
-
-def here(tensor):
-    return tensor.to(torch.get_default_device())
-
-
-def check_all(rank, seed, rows, dtype, ops=None, group=None):
-    """Every collective on `rows` values per rank and part, against the reference."""
-    size = dist.get_world_size(group)
-    with torch.device("cpu"):
-        wholes = reference.random_tensors(seed, size, size * rows, dtype)
-        parts = [whole[:rows] for whole in wholes]
-        joined = b"".join(map(reference.raw, parts))
-    for op in ops or reference.ops_for(dtype):
-        right = reference.reduce(wholes, op)
-        mine = accel.reduce_scatter(here(wholes[rank]), op, group, deterministic=True)
-        reference.assert_same_bits(mine, right[rank * rows : (rank + 1) * rows])
-        everything = accel.all_reduce(here(wholes[rank]), op, group, deterministic=True)
-        reference.assert_same_bits(everything, right)
-        assert reference.raw(mine) == reference.raw(everything[rank * rows : (rank + 1) * rows])
-    assert reference.raw(accel.all_gather(here(parts[rank]), group)) == joined
-    root, target = seed % size, here(wholes[rank].clone())
-    assert accel.broadcast_(target, group_src=root, group=group) is target
-    assert reference.raw(target) == reference.raw(wholes[root])
 
 
 @pytest.mark.distributed(3)
@@ -76,7 +53,7 @@ def test_the_default_route(rank, transport):
         with torch.device("cpu"):
             wholes = reference.random_tensors(1, 3, 3000, dtype)
         for op in reference.OPS:
-            mine = accel.reduce_scatter(here(wholes[rank]), op)
+            mine = accel.reduce_scatter(on_device(wholes[rank]), op)
             with torch.device("cpu"):
                 reference.assert_within_rounding(mine, [w.view(3, -1)[rank] for w in wholes], op)
     names = ("reduce_scatter", "all_gather", "broadcast")
@@ -169,7 +146,7 @@ def differentiate(rank):
         firsts = torch.autograd.grad(total, leaves, create_graph=True)
         second = torch.autograd.grad(sum((g * g).sum() for g in firsts), leaves)[rank]
 
-        x = here(xs[rank]).clone().requires_grad_()
+        x = on_device(xs[rank]).clone().requires_grad_()
         (first,) = torch.autograd.grad(loss(ours(x), rank), x, create_graph=True)
         torch.testing.assert_close(first.cpu(), firsts[rank], rtol=1e-4, atol=1e-4)
         (again,) = torch.autograd.grad((first * first).sum(), x)
@@ -223,7 +200,7 @@ def reduce_many(rank, op):
     sizes = [*range(100), coalescing.SMALL_BYTES]
     with torch.device("cpu"):
         by_leaf = [reference.random_tensors(i, 3, n, kinds[i % 5]) for i, n in enumerate(sizes)]
-    mine = [here(tensors[rank]) for tensors in by_leaf]
+    mine = [on_device(tensors[rank]) for tensors in by_leaf]
     mine[10] = mine[10].view(2, 5).t().contiguous().t()
     results, calls = count_calls(lambda: accel.all_reduce([*mine, 1, 2.0], op, deterministic=True))
     for result, tensors in zip(results[:-2], by_leaf, strict=True):

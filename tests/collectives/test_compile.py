@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 import accel
 from accel.testing.conformance import reference
 from support.accelerators import NCCL
+from support.collectives import watching_gloo
 from support.ranks import on, shared_port
-from test_backend import watching_gloo
 
 
 def layer(x, w, group):

@@ -1,9 +1,7 @@
 """Ordinary inputs that break other libraries, on the CPU's reducers and on accelerators."""
 
 import collections
-import ctypes
 import math
-import platform
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ import torch.distributed as dist
 import accel
 from accel.testing.conformance import reference
 from support.accelerators import ACCELERATORS
+from support.collectives import reduce_in_a_strange_float_mode
 
 
 @pytest.fixture(scope="module", params=["shm", "gloo", *ACCELERATORS])
@@ -279,35 +278,6 @@ def test_torch_modes_do_not_matter(rank):
         with torch.device("meta"), torch.autocast("cpu"):
             assert accel.all_reduce(inside)[:2].tolist() == [12, 6]
             assert accel.all_reduce(rank + 1) == 3
-
-
-def reduce_in_a_strange_float_mode(rank, deterministic=None):
-    libc = ctypes.CDLL(None)
-    upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
-    cases = [
-        (reference.random_tensors(numel, 3, numel, dtype), op)
-        for dtype in (torch.float32, torch.float16, torch.float8_e5m2, torch.int64)
-        for numel, op in ((200, "mean"), (200, "max"), (150_000, "sum"), (150_000, "mean"))
-    ]
-    expected = [reference.reduce(parts, op) for parts, op in cases]
-    mine = [(parts[rank].to(torch.get_default_device()), op) for parts, op in cases]
-    third = 1 / 3
-
-    libc.fesetround(upward)
-    torch.set_flush_denormal(True)
-    torch.set_num_threads(3)
-    torch.ones(1_000_000, device="cpu").sum()  # torch's threads start now, and inherit the mode
-    results = [accel.all_reduce(x, op, deterministic=deterministic) for x, op in mine]
-    local = accel.pairwise_sum(cases[2][0])
-    mean = accel.all_reduce(float(rank == 0), "mean")
-    assert libc.fegetround() == upward, "the caller's mode was not put back"
-    libc.fesetround(0)
-    torch.set_flush_denormal(False)
-    torch.set_num_threads(1)
-
-    for result, right in zip([*results, local], [*expected, expected[2]], strict=True):
-        reference.assert_same_bits(result, right)
-    assert mean == third
 
 
 @pytest.mark.distributed(3, fresh=True)

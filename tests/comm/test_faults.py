@@ -11,39 +11,19 @@ import torch
 import torch.distributed as dist
 
 import accel
+from support.faults import (
+    LARGE,
+    SMALL,
+    TIMEOUT,
+    all_but,
+    assert_blamed,
+    kept,
+    reduce_for_ever,
+    reduce_once,
+    shorten_timeout,
+    shut_down,
+)
 from support.ranks import Ranks, on
-
-TIMEOUT = 2
-SMALL, LARGE = 10, 4_000_000
-_kept = {}
-
-
-def reduce_once(rank, numel=SMALL):
-    return accel.all_reduce_(torch.ones(numel), group=_kept.get("group"))[0].item()
-
-
-def reduce_for_ever(rank, numel):
-    tensor = torch.zeros(numel)
-    while True:
-        accel.all_reduce_(tensor)
-
-
-def shorten_timeout(rank):
-    accel.init(timeout=TIMEOUT)
-
-
-def assert_blamed(ranks, on, kind, culprit):
-    """Each rank of `on` raises `kind` naming `culprit`, and then refuses calls. Returns when."""
-    outcomes = ranks.outcomes(on)
-    for error in [outcome.error for outcome in outcomes] + ranks.errors(reduce_once, on=on):
-        assert type(error) is kind, error
-        assert error.ranks == (culprit,), error
-        assert f"rank {culprit} " in str(error)
-    return [outcome.ended for outcome in outcomes]
-
-
-def all_but(culprit, size=4):
-    return [rank for rank in range(size) if rank != culprit]
 
 
 @pytest.mark.parametrize("culprit", [0, 3])
@@ -67,7 +47,7 @@ def fork_a_worker(rank):
 
 
 def use_a_gloo_group_beside_a_connection(rank):
-    _kept["group"] = dist.new_group(backend="gloo")
+    kept["group"] = dist.new_group(backend="gloo")
     reduce_once(rank)
     with socket.create_server(("127.0.0.1", 0)) as server:
         own = socket.create_connection(server.getsockname(), timeout=60)
@@ -88,10 +68,6 @@ def test_a_killed_rank_is_named_though_its_forked_worker_lives(transport):
             assert assert_blamed(ranks, [0], accel.PeerLostError, 1)[0] - killed < 1
         finally:
             os.kill(worker, signal.SIGKILL)
-
-
-def shut_down(rank):
-    accel.shutdown()
 
 
 def test_a_rank_that_has_left_is_named(transport):
@@ -142,7 +118,7 @@ def test_ctrl_c_ends_a_call_and_tells_the_peers(transport, busy):
 
 
 def make_subgroup(rank, members):
-    _kept["group"] = dist.new_group(members)
+    kept["group"] = dist.new_group(members)
 
 
 def test_a_groups_very_first_call_names_an_absent_rank(transport):
@@ -259,7 +235,7 @@ def test_a_dead_rank_is_blamed_rather_than_a_late_one(transport):
 
 
 def destroy_subgroup(rank):
-    accel.destroy_group(_kept["group"])
+    accel.destroy_group(kept["group"])
 
 
 def test_a_rank_that_destroyed_a_group_that_it_still_holds_is_named(transport):

@@ -5,22 +5,16 @@ import torch
 from torch._dynamo.utils import counters
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.nn.functional import scaled_dot_product_attention
 
 import accel
 import accel.fusion
 from accel.fusion import attention_pass
 from support.accelerators import NCCL
+from support.fusion import FP8, hf_norm, quantize, rewritten, torch_attention
 from support.ranks import on
-from support.sequences import draw, here
-from test_attention import operands
-from test_fusion_pass import FP8, hf_norm, quantize, rewritten
+from support.tensors import attention_operands, draw, here
 
 SHAPE = 2, 4, 2, 7, 7, 64
-
-
-def torchs(q, k, v, **options):
-    return scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
 
 
 def by_token(heads):
@@ -28,7 +22,7 @@ def by_token(heads):
 
 
 def inputs(shape=SHAPE):
-    return *operands(shape, torch.bfloat16), torch.full((), 0.004)
+    return *attention_operands(shape, torch.bfloat16), torch.full((), 0.004)
 
 
 def assert_near(found, right):
@@ -40,7 +34,7 @@ def assert_near(found, right):
 
 def every_form(q, k, v, scale):
     results = []
-    for attend in (accel.attention, torchs):
+    for attend in (accel.attention, torch_attention):
         heads = [attend(q * turn, k, v, is_causal=turn > 2, scale=0.1) for turn in range(1, 7)]
         results += [
             quantize(by_token(heads[0]), scale),
@@ -70,7 +64,11 @@ def test_every_attention_move_and_quantisation(rank):
 
 
 def near_misses(q, k, v, scale):
-    heads = [attend(q * turn, k, v) for turn in range(2, 9) for attend in (accel.attention, torchs)]
+    heads = [
+        attend(q * turn, k, v)
+        for turn in range(2, 9)
+        for attend in (accel.attention, torch_attention)
+    ]
     mask = torch.ones(7, 7, dtype=torch.bool).triu()
     return [
         *(result for both in heads[:2] for result in (quantize(by_token(both), scale), both + 1)),
@@ -80,7 +78,7 @@ def near_misses(q, k, v, scale):
         *(quantize(both, both.abs().max().float()) for both in heads[8:10]),
         *(quantize(both[:, 1:], scale) for both in heads[10:12]),
         *(quantize(both.half(), scale) for both in heads[12:]),
-        quantize(torchs(q, k, v, attn_mask=mask), scale),
+        quantize(torch_attention(q, k, v, attn_mask=mask), scale),
         quantize(accel.attention(q, k, v, output_scale=scale), 2.0),
     ]
 
@@ -114,7 +112,7 @@ def test_a_forced_backend_stays_forced():
 
 
 def layer(q, k, v, scale, projection, residual, weight):
-    narrow = quantize(by_token(torchs(q, k, v)), scale)
+    narrow = quantize(by_token(torch_attention(q, k, v)), scale)
     total = accel.all_reduce((narrow.float() @ projection).to(q.dtype)) + residual
     return narrow, hf_norm(total, weight)
 
@@ -132,7 +130,10 @@ def test_it_composes_with_the_all_reduces_pass(rank):
 @on("shm", NCCL)
 def test_inductor_with_growing_keys_and_its_cache(rank, tmp_path, monkeypatch):
     def decode(q, k, v, scale):
-        return [quantize(by_token(attend(q, k, v)), scale) for attend in (accel.attention, torchs)]
+        return [
+            quantize(by_token(attend(q, k, v)), scale)
+            for attend in (accel.attention, torch_attention)
+        ]
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     for hits in (0, 1):

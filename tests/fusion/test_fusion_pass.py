@@ -9,24 +9,14 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 from torch import nn
-from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.utils import counters
-from torch._inductor.decomposition import select_decomp_table
-from torch._inductor.fx_passes.post_grad import remove_noop_ops
 
 import accel
 import accel.fusion
 from support.accelerators import NCCL
+from support.fusion import FP8, assert_same, hf_norm, quantize, rewritten
 from support.ranks import on
-from support.sequences import draw, here
-
-FP8 = torch.float8_e4m3fn
-
-
-def hf_norm(x, weight, eps=1e-5):
-    wide = x.to(torch.float32)
-    wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
-    return weight * wide.to(x.dtype)
+from support.tensors import draw, here
 
 
 def torch_norm(x, weight, eps=0.3):
@@ -43,43 +33,10 @@ def functional_sum(x):
     return functional.all_reduce(x, "sum", dist.group.WORLD)
 
 
-def quantize(x, scale, most=448):
-    return (x.float() / scale).clamp(-most, most).to(FP8)
-
-
 def operands(rank, dtype=torch.bfloat16, rows=3):
     """x, a residual, a weight and a scale."""
     tensors = [here(t, dtype) for t in draw(rank, (2, rows, 64), (2, rows, 64), (64,))]
     return *tensors, torch.full((), 0.01)
-
-
-def assert_same(found, right):
-    """A few values in a hundred may be a step apart. The other rounding would move a quarter."""
-    for ours, theirs in zip(found, right, strict=True):
-        assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
-        is_wide = ours.dtype is torch.float32
-        step = torch.finfo(ours.dtype).eps * (8 if is_wide else 2)
-        torch.testing.assert_close(ours.float(), theirs.float(), rtol=step, atol=step / 16)
-        assert is_wide or (ours.float() != theirs.float()).float().mean() < 0.03
-
-
-def rewritten(function, *calls, compare=assert_same, **switches):
-    """The pass and its graph's code, having compared the graph's results with the function's."""
-    ours, codes = accel.fusion.Pass(**switches), []
-
-    def compiler(module, _):
-        remove_noop_ops(module.graph)
-        ours(module.graph)
-        module.recompile()
-        codes.append(module.code)
-        return torch._functorch.aot_autograd.make_boxed_func(module)
-
-    torch.compiler.reset()
-    backend = aot_autograd(fw_compiler=compiler, decompositions=select_decomp_table())
-    compiled = torch.compile(function, backend=backend, fullgraph=True)
-    for inputs in calls:
-        compare(compiled(*inputs), function(*inputs))
-    return ours, "".join(codes)
 
 
 def count_sums(code):

@@ -14,9 +14,8 @@ import accel.fusion
 from accel.backends.gpu.attention.fused import TritonAttention
 from support.accelerators import NCCL
 from support.commands import ROOT
+from support.fusion import quantize, torch_attention
 from support.ranks import assert_ranks_agree, on
-from test_attention_pass import torchs
-from test_fusion_pass import quantize
 
 pytestmark = pytest.mark.skipif(
     not importlib.util.find_spec("transformers"), reason="needs transformers"
@@ -103,7 +102,7 @@ def test_thirty_two_float8_layers_get_thirty_two_rewrites(rank):
     from transformers import AttentionInterface
 
     def attend(module, q, k, v, mask, scaling, **_):
-        attention = accel.attention if size > 1 else torchs
+        attention = accel.attention if size > 1 else torch_attention
         return attention(q, k, v, is_causal=q.shape[2] > 1, scale=scaling).transpose(1, 2), None
 
     AttentionInterface.register("without a mask", attend)

@@ -22,7 +22,7 @@ from accel.testing.conformance import reference
 from support import interpreted
 from support.accelerators import NCCL, needs_gpu, needs_triton
 from support.ranks import Ranks, assert_ranks_agree, on
-from support.sequences import draw, here
+from support.tensors import draw, here
 
 DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 

@@ -22,14 +22,13 @@ from support.sequences import (
     WAYS,
     compare,
     compare_zeros_and_ones,
-    draw,
-    here,
     mlp,
     note_the_ways,
     outcome,
     part,
     plain_mlp,
 )
+from support.tensors import draw, here
 
 
 @pytest.mark.distributed([1, 2])

@@ -10,7 +10,7 @@ import accel
 from accel.platforms import registry
 from accel.testing.conformance import reference
 from support.commands import ROOT, run
-from support.installs import install_a_vendor
+from support.installs import WRONG_MEAN, install_a_vendor
 from support.ranks import on
 
 TOY = ROOT / "examples/toy_vendor"
@@ -52,21 +52,6 @@ def test_the_doctor_gives_the_toys_cure(toy):
     assert {"problem": "every toy is masked", "cure": "Unset TOY_VISIBLE_DEVICES."} in report[
         "problems"
     ]
-
-
-WRONG_MEAN = """
-import accel, torch
-class Wrong(accel.Reducer):
-    name = "wrong"
-    def declines(self, call):
-        return None if call.op is accel.ReduceOp.MEAN else "only MEAN"
-    def all_reduce(self, call, source, out):
-        torch.distributed.all_reduce(out.copy_(source))
-class Vendor(accel.Platform):
-    name, device_type, dist_backend = "vendor", "cpu", "gloo"
-    def unusable_reason(self): return None
-    def reducers(self, group): return [Wrong(), *super().reducers(group)]
-"""
 
 
 def test_the_doctors_check_fails_for_a_vendor_with_a_wrong_mean(tmp_path):

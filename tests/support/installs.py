@@ -74,3 +74,18 @@ def install_a_vendor(folder, code, entry_points):
     entries = f"[accel.platforms]\n{entry_points}"
     (folder / "vendor-1.dist-info/entry_points.txt").write_text(entries)
     return {"PYTHONPATH": str(folder)}
+
+
+WRONG_MEAN = """
+import accel, torch
+class Wrong(accel.Reducer):
+    name = "wrong"
+    def declines(self, call):
+        return None if call.op is accel.ReduceOp.MEAN else "only MEAN"
+    def all_reduce(self, call, source, out):
+        torch.distributed.all_reduce(out.copy_(source))
+class Vendor(accel.Platform):
+    name, device_type, dist_backend = "vendor", "cpu", "gloo"
+    def unusable_reason(self): return None
+    def reducers(self, group): return [Wrong(), *super().reducers(group)]
+"""

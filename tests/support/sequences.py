@@ -12,6 +12,8 @@ from accel.comm import transfers
 from accel.parallel import products, schedules
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
+from accel.testing.conformance import reference
+from support.tensors import draw, here
 
 #: By transport, the transfers of a pass that is not fused and of one that is.
 WAYS = {
@@ -43,17 +45,8 @@ def note_the_ways(patch=setattr):
     return names
 
 
-def here(tensor, dtype=None):
-    return tensor.detach().to(torch.get_default_device(), dtype, copy=True)
-
-
 def part(whole, dim, group=None):
     return whole.tensor_split(dist.get_world_size(group), dim)[dist.get_rank(group)]
-
-
-def draw(seed, *shapes, kind=torch.randn):
-    generator = torch.Generator().manual_seed(seed)
-    return [kind(shape, generator=generator, device="cpu") for shape in shapes]
 
 
 def zeros_and_ones(shape, **options):
@@ -117,3 +110,14 @@ def compare_zeros_and_ones(which, group, fuse, is_quick):
             # A CPU without AVX-512 would take minutes over all these.
             dimensions = *batch, outer, inner if is_quick else inner // 64
             compare(which, dimensions, dtype, zeros_and_ones, group, [fuse])
+
+
+def compare_both(dimensions, group=None, dtype=torch.float32):
+    for which in ("leading", "trailing"):
+        compare(which, dimensions, dtype, zeros_and_ones, group, [True], atol=0, rtol=0)
+
+
+def check_the_order(rank, size, rows, width, dtype):
+    xs = [x.to(dtype) for x in draw(0, *[(size * rows, width)] * size)]
+    found = trailing(here(xs[rank]), torch.eye(width, dtype=dtype))
+    reference.assert_same_bits(found, part(reference.reduce(xs), 0))

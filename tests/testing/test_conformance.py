@@ -8,9 +8,8 @@ import pytest
 
 from support.accelerators import DOUBLES, WITH_GPU, needs_doubles, needs_gpu
 from support.commands import ROOT, run
-from support.installs import install_a_vendor
+from support.installs import WRONG_MEAN, install_a_vendor
 from support.projects import read_junit
-from test_plugins import WRONG_MEAN
 
 
 @pytest.fixture

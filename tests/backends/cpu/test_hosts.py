@@ -10,22 +10,21 @@ import torch.distributed as dist
 
 import accel
 from accel.testing.conformance import reference
-from support.ranks import Ranks, given, move_to_host, on
-from test_backend import check_workers_hide_no_death
-from test_bad_calls import USUAL, reduce_expecting_mismatch, still_works
-from test_collectives import check_all
-from test_faults import (
+from support.collectives import USUAL, check_all, reduce_expecting_mismatch, still_works
+from support.faults import (
     LARGE,
     SMALL,
     TIMEOUT,
     all_but,
     assert_blamed,
+    check_workers_hide_no_death,
     reduce_for_ever,
     reduce_once,
     shorten_timeout,
     shut_down,
 )
-from test_shared_memory import descriptors, run_out_of_memory, segments
+from support.ranks import Ranks, given, move_to_host, on
+from support.shared_memory import descriptors, run_out_of_memory, segments
 
 PLACEMENTS = ["aab", "abb", "aaab", "abab", "aabbc", "aaabbb", "aaaabbc", "abbacc", "abcdea"]
 

@@ -21,23 +21,9 @@ from accel.base import host
 from accel.comm import communicator
 from accel.launcher import launch_environment
 from accel.testing.conformance import reference
+from support.collectives import reduce_in_a_strange_float_mode
 from support.ranks import Ranks, gathered, given, on
-from test_reductions import reduce_in_a_strange_float_mode
-
-
-def segments(pid="self"):
-    """The size of each of accel's mappings in a process, by name."""
-    found = {}
-    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-        if "memfd:accel" in line:
-            start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
-            found[line.split()[5]] = end - start
-    return found
-
-
-def descriptors(pid="self"):
-    paths = list(Path(f"/proc/{pid}/fd").iterdir())
-    return [path for path in paths if path.exists() and "memfd:accel" in os.readlink(path)]
+from support.shared_memory import descriptors, run_out_of_memory, segments
 
 
 def reduce_and_check(rank, seed=0, group=None):
@@ -128,13 +114,6 @@ def test_ranks_with_one_host_name_that_cannot_share_memory_all_use_gloo():
 
 def hide_the_extension(rank):
     sys.modules["accel.backends.cpu._native"] = None
-
-
-def run_out_of_memory(rank):
-    def fail(*_):
-        raise OSError(errno.ENOMEM, "Cannot allocate memory")
-
-    os.posix_fallocate = fail
 
 
 def forbid_memfd(rank):

@@ -11,8 +11,6 @@ import torch.distributed as dist
 
 import accel
 from accel.base import host
-from accel.comm import store_gather
-from accel.comm.members import Members
 from accel.testing.conformance import reference
 from support.accelerators import NCCL, needs_gpu
 from support.ranks import Ranks, given, on, shared_port
@@ -79,17 +77,6 @@ def use_subgroups(rank):
 @pytest.mark.distributed(3)
 def test_the_world_and_subgroups(rank):
     use_subgroups(rank)
-
-
-@pytest.mark.distributed(4, init=False)
-@on(None)
-def test_groups_that_were_split_from_one_may_share_its_store(rank):
-    siblings = [0, 1] if rank < 2 else [2, 3]
-    store = dist.TCPStore("127.0.0.1", int(os.environ["MASTER_PORT"]))
-    assert (
-        store_gather.gather(store, "meet", Members(rank % 2, 2, siblings), rank, 20)
-        == [[0, 1], [0, 1], [2, 3], [2, 3]][rank]
-    )
 
 
 def use_a_plain_world(rank, backend):

@@ -17,8 +17,7 @@ from accel.testing.conformance import reference, reference_codecs
 from accel.testing.conformance.reference_codecs import BITS, GAUSSIAN_ERROR, gaussians
 from support.accelerators import needs_gpu
 from support.ranks import Ranks, assert_ranks_agree, on
-
-DTYPES = [torch.float16, torch.bfloat16, torch.float32]
+from support.tensors import CODEC_DTYPES
 
 
 @pytest.mark.distributed(fresh=True)
@@ -31,7 +30,11 @@ def test_every_rank_gets_the_references_bits(rank, world_size):
     lossy.PIECE = {True: 3000, False: 3000}
     device, results = torch.get_default_device(), []
     for seed, numel in enumerate([1, 63, 65, 256 * size, 1000, 10_007] * 3):
-        dtype, codec, op = DTYPES[seed // 6], list(BITS)[seed % 3], ("sum", "mean")[seed // 3 % 2]
+        dtype, codec, op = (
+            CODEC_DTYPES[seed // 6],
+            list(BITS)[seed % 3],
+            ("sum", "mean")[seed // 3 % 2],
+        )
         tensors = gaussians(seed, size, numel, dtype)
         if numel > 1000:
             for special, at in ((math.nan, 70), (math.inf, 700), (-math.inf, 10_000)):
@@ -93,22 +96,6 @@ def test_bytes_on_the_wire_for_32_values(rank):
             accel.all_reduce(torch.randn(1 << 16), codec=codec)
         sent[codec] = sum(call.args[1].nbytes for call in send.call_args_list) // (1 << 11)
     assert sent == {"int8": 34, "int6": 26, "int4": 18}
-
-
-def test_the_scale_is_the_same_from_a_division_that_is_4_ulps_off():
-    steps = 1 + torch.arange(128) / 128
-    nearby = (1 / steps).view(torch.int32)[:, None] + torch.arange(-4, 5)
-    assert ((nearby + 0x400) >> 11).diff().count_nonzero() == 0
-
-
-def test_the_widest_and_narrowest_blocks():
-    values = torch.zeros(4, 64)
-    values[:, 0] = torch.tensor([8e37, 3e38, 2e-38, 1e-45])
-    values[:2, 1] = -values[:2, 0]
-    decoded = codecs.decode(codecs.encode(values, 8), 8).view(4, 64)
-    assert decoded.isnan().sum(1).tolist() == [0, 64, 0, 0]
-    assert decoded[0, :2].tolist() == pytest.approx([8e37, -8e37], rel=0.01)
-    assert ((decoded - values)[2:].abs() <= 2.0**-127).all()
 
 
 @pytest.mark.distributed(2)

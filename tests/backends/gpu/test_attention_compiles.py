@@ -5,7 +5,9 @@ import torch
 
 from accel.platforms.attention import AttentionCall
 from accel.tensors.heads import new_result
-from test_quick_compiles import FLOAT8, TARGETS, triton
+from support.gpu_targets import FLOAT8, TARGETS
+
+triton = pytest.importorskip("triton")
 
 SHARED_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10, "sm_90": 227 << 10}
 

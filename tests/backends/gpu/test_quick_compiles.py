@@ -15,14 +15,10 @@ from accel.backends.rocm import memory as hip
 from accel.tensors import codecs
 from accel.tensors.norm import Norm
 from support.commands import require, run
+from support.gpu_targets import FLOAT8, TARGETS
 
 triton = pytest.importorskip("triton")
 
-TARGETS = {
-    "gfx942": ("hip", "gfx942", 64),
-    "gfx950": ("hip", "gfx950", 64),
-    "sm_90": ("cuda", 90, 32),
-}
 # Whether a sum is a mean, and which extremum is meant, are arguments and no variants.
 KINDS = [(numel, op, "fp") for numel in (16, 1 << 20) for op in ("sum", "max")]
 KINDS += [(1 << 20, "sum", codec) for codec in codecs.BITS]
@@ -106,13 +102,6 @@ def test_the_windows_kernels_compile(name):
         needed = [(barrier, "buffer_wbl2 sc0 sc1"), (barrier, "buffer_inv sc0 sc1")]
         needed += [(spoil, "_load_dword .*sc0 sc1"), (add, "add_f32")]
     assert [pattern for text, pattern in needed if not re.search(pattern, text)] == []
-
-
-FLOAT8 = {
-    "gfx942": (torch.float8_e4m3fnuz, "*fp8e4b8", "f8E4M3FNUZ>"),
-    "gfx950": (torch.float8_e4m3fn, "*fp8e4nv", "f8E4M3FN>"),
-    "sm_90": (torch.float8_e4m3fn, "*fp8e4nv", "f8E4M3FN>"),
-}
 
 
 @pytest.mark.parametrize("name", TARGETS)

@@ -16,7 +16,7 @@ from accel.testing.conformance import reference, reference_codecs
 from accel.testing.conformance.reference_codecs import gaussians
 from support.accelerators import needs_gpu
 from support.ranks import Ranks, gathered, given, on
-from test_codecs import DTYPES
+from support.tensors import CODEC_DTYPES
 
 pytestmark = needs_gpu
 CODECS = ["fp", *reference_codecs.BITS]
@@ -108,7 +108,7 @@ def assert_each_group_agrees(digests):
 @pytest.mark.parametrize("codec", CODECS)
 def test_random_integers(grouped, codec):
     digests = []
-    cases = [(dtype, *span) for dtype in DTYPES[:2] for span in ((1, 22), (-23, 0))]
+    cases = [(dtype, *span) for dtype in CODEC_DTYPES[:2] for span in ((1, 22), (-23, 0))]
     for seed, (case, numel) in enumerate(
         zip(cases, (8 * MI, 16 * MI, 12 * MI, 8 * MI), strict=True)
     ):
@@ -128,8 +128,8 @@ def test_random_integers(grouped, codec):
 @IN_GROUPS
 def test_graph_replays_with_fresh_inputs_and_a_slow_rank(grouped):
     """One graph has every codec in both dtypes, and NCCL's calls between them."""
-    kinds = [(dtype, codec) for dtype in DTYPES[:2] for codec in CODECS]
-    inputs = {dtype: torch.zeros(8 * MI, dtype=dtype) for dtype in DTYPES[:2]}
+    kinds = [(dtype, codec) for dtype in CODEC_DTYPES[:2] for codec in CODECS]
+    inputs = {dtype: torch.zeros(8 * MI, dtype=dtype) for dtype in CODEC_DTYPES[:2]}
     small, count = torch.zeros(1000), torch.zeros(1, dtype=torch.int64)
     graph = torch.cuda.CUDAGraph()
     with accel.graph_capture() as capture:
@@ -170,7 +170,7 @@ def test_graph_replays_with_fresh_inputs_and_a_slow_rank(grouped):
 @on("nccl")
 @given(PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
 def test_odd_sizes_and_special_values_give_the_cpus_bits(rank, world_size):
-    cases = [(dtype, op) for dtype in DTYPES for op in reference.OPS]
+    cases = [(dtype, op) for dtype in CODEC_DTYPES for op in reference.OPS]
     for seed, (dtype, op) in enumerate(cases):
         for numel in (1, 4097, 200_003):
             values = reference.random_tensor(seed, rank, numel + 1, dtype)
@@ -178,7 +178,7 @@ def test_odd_sizes_and_special_values_give_the_cpus_bits(rank, world_size):
             assert accel.explain(mine, op=op, codec="fp").reducer == "quick-reduce"
             result = accel.all_reduce_(mine, op, codec="fp")
             assert reference.raw(result) == reference.raw(accel.all_reduce(values[1:], op))
-    for seed, (dtype, codec) in enumerate(zip(DTYPES, reference_codecs.BITS, strict=True)):
+    for seed, (dtype, codec) in enumerate(zip(CODEC_DTYPES, reference_codecs.BITS, strict=True)):
         scales = 10.0 ** torch.linspace(-44, 38, 100_037, device="cpu")
         tensors = gaussians(seed, world_size, len(scales), dtype, scales)
         tensors[0][5], tensors[1][50_000] = torch.nan, torch.inf
@@ -266,7 +266,7 @@ def test_a_killed_rank_is_named_and_the_gpu_lives_on(numel):
 @on("nccl")
 @IN_GROUPS
 def test_fp_adds_in_the_cpus_order(rank, grouped):
-    for dtype in DTYPES[:2]:
+    for dtype in CODEC_DTYPES[:2]:
         values = reference.random_tensor(0, rank, MI, dtype)
         assert accel.explain(values.cuda(), group, codec="fp").reducer == "quick-reduce"
         before = kernel_steps()

@@ -24,7 +24,7 @@ from accel.testing.conformance.reference_codecs import gaussians
 from support import interpreted
 from support.commands import run
 from support.ranks import Ranks, assert_ranks_agree
-from test_codecs import DTYPES
+from support.tensors import CODEC_DTYPES
 
 pytest.importorskip("triton")
 
@@ -65,7 +65,7 @@ def test_every_dtype_op_and_codec_on_two_ranks(rank):
     kinds = [(op, "fp") for op in reference.OPS]
     kinds += [(op, codec) for codec in reference_codecs.BITS for op in ("sum", "mean")]
     numels = [1, 2576, 255, 1100, 5000, 77, 2048]
-    cases = [(dtype, *kind) for dtype in DTYPES for kind in kinds]
+    cases = [(dtype, *kind) for dtype in CODEC_DTYPES for kind in kinds]
     cases = [(*case, numels[at % len(numels)]) for at, case in enumerate(cases)]
     cases.append((torch.bfloat16, "sum", "int4", 10_000))  # more than one launch
     start(rank)

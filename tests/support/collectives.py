@@ -1,0 +1,95 @@
+"""Checks of the collectives that run on a rank, for tests of several layers."""
+
+import contextlib
+import ctypes
+import platform
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import accel
+from accel.testing.conformance import reference
+
+
+def on_device(tensor):
+    return tensor.to(torch.get_default_device())
+
+
+def check_all(rank, seed, rows, dtype, ops=None, group=None):
+    """Every collective on `rows` values per rank and part, against the reference."""
+    size = dist.get_world_size(group)
+    with torch.device("cpu"):
+        wholes = reference.random_tensors(seed, size, size * rows, dtype)
+        parts = [whole[:rows] for whole in wholes]
+        joined = b"".join(map(reference.raw, parts))
+    for op in ops or reference.ops_for(dtype):
+        right = reference.reduce(wholes, op)
+        mine = accel.reduce_scatter(on_device(wholes[rank]), op, group, deterministic=True)
+        reference.assert_same_bits(mine, right[rank * rows : (rank + 1) * rows])
+        everything = accel.all_reduce(on_device(wholes[rank]), op, group, deterministic=True)
+        reference.assert_same_bits(everything, right)
+        assert reference.raw(mine) == reference.raw(everything[rank * rows : (rank + 1) * rows])
+    assert reference.raw(accel.all_gather(on_device(parts[rank]), group)) == joined
+    root, target = seed % size, on_device(wholes[rank].clone())
+    assert accel.broadcast_(target, group_src=root, group=group) is target
+    assert reference.raw(target) == reference.raw(wholes[root])
+
+
+def still_works(rank):
+    large = accel.all_reduce(torch.full((100_000,), rank + 1))
+    assert (large == accel.all_reduce(torch.tensor(rank + 1))).all()
+    return large[0].item()
+
+
+def reduce_expecting_mismatch(rank, calls):
+    numel, dtype, op = calls[rank]
+    tensor = (torch.arange(numel) + rank).to(dtype)
+    before, version = tensor.clone(), tensor._version
+    with pytest.raises(accel.CollectiveMismatchError) as caught:
+        accel.all_reduce_(tensor, op)
+    assert torch.equal(tensor, before)
+    assert tensor._version == version
+    return caught.value
+
+
+USUAL = (1000, torch.float32, "sum")
+
+
+def reduce_in_a_strange_float_mode(rank, deterministic=None):
+    libc = ctypes.CDLL(None)
+    upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
+    cases = [
+        (reference.random_tensors(numel, 3, numel, dtype), op)
+        for dtype in (torch.float32, torch.float16, torch.float8_e5m2, torch.int64)
+        for numel, op in ((200, "mean"), (200, "max"), (150_000, "sum"), (150_000, "mean"))
+    ]
+    expected = [reference.reduce(parts, op) for parts, op in cases]
+    mine = [(parts[rank].to(torch.get_default_device()), op) for parts, op in cases]
+    third = 1 / 3
+
+    libc.fesetround(upward)
+    torch.set_flush_denormal(True)
+    torch.set_num_threads(3)
+    torch.ones(1_000_000, device="cpu").sum()  # torch's threads start now, and inherit the mode
+    results = [accel.all_reduce(x, op, deterministic=deterministic) for x, op in mine]
+    local = accel.pairwise_sum(cases[2][0])
+    mean = accel.all_reduce(float(rank == 0), "mean")
+    assert libc.fegetround() == upward, "the caller's mode was not put back"
+    libc.fesetround(0)
+    torch.set_flush_denormal(False)
+    torch.set_num_threads(1)
+
+    for result, right in zip([*results, local], [*expected, expected[2]], strict=True):
+        reference.assert_same_bits(result, right)
+    assert mean == third
+
+
+@contextlib.contextmanager
+def watching_gloo():
+    """Yields a set that ends up with the collectives that gloo itself was given in the block."""
+    ran = set()
+    with torch.autograd.profiler.profile() as profile:
+        yield ran
+    names = {event.name for event in profile.function_events}
+    ran.update(name[5:] for name in names - {"gloo:send", "gloo:recv"} if name.startswith("gloo:"))

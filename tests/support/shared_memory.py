@@ -1,0 +1,27 @@
+"""Inspects the shared memory that accel holds in a process."""
+
+import errno
+import os
+from pathlib import Path
+
+
+def segments(pid="self"):
+    """The size of each of accel's mappings in a process, by name."""
+    found = {}
+    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
+        if "memfd:accel" in line:
+            start, end = (int(edge, 16) for edge in line.split()[0].split("-"))
+            found[line.split()[5]] = end - start
+    return found
+
+
+def descriptors(pid="self"):
+    paths = list(Path(f"/proc/{pid}/fd").iterdir())
+    return [path for path in paths if path.exists() and "memfd:accel" in os.readlink(path)]
+
+
+def run_out_of_memory(rank):
+    def fail(*_):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    os.posix_fallocate = fail
