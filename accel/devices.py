@@ -1,4 +1,4 @@
-"""What is known about one device."""
+"""Types that describe one device. Importing this module does not import torch."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,7 +12,7 @@ class Capability(NamedTuple):
 
     @classmethod
     def parse(cls, capability: int | tuple[int, int]) -> "Capability":
-        """From 90 or (9, 0)."""
+        """Converts a capability that is written as 90 or as (9, 0)."""
         if type(capability) is int:
             if capability < 10:
                 raise ValueError(
@@ -26,16 +26,19 @@ class Capability(NamedTuple):
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    """A device's description. dtypes go by name, so that it can be made without torch."""
+    """Describes one device. `Platform.describe_device` returns it.
+
+    dtypes are given by name, such as "bfloat16", so that a description does not need torch.
+    """
 
     name: str
-    #: In the vendor's own words, such as "sm_90" or "gfx942".
+    #: The vendor's name for the architecture, such as "sm_90" or "gfx942".
     architecture: str | None = None
-    #: In bytes.
+    #: The device's total memory in bytes.
     memory: int | None = None
-    #: The floating-point dtypes that it computes in, narrowest first.
+    #: The floating-point dtypes that the device can compute in, narrowest first, without float8.
     dtypes: tuple[str, ...] = ("float32",)
-    #: The float8 dtype that its matrix units take.
+    #: The float8 dtype that the device's matrix units support, if any.
     fp8_dtype: str | None = None
-    #: For NVIDIA's devices only. AMD's numbers look the same and mean something else.
+    #: The compute capability, for NVIDIA only. AMD's numbers look alike but are not comparable.
     capability: Capability | None = None

@@ -1,11 +1,13 @@
-"""Remembers, in a forked child, which world was its parent's.
+"""Records, in a forked child, the default process group that it inherited from its parent.
 
-`import accel` loads this, because the child may be the first to use a collective.
+The child must not communicate on the parent's groups. `import accel` installs the fork hook,
+because the collectives may not be imported until after the fork.
 """
 
 import os
 import sys
 
+#: The value of `dist.group.WORLD` at the fork. None if there was none, or there was no fork.
 inherited_world: object = None
 
 

@@ -1,13 +1,17 @@
-"""Reasons that come with their cure."""
+"""A string that describes a problem and also carries its cure: what the user can do to fix it."""
 
 from __future__ import annotations
 
 
 class Problem(str):
-    """A reason that the user can do something about. `accel doctor` shows its `cure`."""
+    """A message about a problem that the user can fix, such as why a platform is unusable.
 
+    It can be used wherever a plain string is expected. `accel doctor` lists it with its `cure`.
+    """
+
+    #: What the user should do, as a full sentence. May be empty.
     cure: str
-    #: Whether detection must stop here, rather than go on to the next platform.
+    #: Whether platform detection raises PlatformError, instead of trying the next platform.
     fatal: bool
 
     def __new__(cls, text: str, cure: str = "", *, fatal: bool = False) -> Problem:
@@ -17,4 +21,5 @@ class Problem(str):
 
 
 def with_cure(reason: str) -> str:
+    """Returns `reason`, followed by its cure if it is a `Problem` that has one."""
     return f"{reason}. {reason.cure}" if isinstance(reason, Problem) and reason.cure else reason

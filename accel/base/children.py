@@ -7,13 +7,20 @@ from typing import NamedTuple
 
 
 class Outcome(NamedTuple):
+    """The result of `run_python`."""
+
+    #: What the child wrote to stdout, even if it then failed.
     output: str
-    #: One line on why it failed, or None if it did not.
+    #: One line that says why the child failed, or None if it succeeded.
     error: str | None
 
 
 def run_python(code: str, seconds: float) -> Outcome:
-    # This process's path, so that the child does not import from the working directory instead.
+    """Runs `code` in a new interpreter, and kills it after `seconds`.
+
+    A failure, crash or timeout of the child is returned in the result, not raised.
+    """
+    # Pass on this process's sys.path, or the child would import from the working directory first.
     path = f"import sys; sys.path[:] = {[str(entry) for entry in sys.path]!r}\n"
     try:
         child = subprocess.run(

@@ -2,5 +2,6 @@
 
 import collections
 
-#: For each place that a pass rewrote: the (number of rows, whether a fused kernel ran) seen so far.
+#: Maps each site (the id of one place in a graph that a fusion pass rewrote) to the pairs (number
+#: of rows, whether a fused kernel ran) seen there so far.
 runs: collections.defaultdict[str, set[tuple[int, bool]]] = collections.defaultdict(set)

@@ -1,4 +1,8 @@
-"""Facts about this machine."""
+"""Reads facts about this host, its namespaces and its processes, mostly from /proc and /sys.
+
+Ranks compare the ids returned here to find out what they share: a kernel, a loopback interface,
+devices or process ids.
+"""
 
 import contextlib
 import hashlib
@@ -8,18 +12,19 @@ import socket
 from collections.abc import Collection
 from pathlib import Path
 
-#: Where /proc, /sys and /dev are.
+#: The directory that contains /proc, /sys and /dev. Tests point it at a fake tree.
 ROOT = Path("/")
 
 
 def usable_cores() -> Collection[int]:
-    """The cores that this process may run on."""
+    """Returns the numbers of the CPU cores that this process may run on."""
     if hasattr(os, "sched_getaffinity"):
         return os.sched_getaffinity(0)
     return range(os.cpu_count() or 1)
 
 
 def processor() -> str:
+    """Returns the CPU's model name, or its architecture if the kernel reports no model."""
     for line in read("proc/cpuinfo").splitlines():
         if line.startswith("model name"):
             return line.partition(":")[2].strip()
@@ -27,14 +32,14 @@ def processor() -> str:
 
 
 def read(path: str | Path) -> str:
-    """A file of the kernel's, or "" if it is missing or forbidden."""
+    """Returns the stripped text of a file under ROOT, or "" if it is missing or unreadable."""
     with contextlib.suppress(OSError):
         return (ROOT / path).read_text(errors="replace").strip()
     return ""
 
 
 def has_pci_device(vendor: int, base_class: int) -> bool:
-    """Whether such a card is plugged in, with or without a driver."""
+    """Returns whether a PCI device has this vendor id and base class. It needs no driver."""
     return any(
         read(device / "vendor") == f"{vendor:#06x}"
         and read(device / "class").startswith(f"{base_class:#04x}")
@@ -43,27 +48,34 @@ def has_pci_device(vendor: int, base_class: int) -> bool:
 
 
 def identity() -> str:
-    """The same for all processes under one kernel, in whatever container."""
+    """Returns an id of this host, shared by all processes on one kernel, even across containers."""
     return read("proc/sys/kernel/random/boot_id") or socket.gethostname()
 
 
 def network_namespace() -> str:
-    """The same for processes that reach each other over loopback."""
+    """Returns an id shared by processes that can reach each other over the loopback interface."""
     return f"{identity()}/{_namespace('net')}"
 
 
 def device_namespace() -> str:
-    """The same for processes that see the same devices. Containers and cgroups both hide some."""
+    """Returns an id shared by processes that see the same devices.
+
+    The id covers the mount namespace and the cgroup, because either can hide devices.
+    """
     return f"{identity()}/{_namespace('mnt')}/{read('proc/self/cgroup')}"
 
 
 def process_namespace() -> str:
-    """The same for processes that know each other by their ids."""
+    """Returns an id shared by processes in one PID namespace, which can use each other's pids."""
     return f"{identity()}/{_namespace('pid')}"
 
 
 def process_start(pid: int) -> str | None:
-    """Tells a process from a later one with its id. None once it has ended, OSError if unknown."""
+    """Returns the start time of process `pid`, or None if the process has exited.
+
+    The start time distinguishes the process from a later one that reuses its pid. Raises OSError if
+    /proc cannot say, for example because access is denied.
+    """
     try:
         status = (ROOT / f"proc/{pid}/stat").read_text(errors="replace")
     except (FileNotFoundError, ProcessLookupError):
@@ -73,7 +85,7 @@ def process_start(pid: int) -> str | None:
 
 
 def fingerprint(text: str) -> str:
-    """Stands for an identity where every rank reads every other's."""
+    """Returns a 16-character hash of an id, to keep messages small when all ranks exchange ids."""
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 

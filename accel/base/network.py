@@ -1,4 +1,8 @@
-"""Ports, and keeping single-host jobs on the loopback interface."""
+"""Opens ports, and keeps single-host jobs on the loopback interface.
+
+To "confine" a job is to set environment variables, such as NCCL_SOCKET_IFNAME=lo, that make a
+communication library use only the loopback interface.
+"""
 
 import contextlib
 import ipaddress
@@ -8,12 +12,12 @@ from collections.abc import Iterator, Mapping
 
 LOOPBACK = "127.0.0.1"
 
-# The variables that accel has set on behalf of a single-host world.
+# The environment variables that `confine` has set, with their values.
 _confining: dict[str, str] = {}
 
 
 def find_available_port() -> int:
-    """A TCP port that is free on this host now. Another process may still take it first."""
+    """Returns a TCP port that is free on this host. Another process may still bind it first."""
     with socket.socket() as probe:
         probe.bind(("", 0))
         port: int = probe.getsockname()[1]
@@ -21,12 +25,16 @@ def find_available_port() -> int:
 
 
 def unique_name() -> str:
-    """For keys in a store that others use too."""
+    """Returns a random name, for keys that must not collide with others in a shared store."""
     return f"accel-{os.urandom(8).hex()}"
 
 
 def is_loopback(host: str) -> bool:
-    """By spelling alone: a host's own name may resolve to loopback here and not on its peers."""
+    """Returns whether `host` is "localhost" or a literal loopback address.
+
+    Names are not resolved, because a host's own name may resolve to loopback on that host and to a
+    real address on its peers.
+    """
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -46,9 +54,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def confine(variables: Mapping[str, str]) -> None:
-    """Sets those of `variables` that the user has not, in place of any earlier confinement.
+    """Sets the loopback `variables` in the environment, except those that the user has set.
 
-    It has to be the environment: that is all that torch's `new_group` will look at later.
+    First removes what the previous call set, so `confine({})` undoes the confinement. This must use
+    the environment, because a later `dist.new_group` reads its interface from nowhere else.
     """
     for name, value in _confining.items():
         if os.environ.get(name) == value:
@@ -59,12 +68,13 @@ def confine(variables: Mapping[str, str]) -> None:
 
 
 def is_confining(variable: str) -> bool:
+    """Returns whether `confine`, rather than the user, set this environment variable."""
     return variable in _confining
 
 
 @contextlib.contextmanager
 def confined(variables: Mapping[str, str]) -> Iterator[None]:
-    """`confine` for the length of a block."""
+    """Applies `confine(variables)` within the block, then restores the previous confinement."""
     before = dict(_confining)
     confine(variables)
     try:

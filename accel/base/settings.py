@@ -1,4 +1,7 @@
-"""Every ACCEL_* variable, declared and validated."""
+"""Declares, reads and validates accel's environment variables.
+
+Each function reads the environment anew, and raises AccelError if a value is invalid.
+"""
 
 import os
 from collections.abc import Sequence
@@ -28,18 +31,28 @@ _VARIABLES = (
 
 @dataclass(frozen=True)
 class CpuSettings:
+    """The values of ACCEL_CPU_TRANSPORT, ACCEL_CPU_ISA and ACCEL_CPU_CHUNK_BYTES."""
+
     transport: str
     isa: str
     chunk_bytes: int | None
 
 
 class QuickReduce(NamedTuple):
-    #: None if it is off.
+    """The ACCEL_QUICK_REDUCE* settings, which select the calls for accel's own GPU all-reduce.
+
+    They apply to calls that do not pass `codec=`.
+    """
+
+    #: How values are encoded for sending: one of CODECS, or None if quick-reduce is off.
     codec: str | None
+    #: Tensors outside this range of sizes use the vendor's library, unless the call is
+    #: deterministic. A `max_bytes` of None means no limit.
     min_bytes: int
     max_bytes: int | None
-    #: Smaller tensors go lossless.
+    #: Tensors below this size use the lossless "fp" codec instead of `codec`.
     lossy_bytes: int
+    #: The reason that `accel.explain` reports when `codec` is None.
     why_off: str = "ACCEL_QUICK_REDUCE is off, and the call names no codec"
 
     def __str__(self) -> str:
@@ -48,16 +61,20 @@ class QuickReduce(NamedTuple):
 
 
 def forced_platform() -> str | None:
-    """The registry knows the valid names, and checks this one."""
+    """Returns ACCEL_PLATFORM, or None if it is unset. The platform registry validates the name."""
     return _read(PLATFORM) or None
 
 
 def attention_backend() -> str:
-    """Each platform knows its own, and checks this name."""
+    """Returns ACCEL_ATTENTION_BACKEND, or "auto" if it is unset.
+
+    The valid names depend on the platform, so the caller validates the name.
+    """
     return _read(ATTENTION_BACKEND) or "auto"
 
 
 def checks_calls() -> bool:
+    """Returns whether ACCEL_CHECK_CALLS asks ranks to compare their calls on accelerators."""
     return _choice("ACCEL_CHECK_CALLS", ("0", "1")) == "1"
 
 
@@ -84,7 +101,7 @@ def cpu() -> CpuSettings:
 
 
 def problems() -> list[str]:
-    """What is wrong with the variables that are set, for `accel doctor`."""
+    """Returns a message for each unknown ACCEL_* variable or invalid value, for `accel doctor`."""
     found = [
         f"{name} is not a setting of accel's"
         for name in os.environ
@@ -99,6 +116,7 @@ def problems() -> list[str]:
 
 
 def in_force() -> dict[str, str]:
+    """Returns those of accel's environment variables that are set, with their values."""
     return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 
 
@@ -108,6 +126,7 @@ def _read(variable: str) -> str:
 
 
 def _choice(variable: str, valid: Sequence[str]) -> str:
+    """Returns the variable's value, which must be in `valid`. The default is `valid[0]`."""
     value = _read(variable) or valid[0]
     if value not in valid:
         raise _invalid(variable, f"one of {', '.join(valid)}")

@@ -1,4 +1,4 @@
-"""Which build of torch is installed. Finding out does not import it."""
+"""Reports which build of torch is installed, without importing torch."""
 
 import functools
 import importlib.util
@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def field(name: str) -> str | None:
-    """An attribute of `torch.version`. None if it is unset, or if torch is not installed."""
+    """Returns an attribute of `torch.version`, or None if it is unset or torch is not installed."""
     loaded = sys.modules.get("torch.version")
     value = _read_version_file().get(name) if loaded is None else getattr(loaded, name, None)
     return str(value) if value else None
@@ -20,7 +20,7 @@ def version() -> str | None:
 
 
 def describe() -> str:
-    """For the start of a sentence about the build."""
+    """Returns a phrase such as "torch 2.11.0", for use as the subject of a message."""
     return f"torch {version()}" if version() else "torch, which is not installed,"
 
 

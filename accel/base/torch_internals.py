@@ -1,4 +1,8 @@
-"""Every use of a private torch API."""
+"""Wraps every private torch API that accel uses.
+
+Private names change between versions of torch. Keeping them all here leaves one place to check when
+torch is upgraded.
+"""
 
 import collections
 import contextlib
@@ -20,20 +24,27 @@ from . import network
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _untraced: dict[object, object] = {}
-# Of the groups that accel has assembled. Older torch cannot be asked.
+# The store of each group from `assemble_group`. Older torch has no `get_group_store`.
 _stores: "weakref.WeakKeyDictionary[ProcessGroup, dist.Store]" = weakref.WeakKeyDictionary()
+# The groups that `name_group` has named.
 _named: "weakref.WeakValueDictionary[str, ProcessGroup]" = weakref.WeakValueDictionary()
 _group_numbers = itertools.count()
 
-#: Takes a tuple of tensors. The public `increment_version` costs twice as much.
+#: Tells autograd that a tuple of tensors was modified in place, by incrementing their version
+#: counters. The public `increment_version` takes twice as long.
 bump_versions = torch._C._increment_version
 
-#: `dist.group.WORLD`, without the two Python calls behind that.
+#: Returns `dist.group.WORLD`, but avoids the two Python calls that reading it costs.
 default_group = functools.partial(getattr, distributed_c10d._world, "_default_pg")
 
 
 def untraced(function: Function) -> Function:
-    """`function`, kept from torch.compile, without the seconds it takes to import the compiler."""
+    """Returns a version of `function` that torch.compile runs eagerly instead of tracing.
+
+    `torch.compiler.disable` imports the compiler, which takes seconds. If the compiler is not
+    loaded, nothing can be tracing, and this returns `function` itself. So use it at each call, not
+    as a decorator.
+    """
     if "torch._dynamo" not in sys.modules:
         return function
     if function not in _untraced:
@@ -42,13 +53,13 @@ def untraced(function: Function) -> Function:
 
 
 def constant_to_compiler(function: Function) -> Function:
-    """`torch.compiler.assume_constant_result`, likewise without importing the compiler."""
+    """Works like `torch.compiler.assume_constant_result`, but does not import the compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
 
 
 def never_traced(function: Function) -> Function:
-    """`untraced`, for a method that traced code may call."""
+    """Decorates a function or method so that torch.compile never traces it. See `untraced`."""
 
     @functools.wraps(function)
     def call(*arguments: Any, **options: Any) -> Any:
@@ -58,7 +69,11 @@ def never_traced(function: Function) -> Function:
 
 
 def hidden_from_checkpointing(function: Function) -> Function:
-    """Selective checkpointing may replay any operator's result, which breaks writes to `out=`."""
+    """Decorates `function` so that selective activation checkpointing does not see its operators.
+
+    When checkpointing recomputes, it may return an operator's saved result instead of running the
+    operator. A tensor passed as `out=` would then not be written.
+    """
 
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
@@ -72,7 +87,10 @@ def hidden_from_checkpointing(function: Function) -> Function:
 
 
 def register_in_flight(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
-    """Lets compiled code wait for an eager call, where the user has asked torch for that."""
+    """Associates `work` with `tensors`, so that compiled code can wait for an eager collective.
+
+    Does nothing outside torch's `allow_inflight_collective_as_graph_input_ctx`.
+    """
     c10d = torch._C._distributed_c10d
     if c10d._allow_inflight_collective_as_graph_input():
         for tensor in tensors:
@@ -87,9 +105,10 @@ def keep_in_order(operator: Any) -> None:
 
     overload, effect = operator._opoverload, effects._EffectType.ORDERED
     effects._register_effectful_op(overload, effect)
-    torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)  # which torch 2.9 forgets
+    torch.fx.node.has_side_effect(torch.ops.prims._sink_tokens.default)  # torch 2.9 omits this
 
-    # Inductor files that order under a buffer's name, and looks it up under an operation's.
+    # Inductor records the dependency on the previous ordered call under a buffer's name, but looks
+    # it up under an operation's name. This lowering records it under the operation's name too.
     def lower(*arguments: Any, **options: Any) -> Any:
         first, previous = len(V.graph.operations), V.graph.effectful_ops.get(effect)
         result = lowering.fallback_handler(overload, False)(*arguments, **options)
@@ -102,7 +121,11 @@ def keep_in_order(operator: Any) -> None:
 
 
 def is_tracing_checkpoint() -> bool:
-    """For a function that torch.compile runs as it traces: whether it is within `checkpoint`."""
+    """Returns whether torch.compile is tracing code inside `torch.utils.checkpoint`.
+
+    Call this only from a function that the compiler executes while it traces, such as one marked
+    with `assume_constant_result`.
+    """
     from torch._dynamo.symbolic_convert import InstructionTranslator
 
     enclosing = InstructionTranslator.current_tx().output.current_tracer.source_fn_stack
@@ -110,7 +133,7 @@ def is_tracing_checkpoint() -> bool:
 
 
 def graph_pass_type() -> Any:
-    """Inductor caches the graphs of a pass that is one of these."""
+    """Returns the base class that a custom pass needs for Inductor to cache its graphs."""
     from torch._inductor.custom_graph_pass import CustomGraphPass
 
     return CustomGraphPass
@@ -123,7 +146,7 @@ def inductor_counters() -> "collections.Counter[str]":
 
 
 def inductor_settings(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
-    """From torch.compile's arguments, checked as its own backend checks them."""
+    """Converts torch.compile's `mode` and `options` to Inductor settings, validating them."""
     return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
 
 
@@ -140,79 +163,92 @@ def compile_with_inductor(module: Any, inputs: Any, settings: dict[str, Any]) ->
 
 
 def is_compiling_for_inference() -> bool:
-    """For a pass: whether its graph is neither a backward nor a forward that has one."""
+    """Returns whether the graph being compiled is for inference, so that it has no backward."""
     from torch._functorch._aot_autograd.logging_utils import get_aot_graph_name
 
     return "inference" in get_aot_graph_name()
 
 
 def mode_of(stand_in: Any) -> contextlib.AbstractContextManager[object]:
-    """In which to make tensors like that of a compiler's graph."""
+    """Returns the FakeTensorMode of the fake tensor `stand_in`, for making more fake tensors."""
     return cast(contextlib.AbstractContextManager[object], stand_in.fake_mode)
 
 
 def with_effects() -> Any:
-    """In a graph, `with_effects(token, operator, *arguments)` gives a token and the results."""
+    """Returns the operator that wraps each call with ordered side effects in a graph.
+
+    `with_effects(token, operator, *arguments)` returns a new token followed by the operator's
+    results. Passing each token to the next call keeps the calls in order.
+    """
     return torch.ops.higher_order.with_effects
 
 
 def make_token() -> Any:
+    """Returns the operator that creates a first token for `with_effects`."""
     return torch.ops.prims._make_token.default
 
 
 def functional_all_reduce() -> tuple[Any, Any]:
-    """torch's operator, and the one that waits for it."""
+    """Returns torch's functional all-reduce operator, and the operator that waits for it."""
     operators = torch.ops._c10d_functional
     return operators.all_reduce.default, operators.wait_tensor.default
 
 
 def attention_kernel(name: str) -> Any:
-    """One of those behind `scaled_dot_product_attention`. Its own switches are for all threads."""
+    """Returns one of the operators that implement `scaled_dot_product_attention`.
+
+    accel calls them directly, because torch's switches for choosing a kernel affect all threads.
+    """
     return getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default
 
 
 def named_arguments(node: Any) -> dict[str, Any]:
-    """Of an operator's call in a graph, with the defaults."""
+    """Returns the arguments of a graph node's operator call by name, with defaults filled in."""
     defaults = {formal.name: formal.default_value for formal in node.target._schema.arguments}
     return defaults | dict(zip(defaults, node.args, strict=False)) | dict(node.kwargs)
 
 
 def is_collective(node: Any) -> bool:
-    """Whether a graph's node begins one of torch's."""
-    is_theirs = "c10d" in getattr(node.target, "namespace", "")
-    return is_theirs and node.target is not functional_all_reduce()[1]
+    """Returns whether a graph node starts one of torch's collectives. A wait does not count."""
+    is_c10d = "c10d" in getattr(node.target, "namespace", "")
+    return is_c10d and node.target is not functional_all_reduce()[1]
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether the tensor's values live somewhere else, as DTensor's and vmap's do."""
+    """Returns whether `tensor` only wraps other tensors, as a DTensor or a vmap argument does."""
     overrides = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
     return overrides or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def settled(tensor: torch.Tensor) -> torch.Tensor:
-    """The result of a functional collective, waited for and unwrapped. Any other tensor itself."""
+    """Waits for and unwraps a functional collective's result. Returns other tensors unchanged."""
     module = sys.modules.get("torch.distributed._functional_collectives")
     is_pending = module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
     return tensor.wait() if is_pending else tensor  # type: ignore[attr-defined]
 
 
 def premul_factor(op: Any) -> Any:
+    """Returns the factor of a PREMUL_SUM reduce op."""
     return op.__getstate__()[1]
 
 
 def is_cut_off_by_fork(device_type: str) -> bool:
-    """Whether this process was forked from one that had started that device's driver."""
+    """Returns whether the device is unusable because its driver was started before a fork."""
     return bool(getattr(getattr(torch, device_type, None), "_is_in_bad_fork", bool)())
 
 
 def groups_made() -> tuple[int, int]:
-    """Changes with each `new_group`, also on ranks that are not its members."""
+    """Returns a value that changes with each `new_group`, even on ranks outside the new group."""
     world = distributed_c10d._world
     return world.group_count, len(world.pg_map)
 
 
 def gpu_properties() -> list[Any]:
-    """From the runtime, which this starts. torch's own count may follow a mask that came later."""
+    """Starts the GPU runtime, and returns the properties of each GPU that it sees.
+
+    The count comes from the runtime. `torch.cuda.device_count()` may instead follow a
+    CUDA_VISIBLE_DEVICES that was set after the runtime started.
+    """
     if not torch.cuda.is_initialized() and not torch.cuda.is_available():
         return []
     torch.cuda.init()
@@ -221,23 +257,30 @@ def gpu_properties() -> list[Any]:
 
 
 def is_in_world(group: ProcessGroup) -> bool:
+    """Returns whether `group` is in torch.distributed's global table of live groups."""
     return group in distributed_c10d._world.pg_map
 
 
 def name_group(group: ProcessGroup) -> None:
-    """For one outside torch's world, whose own table of names ends with the world."""
+    """Names a stateless group (see `assemble_group`), so that `group_named` can find it.
+
+    The name goes into accel's own table, because torch clears its table when the default group is
+    destroyed, and a stateless group may live longer.
+    """
     name = f"accel-{next(_group_numbers)}"
     group._set_group_name(name)  # type: ignore[arg-type]
     _named[name] = group
 
 
 def group_named(name: str) -> ProcessGroup | None:
+    """Returns the group with this name in accel's table or torch's, or None if there is none."""
     with contextlib.suppress(RuntimeError):
         return _named.get(name) or distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
     return None
 
 
 def global_ranks(group: ProcessGroup) -> list[int] | None:
+    """Returns each member's global rank in group order, or None if torch does not track `group`."""
     ranks = distributed_c10d._world.pg_group_ranks.get(group)
     return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
 
@@ -248,7 +291,7 @@ def backend_of(group: ProcessGroup, device_type: str) -> Any | None:
 
 
 def any_backend_of(group: ProcessGroup, device_type: str) -> Any | None:
-    """For that device type if there is one, and otherwise for another."""
+    """Returns the group's backend for `device_type`, or else for any other device type."""
     types = [device_type, *(device.type for device in group._device_types)]
     return next(filter(None, (backend_of(group, name) for name in types)), None)
 
@@ -259,12 +302,12 @@ def store_of(group: ProcessGroup) -> dist.Store:
     if store is None and hasattr(group, "get_group_store"):
         store = group.get_group_store()
     if store is None:
-        raise PlatformError("this group has no store through which accel could set it up")
+        raise PlatformError("this group has no store, which accel needs in order to set it up")
     return store
 
 
 def timeout_of(backend: Any) -> tuple[timedelta, bool]:
-    """The timeout, and whether it is just torch's default."""
+    """Returns the backend's timeout, and whether that equals torch's default for the backend."""
     options = getattr(_unwrapped(backend), "options", None)
     default = distributed_c10d._get_default_timeout(backend and backend.name())
     timeout = getattr(options, "_timeout", default)
@@ -280,7 +323,7 @@ def set_world_timeout(timeout: timedelta) -> None:
 
 
 def _unwrapped(backend: Any) -> Any:
-    """TORCH_DISTRIBUTED_DEBUG=DETAIL wraps every backend."""
+    """Removes the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around every backend."""
     return getattr(backend, "wrapped_pg", backend)
 
 
@@ -292,7 +335,7 @@ def with_timeout(options: Any, timeout: timedelta) -> Any:
 def create_registered_backend(
     name: str, store: dist.Store, rank: int, size: int, timeout: timedelta
 ) -> Any:
-    """Makes a backend that a vendor's package has registered with torch, as torch would."""
+    """Creates a backend that was added with `Backend.register_backend`, as torch itself would."""
     plugin = dist.Backend._plugins.get(name.upper())
     if plugin is None:
         raise PlatformError(f"no backend {name!r} is registered with torch.distributed")
@@ -307,7 +350,7 @@ def create_registered_backend(
 
 
 def assemble_group(store: dist.Store, backend: Any, name: str, device_type: str) -> ProcessGroup:
-    """A ProcessGroup around `backend` that torch's world knows nothing of."""
+    """Wraps `backend` in a stateless group: a ProcessGroup that torch does not track globally."""
     group = ProcessGroup(store, backend.rank(), backend.size())
     attach_backend(group, backend, name, device_type)
     _stores[group] = store
@@ -315,6 +358,7 @@ def assemble_group(store: dist.Store, backend: Any, name: str, device_type: str)
 
 
 def attach_backend(group: ProcessGroup, backend: Any, name: str, device_type: str) -> None:
+    """Makes `backend` the group's default, for `device_type` and all other types it supports."""
     kind = dist.Backend.backend_type_map.get(name, ProcessGroup.BackendType.CUSTOM)
     group._set_default_backend(kind)
     for served in {device_type, *dist.Backend.backend_capability.get(name, ())}:
@@ -322,7 +366,11 @@ def attach_backend(group: ProcessGroup, backend: Any, name: str, device_type: st
 
 
 def disassemble_group(group: ProcessGroup) -> None:
-    """Ends the communicators of a group from `assemble_group`, once. The CPU's need no ending."""
+    """Shuts down the backend of a group from `assemble_group`.
+
+    Does nothing for any other group, on a second call, or for a CPU backend, which needs no
+    shutdown.
+    """
     if _stores.pop(group, None) is not None and backend_of(group, "cpu") is None:
         backend = any_backend_of(group, "cpu")
         end = getattr(backend, "_shutdown", None) or getattr(backend, "shutdown", None)
@@ -359,6 +407,7 @@ def all_to_all(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _on_callers_stream(options: Any) -> Any:
+    """Marks a collective as synchronous, so that NCCL runs it on the caller's current stream."""
     if hasattr(options, "asyncOp"):
         options.asyncOp = False
     return options
@@ -369,7 +418,9 @@ def _finish(work: dist.Work | None) -> None:
         work.wait()
 
 
-class _WatchedEntry(tuple[Any, ...]):
+class _NotifyingEntry(tuple[Any, ...]):
+    """An entry in torch's table of groups that calls `on_drop` when it is garbage collected."""
+
     on_drop: Callable[[], None]
 
     def __del__(self) -> None:
@@ -377,14 +428,16 @@ class _WatchedEntry(tuple[Any, ...]):
 
 
 def call_on_destroy(group: ProcessGroup, callback: Callable[[], None]) -> None:
-    """Runs `callback` when `destroy_process_group` removes `group` from torch's world.
+    """Arranges for `callback` to run when `destroy_process_group` destroys `group`.
 
-    torch has no hook for that, but it drops the group's entry in its table. One callback a group.
+    torch has no hook for this, but it deletes the group's entry from its table of groups. So the
+    entry is replaced with one that has a finaliser. A second callback for a group replaces the
+    first. Does nothing for a group that torch does not track.
     """
     table = distributed_c10d._world.pg_map
     entry = table.get(group)
     if entry is None:
         return
-    if not isinstance(entry, _WatchedEntry):
-        entry = table[group] = _WatchedEntry(entry)
+    if not isinstance(entry, _NotifyingEntry):
+        entry = table[group] = _NotifyingEntry(entry)
     entry.on_drop = callback
