@@ -1,4 +1,4 @@
-"""Checks of a collective's arguments. They run before anything is sent or written."""
+"""Validates and parses the arguments of collectives, before anything is sent or written."""
 
 import sys
 from collections.abc import Sequence
@@ -14,7 +14,8 @@ from . import codecs, dtypes
 
 OpLike: TypeAlias = ReduceOp | str | dist.ReduceOp | dist.ReduceOp.RedOpType
 
-#: The types that the fast paths take. Any other subclass may override what they read.
+#: The tensor types that the fast paths accept. Other subclasses may override the attributes that
+#: the fast paths read.
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 _BY_NAME = {op.value: op for op in ReduceOp} | {"avg": ReduceOp.MEAN}
@@ -25,7 +26,8 @@ TORCH_OPS = {
     ReduceOp.MIN: dist.ReduceOp.MIN,
 }
 
-#: For fast_paths, which match them by identity. String literals are interned.
+#: The usual ways to write each op, paired with the op. The fast paths look these up by object
+#: identity, which also works for string literals because Python interns them.
 COMMON_SPELLINGS: tuple[tuple[object, ReduceOp], ...] = (
     *((op, op) for op in ReduceOp),
     *((theirs, ours) for ours, theirs in TORCH_OPS.items()),
@@ -36,6 +38,7 @@ OP_BY_ID = {id(spelling): op for spelling, op in COMMON_SPELLINGS}
 
 
 def parse_op(op: object) -> ReduceOp:
+    """Converts accel's ReduceOp, torch's ReduceOp or a name such as "sum" to accel's ReduceOp."""
     if isinstance(op, ReduceOp):
         return op
     if isinstance(op, str):
@@ -50,6 +53,7 @@ def parse_op(op: object) -> ReduceOp:
 
 
 def check_deterministic(deterministic: object) -> bool:
+    """Validates `deterministic` and returns it. None selects torch's global setting."""
     if deterministic is None:
         return torch.are_deterministic_algorithms_enabled()
     if not isinstance(deterministic, bool):
@@ -63,6 +67,7 @@ def check_async_op(async_op: object) -> None:
 
 
 def parse_codec(codec: object, op: ReduceOp, deterministic: bool) -> str | None:
+    """Returns the codec's name in lower case, or None. Raises if the call cannot use the codec."""
     if codec is None:
         return None
     if not isinstance(codec, str):
@@ -71,7 +76,7 @@ def parse_codec(codec: object, op: ReduceOp, deterministic: bool) -> str | None:
     if name not in codecs.NAMES:
         raise ValueError(f"unknown codec {codec!r}: use one of {', '.join(codecs.NAMES)}")
     if name in codecs.BITS and op in (ReduceOp.MAX, ReduceOp.MIN):
-        raise ValueError(f"codec {name} is lossy, and serves SUM and MEAN only, not {op.name}")
+        raise ValueError(f"codec {name} is lossy and supports SUM and MEAN only, not {op.name}")
     if name in codecs.BITS and deterministic:
         raise ValueError(
             f"codec {name} is lossy, but determinism is asked for, by deterministic=True or"
@@ -81,6 +86,7 @@ def parse_codec(codec: object, op: ReduceOp, deterministic: bool) -> str | None:
 
 
 def check_codec_takes(dtype: torch.dtype, codec: str | None) -> None:
+    """Raises TypeError if `codec` is lossy and does not support `dtype`."""
     if codec in codecs.BITS and dtype not in codecs.DTYPES:
         raise TypeError(f"codec {codec} takes float16, bfloat16 and float32, not {dtype}")
 
@@ -98,20 +104,26 @@ def needs_gradient(*operands: object) -> bool:
 
 
 def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """None where autocast is off."""
-    # torch 2.11's compiler cannot ask that, and compiles only for devices that have autocast.
+    """Returns the dtype that autocast casts to on this device type, or None if autocast is off."""
+    # torch 2.11 cannot trace `is_autocast_available`. Skipping it is safe, because torch compiles
+    # only for devices that have autocast.
     is_available = is_dynamo_compiling() or torch.amp.is_autocast_available(device_type)
     is_on = is_available and torch.is_autocast_enabled(device_type)
     return torch.get_autocast_dtype(device_type) if is_on else None
 
 
 def check_operand(name: str, value: object, verb: str) -> None:
+    """Like `check_tensor`, but first checks that the argument called `name` is a tensor."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
     check_tensor(value, verb)
 
 
 def check_tensor(tensor: torch.Tensor, verb: str) -> None:
+    """Raises unless `tensor` is a strided tensor that holds its own values in a supported dtype.
+
+    `verb` names the operation in the error message, as in "cannot reduce a nested tensor".
+    """
     if tensor.layout is not torch.strided or tensor.is_nested:
         layout = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"cannot {verb} a {layout} tensor: make it dense first")
@@ -136,6 +148,7 @@ def check_reducible(tensor: torch.Tensor, op: ReduceOp, codec: str | None = None
 
 
 def scattered_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
+    """Returns the shape of the result of a reduce-scatter over `size` ranks."""
     if not shape or shape[0] % size:
         raise ValueError(
             f"reduce_scatter splits dimension 0 among {size} ranks, which does not divide"
@@ -145,12 +158,13 @@ def scattered_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
 
 
 def gathered_shape(shape: Sequence[int], size: int) -> tuple[int, ...]:
+    """Returns the shape of the result of an all-gather over `size` ranks."""
     return (shape[0] * size, *shape[1:]) if shape else (size,)
 
 
 def check_complex_op(op: ReduceOp) -> None:
     if op in (ReduceOp.MAX, ReduceOp.MIN):
-        raise TypeError(f"complex values have no order: {op.name} needs real ones")
+        raise TypeError(f"complex values have no order: {op.name} needs a real dtype")
 
 
 def is_integer_mean(dtype: torch.dtype, op: ReduceOp) -> bool:
@@ -170,7 +184,10 @@ def check_writable(tensor: torch.Tensor) -> None:
 
 
 def check_no_overlap(shape: Sequence[int], strides: Sequence[int], what: Any) -> None:
-    """Refuses a view in which two indices are one element."""
+    """Raises ValueError if two elements of a view share memory, as after `expand()`.
+
+    `what` is the tensor or array itself, whose type the message names.
+    """
     if _overlaps(shape, strides):
         raise ValueError(
             f"cannot write in place: elements of this {type(what).__name__} share memory"
@@ -185,10 +202,11 @@ def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
     axes = sorted((abs(step), n) for n, step in zip(shape, strides, strict=True) if n > 1)
     if axes and axes[0][0] == 0:
         return True
-    reach = 0
+    reach = 0  # the largest offset that the axes with smaller strides can produce
     for step, n in axes:
         if step <= reach:
-            # Axes interleave, which only as_strided and unfold can do. Count the offsets.
+            # The axes interleave, which only as_strided and unfold can cause. They may still not
+            # overlap, so list every element's offset and look for duplicates.
             offsets = torch.meshgrid(
                 [torch.arange(n, device="cpu") * step for step, n in axes], indexing="ij"
             )

@@ -16,15 +16,19 @@ PLAIN_NAMES = {dtype: str(dtype).removeprefix("torch.") for dtype in ALL}
 
 
 def _e4m3_saturates() -> bool:
-    """Overflow gives the largest value in torch 2.13 and NaN in 2.11. accel follows its torch."""
+    """Returns whether the installed torch saturates when a cast to float8_e4m3fn overflows.
+
+    torch 2.13 gives the largest finite value, and 2.11 gives NaN. accel does the same as torch.
+    """
     large = torch.tensor(1e6, dtype=torch.float32, device="cpu")
     return not large.to(torch.float8_e4m3fn).float().isnan()
 
 
-#: Two ranks round alike if, and only if, they have the same name for a dtype.
+#: The dtype names that ranks compare before a reduction. float8_e4m3fn has another name where it
+#: saturates, so ranks whose versions of torch round differently get a mismatch error.
 NAMES = PLAIN_NAMES | ({torch.float8_e4m3fn: SATURATING_E4M3} if _e4m3_saturates() else {})
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which partial results of a real dtype are kept."""
+    """Returns the dtype for partial results: float32 for narrower floats, otherwise `dtype`."""
     return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype

@@ -1,4 +1,4 @@
-"""Static per-tensor quantisation to a float8: its arguments, and its arithmetic in plain torch."""
+"""Quantises to float8 with one given scale per tensor, in plain torch, and validates the scale."""
 
 from typing import Any
 
@@ -11,11 +11,16 @@ _LEAST_SCALE, _MOST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.f
 
 
 def quantize(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Divides `values` by `scale`, clamps them to the finite range of `dtype`, and casts to it."""
     most = torch.finfo(dtype).max
     return (values.float() / scale.view(())).clamp(-most, most).to(dtype)
 
 
 def scale_for(like: Tensor, scale: Any, name: str = "scale") -> Tensor:
+    """Validates a user's `scale`, and returns it as a one-element float32 tensor.
+
+    The result is on the device of `like`. `name` is the argument's name, for error messages.
+    """
     if arguments.is_number(scale):
         if not is_scale(scale):
             raise ValueError(f"{name} must be positive and within float32's range, not {scale}")
@@ -32,4 +37,5 @@ def scale_for(like: Tensor, scale: Any, name: str = "scale") -> Tensor:
 
 
 def is_scale(number: float) -> bool:
+    """Returns whether `number` is a valid scale: positive, and in float32's normal range."""
     return _LEAST_SCALE <= number <= _MOST_SCALE

@@ -1,11 +1,15 @@
-"""Shields arithmetic from the caller's rounding mode and from flushing of subnormals."""
+"""Makes CPU arithmetic independent of the calling thread's floating-point mode.
+
+A program may change the rounding mode, or flush subnormals to zero. Ranks would then compute
+different bits from the same inputs.
+"""
 
 import ctypes
 import sys
 
-_Environment = ctypes.c_uint64 * 16  # larger than fenv_t anywhere
+_Environment = ctypes.c_uint64 * 16  # larger than C's fenv_t on any platform
 
-# Python itself links the maths library. PyDLL keeps the GIL across these tiny calls.
+# The interpreter already links libm. PyDLL avoids releasing the GIL for these very short calls.
 _libm = ctypes.PyDLL(None)
 _save, _load = _libm.fegetenv, _libm.fesetenv
 _DEFAULT = (

@@ -11,18 +11,19 @@ from torch import Tensor
 
 
 def by_token(heads: Tensor) -> Tensor:
-    """With each token's heads together, as the projection that follows wants them."""
+    """Returns `heads` with each token's heads adjacent in memory, copying only if necessary."""
     if heads.stride() == strides_by_token(heads.shape):
         return heads
     return heads.transpose(1, 2).contiguous().transpose(1, 2)
 
 
 def new_result(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
-    """Laid out `by_token`."""
+    """Allocates the result of attention for `q` and `v`, with each token's heads adjacent."""
     shape = *q.shape[:3], v.shape[3]
     return torch.empty_strided(shape, strides_by_token(shape), dtype=dtype, device=q.device)
 
 
 def strides_by_token(shape: Sequence[int]) -> tuple[int, ...]:
+    """Returns the strides that store `shape` in the order [batch, length, heads, head size]."""
     _, heads, length, size = shape
     return length * heads * size, size, heads * size, 1

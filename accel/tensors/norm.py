@@ -1,4 +1,4 @@
-"""The residual add, RMSNorm and quantisation that follow an all-reduce, in plain torch."""
+"""Implements the residual add, RMSNorm and quantisation after an all-reduce, in plain torch."""
 
 from typing import NamedTuple
 
@@ -8,20 +8,24 @@ from torch.nn import functional
 
 from . import dtypes, float8
 
-#: Those that have kernels.
+#: The dtypes that the fused norm kernels support.
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class Norm(NamedTuple):
-    """Its tensors are contiguous, and on the sum's device."""
+    """The validated arguments of a residual add, an RMSNorm and an optional float8 quantisation.
+
+    All tensors are contiguous, and on the same device as the all-reduce's result.
+    """
 
     weight: Tensor
     eps: float
     residual: Tensor | None
-    #: One float32, if and only if `out_dtype` is a float8.
+    #: The quantisation scale, a one-element float32 tensor. None unless `out_dtype` is a float8.
     scale: Tensor | None
     out_dtype: torch.dtype
-    #: Whether values are rounded before the weight too, as in Hugging Face's models.
+    #: Whether the normalised values are rounded to the input's dtype before they are multiplied by
+    #: the weight, as in Hugging Face's models.
     rounds_first: bool = False
 
     @property
@@ -29,7 +33,7 @@ class Norm(NamedTuple):
         return self.weight.shape[0]
 
     def apply(self, total: Tensor) -> tuple[Tensor, Tensor]:
-        """The normed output and the new residual."""
+        """Adds the residual to `total`, an all-reduce's result. Returns (norm of that sum, sum)."""
         total = total if self.residual is None else total + self.residual
         if self.rounds_first:
             return self.quantize(self._normed(total, None) * self.weight), total
@@ -41,7 +45,7 @@ class Norm(NamedTuple):
     def _normed(self, total: Tensor, weight: Tensor | None) -> Tensor:
         if not torch.compiler.is_compiling():
             return functional.rms_norm(total, [self.width], weight, self.eps)
-        # On CUDA, torch 2.11 cannot compile its own with a dynamic width.
+        # Written out because, on CUDA, torch 2.11 cannot compile `rms_norm` with a dynamic width.
         wide = total.to(dtypes.accumulator(total.dtype))
         normed = wide * (wide.square().mean(-1, keepdim=True) + self.eps).rsqrt()
         return (normed if weight is None else normed * weight).to(total.dtype)

@@ -1,4 +1,13 @@
-"""The numeric promise, in plain torch operations. docs/numerics.md states it in words."""
+"""Implements reductions that give the same bits on every rank and run, in plain torch.
+
+The bits are reproducible because of three rules, which docs/numerics.md states in full:
+
+- Ranks are combined in the canonical order: a binary tree that pairs neighbours, such as ((x0 + x1)
+  + (x2 + x3)) + x4 for five ranks.
+- A partial result, which covers only some of the ranks, stays in the accumulator dtype: float32 for
+  narrower floats. Only the final result is rounded to the tensor's dtype.
+- Arithmetic uses the default floating-point mode, and each dtype has one bit pattern for NaN.
+"""
 
 import functools
 import math
@@ -15,11 +24,11 @@ from .float_mode import DefaultFloatMode
 T = TypeVar("T")
 Sliceable = TypeVar("Sliceable", bound=Sequence[object])
 
-#: torch runs an elementwise operation of up to this many elements on the calling thread. Its other
-#: threads have floating-point modes of their own, which DefaultFloatMode cannot reach.
+#: The most elements per CPU operation. torch splits larger operations over its worker threads,
+#: whose floating-point modes DefaultFloatMode cannot set.
 BLOCK = 32768
 
-# The one NaN of each dtype, as a signed integer. The C++ kernels write the same.
+# The bits of every NaN in a result, by dtype, as a signed integer. The C++ kernels use the same.
 _NAN_BITS = {
     torch.float64: 0x7FF8 << 48,
     torch.float32: 0x7FC0 << 16,
@@ -33,13 +42,19 @@ _NAN_BITS = {
 
 
 def halves(values: Sliceable) -> tuple[Sliceable, Sliceable]:
-    """The two children of a node of the canonical tree."""
+    """Splits two or more `values` into the left and right subtrees of the canonical order.
+
+    The left length is the largest power of two that is less than `len(values)`.
+    """
     half = 1 << (len(values) - 1).bit_length() - 1
     return cast(Sliceable, values[:half]), cast(Sliceable, values[half:])
 
 
 def pairwise(values: Sequence[T], join: Callable[[T, T], T]) -> T:
-    """Combines `values` in the canonical order: neighbours first, an odd one carried up."""
+    """Combines `values` with `join` in the canonical order.
+
+    Each level of the tree joins neighbouring pairs. A value left over moves up a level unchanged.
+    """
     if len(values) == 1:
         return values[0]
     left, right = halves(values)
@@ -47,12 +62,12 @@ def pairwise(values: Sequence[T], join: Callable[[T, T], T]) -> T:
 
 
 def combine(op: ReduceOp, left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """Joins two partial results, which are in their accumulator dtype."""
+    """Applies `op` to two partial results in the accumulator dtype. MEAN only adds here."""
     dtype = left.dtype
     if op is ReduceOp.SUM or op is ReduceOp.MEAN:
         if dtype.is_signed:
             return left + right
-        # torch has next to no arithmetic on wide unsigned integers.
+        # torch lacks most arithmetic for uint16 and wider. Signed addition gives the same bits.
         return (_as_signed(left) + _as_signed(right)).view(dtype)
 
     pick = torch.maximum if op is ReduceOp.MAX else torch.minimum
@@ -62,40 +77,49 @@ def combine(op: ReduceOp, left: torch.Tensor, right: torch.Tensor) -> torch.Tens
         return torch.where(left == right, tied, pick(left, right))
     if dtype.is_signed:
         return pick(left, right)
+    # Flipping the top bit makes a signed comparison order the values as unsigned.
     top_bit = -(1 << 8 * dtype.itemsize - 1)
     return (pick(_as_signed(left) ^ top_bit, _as_signed(right) ^ top_bit) ^ top_bit).view(dtype)
 
 
 def block_for(tensor: torch.Tensor) -> int:
-    """How many of its elements one operation may take."""
+    """Returns how many elements to process per operation: BLOCK on the CPU, otherwise all."""
     return BLOCK if tensor.is_cpu else max(1, tensor.numel())
 
 
 def divisor(count: int, dividend: torch.Tensor) -> int | torch.Tensor:
-    """Given a Python number, a device multiplies by its reciprocal, which is rounded."""
+    """Returns `count` in the form to divide `dividend` by, for a correctly rounded mean.
+
+    Accelerators divide by a Python number by multiplying with its rounded reciprocal, which can
+    change the last bit. Dividing by a tensor is a true division.
+    """
     if dividend.is_cpu or count.bit_count() == 1 or dividend.itemsize < 4:
         return count
     return dividend.new_full((), count)
 
 
 def widen_into(values: torch.Tensor, out: torch.Tensor) -> None:
-    """Makes at most BLOCK values of one rank a partial result."""
+    """Copies at most BLOCK of one rank's values into `out`, which has the accumulator dtype."""
     with DefaultFloatMode(), torch.inference_mode():
         out.copy_(values)
 
 
 def finish_into(op: ReduceOp, total: torch.Tensor, count: int, out: torch.Tensor) -> None:
-    """Turns a block of the partial result of all `count` ranks into final values."""
-    # Inference mode lets this write to any tensor, as the C++ kernels do.
+    """Writes the final result to `out`, given `total`, the partial result of all `count` ranks.
+
+    Divides for MEAN, rounds to the dtype of `out`, and gives every NaN the same bits. Pass at most
+    `block_for(out)` elements.
+    """
+    # Inference mode allows writing to any tensor, even an inference tensor, as the C++ kernels can.
     with DefaultFloatMode(), torch.inference_mode():
         if op is ReduceOp.MEAN:
             total = total / divisor(count, total)
         out.copy_(total)
         if not out.is_floating_point():
             return
-        # Rounding to float8 can make a NaN of a finite value.
+        # Rounding to float8 can turn a finite value into NaN.
         rounded = out.float() if out.dtype.itemsize == 1 else total
-        # Looking first spares the CPU a pass, but would make it wait for a device.
+        # On the CPU, checking for NaN first usually saves a pass. On a device it would synchronise.
         if not out.is_cpu or math.isnan(rounded.max()):
             _as_signed(out).masked_fill_(rounded.isnan(), _NAN_BITS[out.dtype])
 
@@ -112,9 +136,10 @@ def reduce_into(op: ReduceOp, parts: Sequence[torch.Tensor], out: torch.Tensor) 
 
 
 def pairwise_sum(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
-    """Sums tensors exactly as `all_reduce` would if each were on a rank of its own.
+    """Sums local tensors in the order and precision that a deterministic `all_reduce` uses.
 
-    The result is a new tensor. Gradients flow through it.
+    The sum is what you would get if the i-th tensor were on rank i. The tensors must have the same
+    shape, dtype and device. Returns a new tensor, through which gradients flow.
     """
     parts = list(tensors)
     _check_alike(parts)
@@ -131,7 +156,7 @@ def pairwise_sum(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     with DefaultFloatMode():
         blocks = zip(*(part.reshape(-1).split(block) for part in parts), strict=True)
         sums = [pairwise([x.to(wide) for x in xs], add).to(first.dtype) for xs in blocks]
-    with torch.autocast("cpu", enabled=False):  # whose cat refuses some dtypes
+    with torch.autocast("cpu", enabled=False):  # under autocast, cat rejects some dtypes
         return (torch.cat(sums) if len(sums) > 1 else sums[0].clone()).view(first.shape)
 
 

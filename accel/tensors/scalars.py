@@ -1,7 +1,9 @@
-"""Python numbers.
+"""Reduces Python numbers across ranks.
 
-Ranks may give numbers of different types, and integers must stay exact. So the values are gathered,
-by summing a table in which each rank fills one row, and every rank then reduces them itself.
+Ranks may pass numbers of different types, and integers must stay exact, so the numbers cannot be
+reduced as a tensor of one dtype. Instead, each rank encodes its numbers into its own row of a table
+of zeros. An all-reduce (SUM) of the tables then acts as an all-gather, and every rank reduces the
+decoded numbers locally.
 """
 
 import math
@@ -19,9 +21,9 @@ from .numerics import pairwise
 
 Number: TypeAlias = bool | int | float | complex
 
-# Narrowest first: a reduction has the widest type that any rank gave.
+# Narrowest first. A result has the widest type that any rank passed.
 _TYPES = (bool, int, float, complex)
-_RECORD = struct.Struct("<q16s")  # the type, then a 128-bit integer or two doubles
+_RECORD = struct.Struct("<q16s")  # an index into _TYPES, then a 128-bit integer or two doubles
 _DOUBLES = struct.Struct("<dd")
 
 
@@ -33,7 +35,10 @@ def check(number: Number, op: ReduceOp) -> None:
 
 
 def to_table(numbers: Sequence[Number], rank: int, size: int) -> torch.Tensor:
-    """A flat int64 table that is zero but for this rank's row."""
+    """Returns a flat int64 table of `size` rows, all zero except row `rank`.
+
+    That row holds the encoded `numbers`.
+    """
     row = b"".join(map(_encode, numbers))
     table = bytearray(size * len(row))
     table[rank * len(row) : (rank + 1) * len(row)] = row
@@ -41,7 +46,7 @@ def to_table(numbers: Sequence[Number], rank: int, size: int) -> torch.Tensor:
 
 
 def reduce_table(table: torch.Tensor, op: ReduceOp, count: int) -> list[Number]:
-    """The `count` results, from the sum of all ranks' tables."""
+    """Decodes the sum of all ranks' tables, and reduces each of its `count` columns with `op`."""
     values = [_decode(*record) for record in _RECORD.iter_unpack(table.numpy().tobytes())]
     with DefaultFloatMode():
         return [_reduce(values[column::count], op) for column in range(count)]
