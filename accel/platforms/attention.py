@@ -1,4 +1,4 @@
-"""What an attention backend is given, and what it does. Importing this does not import torch."""
+"""The interface that an attention backend implements. Importing this does not import torch."""
 
 from __future__ import annotations
 
@@ -11,38 +11,60 @@ if TYPE_CHECKING:
 
 
 class AttentionCall(NamedTuple):
-    """Checked arguments. The tensors are [batch, heads, length, head size], with any strides."""
+    """The validated arguments of one `accel.attention` call, as a backend receives them.
+
+    `q`, `k` and `v` have the shape [batch, heads, length, head size], and may have any strides.
+    """
 
     q: Tensor
-    #: Its heads, and v's, divide q's.
+    #: `k` and `v` have the same number of heads, which divides the number in `q`.
     k: Tensor
     v: Tensor
-    #: As in torch, query i then sees keys 0 to i, whatever the lengths.
+    #: If true, query i attends to keys 0 to i, even if `q` and `k` differ in length, as in torch.
     is_causal: bool
+    #: The factor for the scores before the softmax. The default has already been filled in.
     scale: float
-    #: One float32 on the device, if and only if `out_dtype` is a float8.
+    #: What to divide the result by when quantising it: a one-element float32 tensor on the device
+    #: of `q`. None unless `out_dtype` is a float8.
     output_scale: Tensor | None
     out_dtype: torch.dtype
+    #: Whether autograd must be able to differentiate the result.
     needs_gradient: bool
 
 
 class AttentionBackend(abc.ABC):
-    """One kernel. Of a platform's, the first that takes a call, and is not slower, runs it."""
+    """One implementation of `accel.attention`. A subclass sets `name` and implements `run`.
 
+    accel tries a platform's backends in order. It runs the first for which `unusable_reason`,
+    `declines` and `is_slower` all return None, as they do by default. Add a backend with
+    `accel.register_attention_backend`, or return it from `Platform.attention_backends`.
+    """
+
+    #: The lower-case name that selects it in `backend=` and ACCEL_ATTENTION_BACKEND.
     name: str
 
     def unusable_reason(self) -> str | None:
-        """Why it can run nothing here, or None. `accel doctor` shows it."""
+        """Returns why this backend cannot run at all on this machine, or None if it can.
+
+        accel calls this for each attention call, so keep it cheap. `accel doctor` shows the reason.
+        """
         return None
 
     def declines(self, call: AttentionCall) -> str | None:
-        """Why it cannot run `call`, or None if it can."""
+        """Returns why this backend cannot run `call`, or None if it can."""
         return None
 
     def is_slower(self, call: AttentionCall) -> str | None:
-        """Why a later backend is the better choice, unless this one is asked for."""
+        """Returns why a later backend would be faster for `call`, or None to run it on this one.
+
+        Despite a reason, this backend runs if the user forces it or if no other backend can.
+        """
         return None
 
     @abc.abstractmethod
     def run(self, call: AttentionCall) -> Tensor:
-        """The result in `call.out_dtype`, or else in q's dtype, which accel then quantises."""
+        """Computes attention, and returns a new tensor of shape [batch, heads, length, head size].
+
+        The head size is that of `call.v`. Either return `call.out_dtype`, having applied any
+        `call.output_scale`, or return the dtype of `call.q` and let accel quantise the result.
+        """

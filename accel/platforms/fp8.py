@@ -19,22 +19,27 @@ def _native_dtype(platform: Platform, device: torch.device) -> torch.dtype | Non
 
 
 def is_native(platform: Platform, device: torch.device, dtype: torch.dtype) -> bool:
-    """Whether a kernel on that device can convert to it."""
+    """Returns whether `dtype` is the device's own float8 dtype, which its kernels can write."""
     return dtype is _native_dtype(platform, device)
 
 
 def dtype_for(device: torch.device, out_dtype: Any) -> torch.dtype:
+    """Validates `out_dtype` as a float8 dtype and returns it. None selects the device's own."""
     if out_dtype is None:
         out_dtype = _native_dtype(registry.platform_of_tensors(device.type), device)
         if out_dtype is None:
-            raise ValueError(f"{device} has no float8 dtype of its own: give out_dtype")
+            raise ValueError(f"{device} has no float8 dtype of its own: pass out_dtype")
     if not isinstance(out_dtype, torch.dtype) or out_dtype not in dtypes.FLOAT8:
         raise TypeError(f"with a scale, out_dtype must be a float8 dtype, not {out_dtype!r}")
     return out_dtype
 
 
 def result_dtype(like: Tensor, scale: Any, out_dtype: Any) -> torch.dtype | None:
-    """With a scale or without. None if an argument is bad. The compiler can trace it."""
+    """Returns the result's dtype for the input `like`, or None if an argument is invalid.
+
+    That is a float8 dtype if there is a `scale`, and the dtype of `like` otherwise. This function
+    reports bad arguments without raising, so that torch.compile can trace it.
+    """
     if scale is None:
         return like.dtype if out_dtype is None or out_dtype == like.dtype else None
     if isinstance(scale, Tensor):

@@ -1,4 +1,7 @@
-"""What a vendor provides, and what users may ask of any vendor."""
+"""Defines `Platform`, the class that a vendor subclasses to add a device to accel.
+
+docs/vendors.md has a complete example. Importing this module does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -23,39 +26,70 @@ if TYPE_CHECKING:
 
 
 class Platform(abc.ABC):
-    """One kind of device. Streams, events and memory stay torch's.
+    """One kind of device, such as NVIDIA's GPUs: how to detect it, describe it and communicate.
 
-    A vendor sets the three names and says when it is usable. The other defaults go through torch's
-    module for the device type.
+    To add a device, subclass this, set `name`, `device_type` and `dist_backend`, and implement
+    `unusable_reason`. Every other member has a default, which uses torch's device module
+    (`torch.<device_type>`) and the backend that is registered with torch.distributed. Streams,
+    events and memory allocation always go through torch.
+
+    Publish the subclass as an entry point in the group "accel.platforms", or pass it to
+    `accel.register_platform`. accel creates one instance per process, without arguments. Detection
+    imports your module even on machines without your device, so import torch and your own runtime
+    inside the methods. Check your work with `accel conformance --platform NAME`.
     """
 
+    #: Required. The lower-case name under which the platform is registered, as in ACCEL_PLATFORM.
     name: ClassVar[str]
-    #: torch's name for the devices, as in `torch.device(device_type)`.
+    #: Required. torch's name for the devices, as in `torch.device(device_type)`.
     device_type: ClassVar[str]
-    #: The vendor's library, by the name that `torch.distributed.init_process_group` takes.
+    #: Required. The torch.distributed backend for the vendor's collective library, such as "nccl".
     dist_backend: ClassVar[str]
-    #: The dtypes, by name, that the backend reduces with SUM, MAX and MIN. accel does the rest.
+    #: The names of the dtypes that the library can all-reduce and reduce-scatter with SUM, MAX and
+    #: MIN. By default, accel reduces other dtypes by copying them to the CPU. Float MAX and MIN use
+    #: the library only if "int32" is listed ("int64" for float64). Whatever is listed, the library
+    #: must support all-gather, broadcast and all-to-all of uint8.
     library_dtypes: ClassVar[Collection[str]] = ("float32",)
-    #: Whether it has AVG too, which spares a pass over the tensor.
+    #: Whether the library supports ReduceOp.AVG. If not, accel sums and then divides, which costs
+    #: another pass over the tensor.
     library_averages: ClassVar[bool] = False
-    #: The environment variables that hide devices.
+    #: The names of the masks: environment variables that hide devices, like CUDA_VISIBLE_DEVICES.
+    #: accel reports their values, for example in `accel doctor`. `visible_devices` must apply them.
     masks: ClassVar[Sequence[str]] = ()
-    #: Environment variables that keep the backend's sockets on the loopback interface.
+    #: Environment variables that keep the library's sockets on the loopback interface, such as
+    #: {"NCCL_SOCKET_IFNAME": "lo"}. accel sets them for a single-host job, unless the user has.
     loopback_environment: ClassVar[Mapping[str, str]] = {}
 
-    # What a vendor may override.
+    # Methods for a vendor to override.
 
     @abc.abstractmethod
     def unusable_reason(self) -> str | None:
-        """Why this platform cannot be used here, or None if it can. Starts no driver."""
+        """Returns why this platform cannot be used on this machine, or None if it can.
+
+        Required. Detection calls this, possibly before a fork, so it must not initialise the
+        driver. If the user can fix the cause, return an `accel.Problem(text, cure)`, which `accel
+        doctor` lists with its cure.
+        """
 
     def visible_devices(self) -> Sequence[int | str]:
-        """For each of torch's device indices, the device's number with no mask set, or its id."""
+        """Returns one entry for each device that this process can use, in torch's index order.
+
+        An entry must identify the device whatever the masks say: use the index that the device has
+        when no mask is set, or an id such as a UUID.
+
+        The default returns 0 to `torch.<device_type>.device_count() - 1`, or nothing if torch has
+        no such module. Override it if a mask can renumber your devices.
+        """
         module = self._device_module()
         return list(range(module.device_count())) if module else []
 
     def describe_device(self, index: int) -> DeviceInfo:
-        """`index` is that of a visible device."""
+        """Returns the name, architecture, memory and dtypes of the visible device `index`.
+
+        The queries below, such as `get_device_name`, check `index` and then call this. The default
+        reads the name and memory from `torch.<device_type>.get_device_properties`, if that exists.
+        It reports no architecture, and float32 as the only dtype.
+        """
         properties = self._properties(index)
         return DeviceInfo(
             name=getattr(properties, "name", self.name),
@@ -63,80 +97,131 @@ class Platform(abc.ABC):
         )
 
     def set_device(self, index: int) -> torch.device:
-        """Makes this process use the device with that index, and returns it."""
+        """Makes the visible device `index` the current device, and returns it.
+
+        The default raises PlatformError if there is no such device, and otherwise calls
+        `torch.<device_type>.set_device`. If `device_type` is "cpu", it only returns the CPU.
+        """
         import torch
 
         if self.is_cpu():
             return torch.device("cpu")
-        index = self._checked(index)
+        index = self._checked_index(index)
         self._device_module().set_device(index)
         return torch.device(self.device_type, index)
 
     def current_device_identity(self) -> str | None:
-        """The same in any two processes whose current device is one and the same.
+        """Returns an id for the current device, by which accel finds ranks that share a device.
 
-        None if the backend does not mind ranks that share a device.
+        Two processes must get equal ids exactly when they use the same physical device, whatever
+        their hosts and masks. accel reduces through the CPU for such ranks, because libraries like
+        NCCL reject them. Return None if your library allows ranks to share a device.
+
+        The default combines the host, the device's UUID if torch reports one, and the device's
+        entry in `visible_devices`. It returns None if `device_type` is "cpu".
         """
         if self.is_cpu():
             return None
         index = self._device_module().current_device()
         uuid = str(getattr(self._properties(index), "uuid", "")).strip("0-")
-        # A device's number means something only among processes that see the same devices.
+        # Without a UUID, device numbers are comparable only among processes that see the same
+        # devices.
         scope = f"{host.identity()}/{uuid}" if uuid else host.device_namespace()
         return f"{scope}/{self.visible_devices()[index]}"
 
     def sharing_environment(self, rank: int) -> Mapping[str, str]:
-        """For tests: variables with which the backend accepts several ranks on one device."""
+        """Returns environment variables with which the library accepts ranks that share a device.
+
+        accel's pytest plugin sets them on rank `rank` when a test has more ranks than the machine
+        has devices. The default returns none, so such tests do not exercise the library.
+        """
         return {}
 
     def reducers(self, group: ProcessGroup) -> Sequence[Reducer]:
-        """This platform's reducers for `group`, best first.
+        """Creates the reducers (implementations of the collectives) for `group`, best first.
 
-        All ranks call it together, once per group, with the first call's device current. They may
-        communicate, and must return the same reducers. These must not keep `group` alive: its end
-        is what closes them.
+        Each collective runs on the first reducer that does not decline it. All ranks call this
+        method together, once per group, with the device of the group's first collective current. It
+        may communicate, and must return the same reducers in the same order on every rank. A
+        reducer must not hold a strong reference to `group`, because accel closes the reducers when
+        the group is garbage collected.
+
+        The default uses the vendor's library where that gives the right result, and otherwise
+        copies to the CPU and reduces there. To add a kernel of your own, return `[YourReducer(),
+        *super().reducers(group)]`.
         """
         found: Sequence[Reducer] = _generic("accelerator:reducers")(self, group)
         return found
 
     def attention_backends(self) -> Sequence[AttentionBackend]:
-        """This platform's kernels for `accel.attention`, best first. Starts no driver."""
+        """Returns this platform's kernels for `accel.attention`, best first.
+
+        It must not initialise the driver. The default returns only "math", which uses plain torch
+        operations and accepts every call. Keep that last in your list, as the fallback.
+        """
         return [_generic("attention:MathAttention")()]
 
     def quantize_heads(
         self, values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
     ) -> torch.Tensor:
-        """For an attention's result, without gradients. Private."""
+        """Quantises attention's result: divides `values` by `scale`, and saturates to `dtype`.
+
+        accel calls this when the attention backend did not quantise and no gradient is needed. The
+        default uses plain torch operations. This hook is for the built-in platforms, and is not
+        public API.
+        """
         from ..tensors import float8
 
         return float8.quantize(values, scale, dtype)
 
     def add_rms_norm(self, total: torch.Tensor, norm: Norm) -> tuple[torch.Tensor, torch.Tensor]:
-        """`norm.apply(total)`, without gradients. It may overwrite `total`. Private."""
+        """Adds the residual to `total`, an all-reduce's result. Returns (norm of that sum, sum).
+
+        accel calls this when no reducer fused the norm into the all-reduce and no gradient is
+        needed. An override must compute what the default, `norm.apply(total)`, does, and may
+        overwrite `total`. This hook is for the built-in platforms, and is not public API.
+        """
         return norm.apply(total)
 
     def select_backend(self) -> str:
-        """What `accel.select_backend` returns: `dist_backend`, unless there is a better one."""
+        """Returns the backend name to pass to `torch.distributed.init_process_group`.
+
+        The default returns `dist_backend`. Override it if you have a better backend than the bare
+        library. For example, the CPU platform registers and returns "accel", which wraps gloo.
+        """
         return self.dist_backend
 
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
-        """A new torch.distributed backend object, for a stateless group."""
+        """Creates a `dist_backend` backend object for a stateless group of `size` ranks.
+
+        A stateless group exists outside torch.distributed's global state, so accel cannot use
+        `new_group` for it. All ranks call this together, and find each other through `store`.
+
+        The default calls the function that was registered for `dist_backend` with
+        `torch.distributed.Backend.register_backend`. It also handles "gloo". Override it if your
+        backend is created in some other way.
+        """
         return _generic("accelerator:create_backend")(self, store, rank, size, timeout)
 
     def details(self) -> Mapping[str, str]:
-        """Versions and the like, for `accel doctor`. A value may be a `Problem`."""
+        """Returns labelled facts for `accel doctor` to print, such as the driver's version.
+
+        Make a value an `accel.Problem` to have it listed as a problem. The default returns nothing.
+        """
         return {}
 
-    # What users ask.
+    # Queries for users. A vendor need not override these: the answers about devices come from
+    # `visible_devices` and `describe_device`. `device` is an index or a `torch.device`.
 
     def is_cuda(self) -> bool:
-        """NVIDIA only."""
+        """Returns whether this is NVIDIA's platform. It is false on ROCm."""
         return False
 
     def is_rocm(self) -> bool:
         return False
 
     def is_cuda_alike(self) -> bool:
+        """Returns whether this is CUDA or ROCm."""
         return self.is_cuda() or self.is_rocm()
 
     def is_npu(self) -> bool:
@@ -146,48 +231,55 @@ class Platform(abc.ABC):
         return self.device_type == "cpu"
 
     def device_count(self) -> int:
-        """How many devices the masks leave visible."""
+        """Returns the number of devices visible to this process. The CPU counts as one device."""
         return len(self.visible_devices())
 
     def get_device_name(self, device: int | torch.device = 0) -> str:
         return self._info(device).name
 
     def get_device_architecture(self, device: int | torch.device = 0) -> str | None:
-        """Such as "sm_90", "gfx942" or "Ascend910B3". No two vendors share a name."""
+        """Returns the device's architecture, such as "sm_90", "gfx942" or "Ascend910B3".
+
+        No two vendors share a name. Returns None if the platform does not report an architecture.
+        """
         return self._info(device).architecture
 
     def get_device_total_memory(self, device: int | torch.device = 0) -> int | None:
-        """In bytes."""
+        """Returns the device's total memory in bytes, or None if it is unknown."""
         return self._info(device).memory
 
     def get_device_capability(self, device: int | torch.device = 0) -> Capability | None:
-        """NVIDIA's compute capability, and None for any other vendor's device.
+        """Returns an NVIDIA GPU's compute capability, or None for any other vendor's device.
 
-        torch reports (9, 0) for both an H100 and AMD's gfx90a. For AMD, ask for the architecture.
+        torch reports (9, 0) for both an H100 and AMD's gfx90a, so its numbers cannot be compared
+        across vendors. For AMD, use `get_device_architecture`.
         """
         return self._info(device).capability if self.is_cuda() else None
 
     def has_device_capability(
         self, capability: int | tuple[int, int], device: int | torch.device = 0
     ) -> bool:
-        """Whether it is an NVIDIA GPU of at least this capability, given as 90 or (9, 0)."""
+        """Returns whether the device is an NVIDIA GPU of at least this compute capability.
+
+        Write `capability` as 90 or as (9, 0).
+        """
         wanted, found = Capability.parse(capability), self.get_device_capability(device)
         return found is not None and found >= wanted
 
     def is_device_capability(
         self, capability: int | tuple[int, int], device: int | torch.device = 0
     ) -> bool:
-        """Whether it is an NVIDIA GPU of exactly this capability."""
+        """Returns whether the device is an NVIDIA GPU of exactly this compute capability."""
         return Capability.parse(capability) == self.get_device_capability(device)
 
     def supported_dtypes(self, device: int | torch.device = 0) -> list[torch.dtype]:
-        """The floating-point dtypes that the device computes in, float8 apart."""
+        """Returns the floating-point dtypes that the device can compute in, not counting float8."""
         import torch
 
         return [getattr(torch, name) for name in self._info(device).dtypes]
 
     def fp8_dtype(self, device: int | torch.device = 0) -> torch.dtype | None:
-        """The float8 dtype that the device's matrix units take, if any."""
+        """Returns the float8 dtype that the device's matrix units support, or None."""
         import torch
 
         name = self._info(device).fp8_dtype
@@ -197,9 +289,10 @@ class Platform(abc.ABC):
         return f"<accel platform {self.name!r}>"
 
     def _info(self, device: int | torch.device) -> DeviceInfo:
-        return self.describe_device(self._checked(device))
+        return self.describe_device(self._checked_index(device))
 
-    def _checked(self, device: Any) -> int:
+    def _checked_index(self, device: Any) -> int:
+        """Returns the index of `device`, an int or a torch.device. Raises if it is not visible."""
         index = (device.index or 0) if getattr(device, "type", "") == self.device_type else device
         if isinstance(index, bool) or not isinstance(index, int):
             raise TypeError(f"expected an index or a {self.device_type} device, not {device!r}")

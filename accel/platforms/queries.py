@@ -1,4 +1,4 @@
-"""Questions that frameworks ask at start-up. None of them starts a driver."""
+"""Answers the questions that frameworks ask at start-up, without initialising a driver."""
 
 from packaging.version import InvalidVersion, Version
 
@@ -8,25 +8,28 @@ from . import registry
 
 
 def select_backend() -> str:
-    """The current platform's backend, for `torch.distributed.init_process_group`.
+    """Returns the backend name to pass to `torch.distributed.init_process_group` on this machine.
 
-    On the CPU that is "accel", which this registers with torch.
+    On the CPU the name is "accel", and this call registers that backend with torch.
     """
     return registry.current_platform().select_backend()
 
 
 def is_torch_cuda_available() -> bool:
-    """Whether torch's "cuda" device works here. As in torch, that includes AMD's GPUs."""
+    """Returns whether torch's "cuda" device is usable. As in torch, that includes AMD's GPUs."""
     return registry.serves_device_type("cuda")
 
 
 def is_torch_npu_available() -> bool:
-    """Whether torch's "npu" device works here."""
+    """Returns whether torch's "npu" device (Huawei Ascend) is usable."""
     return registry.serves_device_type("npu")
 
 
 def is_torch_equal_or_newer(version: str) -> bool:
-    """Compares as pip does, so "2.9.0.dev" takes in the nightlies and candidates of 2.9."""
+    """Returns whether the installed torch is at least `version`, comparing as pip does.
+
+    Nightlies and release candidates of 2.9 are older than "2.9". Pass "2.9.0.dev" to include them.
+    """
     if not isinstance(version, str):
         raise TypeError(f"version must be a string such as '2.10', not {version!r}")
     try:

@@ -1,4 +1,8 @@
-"""The table of platforms, and the choice among them."""
+"""Keeps the table of known platforms, loads them on demand, and detects which one to use.
+
+The order of preference is: platforms from `register_platform`, installed plugins (entry points),
+then the built-in platforms. The ACCEL_PLATFORM environment variable overrides that order.
+"""
 
 import functools
 import importlib
@@ -26,22 +30,27 @@ _ruled_out: dict[str, Problem] = {}
 
 
 def register_platform(name: str, platform: str | type[Platform]) -> None:
-    """Adds a platform, preferred over the built-in ones wherever it is usable.
+    """Adds a platform in this process. If it is usable, accel prefers it to the built-in ones.
 
-    `platform` is a `Platform` subclass or a "module:Class" string, imported when first needed.
+    `platform` is a `Platform` subclass, or a "module:Class" string that is imported when first
+    needed. `name` must equal the class's `name`. Raises PlatformError if a different platform
+    already has that name.
     """
     name = name.lower()
     is_class = isinstance(platform, type) and issubclass(platform, Platform)
     if not is_class and not (isinstance(platform, str) and ":" in platform):
         raise TypeError(f"expected a Platform subclass or a 'module:Class' string: {platform!r}")
-    if _spelling(_table().get(name, platform)) != _spelling(platform):
+    if _import_string(_table().get(name, platform)) != _import_string(platform):
         raise PlatformError(f"a platform named {name!r} is already registered")
     if name not in _BUILT_IN:
         _registered[name] = platform
 
 
 def get_platform(name: str) -> Platform:
-    """The platform with that name, usable or not."""
+    """Returns the platform called `name`, even if it is not usable on this machine.
+
+    Raises PlatformError if the name is unknown or the platform fails to load.
+    """
     name = name.lower()
     table = _table()
     if name not in table:
@@ -54,7 +63,10 @@ def get_platform(name: str) -> Platform:
 
 
 def current_platform() -> Platform:
-    """The platform that ACCEL_PLATFORM names, or else the first usable one."""
+    """Returns the platform that ACCEL_PLATFORM names, or else the first usable one.
+
+    Raises PlatformError if ACCEL_PLATFORM names a platform that is unknown or unusable.
+    """
     forced = settings.forced_platform()
     if forced is None:
         return find_platform(lambda platform: True, "this machine")
@@ -64,7 +76,11 @@ def current_platform() -> Platform:
 
 
 def find_platform(serves: Callable[[Platform], bool], wanted: str) -> Platform:
-    """The first usable platform that `serves`. `wanted` says what for, in the error."""
+    """Returns the first usable platform for which `serves(platform)` is true.
+
+    Raises PlatformError if there is none, or if an earlier candidate has a fatal `Problem`.
+    `wanted` completes the message "accel has no usable platform for ...".
+    """
     reasons = []
     for name in _in_order_of_preference():
         platform = _try_loading(name)
@@ -84,16 +100,20 @@ def platform_for(device_type: str) -> Platform:
 
 
 def platform_of_tensors(device_type: str) -> Platform:
-    """`platform_for`, remembered: a device that has had a tensor stays usable."""
-    return _remembered(device_type, settings.forced_platform(), len(_registered))
+    """Returns `platform_for(device_type)`, cached. Use it for the device of an existing tensor.
+
+    Caching is safe there, because a device that holds a tensor stays usable.
+    """
+    return _cached_platform_for(device_type, settings.forced_platform(), len(_registered))
 
 
 @functools.cache
-def _remembered(device_type: str, *what_it_depends_on: object) -> Platform:
+def _cached_platform_for(device_type: str, *cache_key: object) -> Platform:
     return platform_for(device_type)
 
 
 def serves_device_type(device_type: str) -> bool:
+    """Returns whether any usable platform has this torch device type."""
     serving = [platform for platform in platforms() if platform.device_type == device_type]
     return any(unusable_reason(platform.name) is None for platform in serving)
 
@@ -103,23 +123,30 @@ def names() -> list[str]:
 
 
 def platforms() -> list[Platform]:
-    """Those that load, usable or not."""
+    """Returns every platform that loads, whether or not it is usable on this machine."""
     return list(filter(None, map(_try_loading, names())))
 
 
 def registered() -> dict[str, str | type[Platform]]:
-    """What `register_platform` has been given."""
+    """Returns the platforms added with `register_platform`, by name."""
     return dict(_registered)
 
 
 def why_not(name: str) -> str | None:
-    """For a user who insists on a platform: why it cannot be had, with the cure."""
+    """Returns the error message for a user who forces the platform `name`, or None if usable.
+
+    The message includes the cure, if one is known.
+    """
     reason = unusable_reason(name.lower())
     return None if reason is None else _unusable(name.lower(), reason)
 
 
 def unusable_reason(name: str) -> str | None:
-    """The platform's own reason, or what went wrong in asking for it."""
+    """Returns why the platform `name` cannot be used, or None if it can.
+
+    If loading or querying the platform raises, logs a warning and returns the error as the reason,
+    so that one broken plugin does not stop detection.
+    """
     if name in _ruled_out:
         return _ruled_out[name]
     try:
@@ -131,16 +158,16 @@ def unusable_reason(name: str) -> str | None:
     if name not in _table():
         return reason
     log.warn_once(f"accel passes over the platform {name!r}: {reason}")
-    return Problem(reason, f"Mend or uninstall what the platform {name!r} needs.")
+    return Problem(reason, f"Repair or uninstall what the platform {name!r} needs.")
 
 
 def rule_out(name: str, reason: Problem) -> None:
-    """Keeps this process from loading a platform that would crash it."""
+    """Marks a platform as unusable without loading it, for one whose detection would crash."""
     _ruled_out[name] = reason
 
 
 def plugin_problems() -> list[Problem]:
-    """Installed plugins that are not in the table."""
+    """Returns a `Problem` for each plugin whose name is taken, and for unreadable entry points."""
     return _plugins()[1]
 
 
@@ -151,6 +178,7 @@ def _table() -> dict[str, str | type[Platform]]:
 
 @functools.cache
 def _plugins() -> tuple[Mapping[str, str], list[Problem]]:
+    """Returns the installed plugins as {name: "module:Class"}, and the problems found with them."""
     found: dict[str, str] = {}
     problems = []
     try:
@@ -192,7 +220,7 @@ def _load(name: str, target: str | type[Platform]) -> Platform:
         else:
             platform = target()
     except (Exception, SystemExit) as error:
-        message = f"{_spelling(target)} failed to load: {error!r}"
+        message = f"{_import_string(target)} failed to load: {error!r}"
         if isinstance(error, ModuleNotFoundError) and error.name == "accel.backends":
             message += (
                 ". accel was imported from its source folder: run from another directory,"
@@ -200,14 +228,14 @@ def _load(name: str, target: str | type[Platform]) -> Platform:
             )
         raise PlatformError(message) from error
     if not isinstance(platform, Platform) or getattr(platform, "name", None) != name:
-        raise PlatformError(f"{_spelling(target)} is not a Platform whose name is {name!r}")
+        raise PlatformError(f"{_import_string(target)} is not a Platform whose name is {name!r}")
     for attribute in ("device_type", "dist_backend"):
         if not isinstance(getattr(platform, attribute, None), str):
-            raise PlatformError(f"{_spelling(target)} does not set {attribute}")
+            raise PlatformError(f"{_import_string(target)} does not set {attribute}")
     return platform
 
 
-def _spelling(target: str | type[Platform]) -> str:
+def _import_string(target: str | type[Platform]) -> str:
     return target if isinstance(target, str) else f"{target.__module__}:{target.__qualname__}"
 
 
