@@ -1,1 +1,4 @@
-"""Attention, and the choice of its kernel. `accel.attention` is the function's own name."""
+"""Implements `accel.attention`, and chooses the kernel that runs each call.
+
+The package is called `attn` so that it does not hide the function `accel.attention`.
+"""

@@ -1,4 +1,4 @@
-"""The public calls."""
+"""The public attention functions: `attention` and `select_attention_backend`."""
 
 import torch
 from torch import Tensor
@@ -22,10 +22,20 @@ def attention(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Tensor:
-    """torch's `scaled_dot_product_attention` with grouped heads, on the platform's best kernel.
+    """Computes scaled dot-product attention on the best kernel that the device has for the call.
 
-    The tensors are [batch, heads, length, head size]. With `output_scale`, the result is divided by
-    it and saturated to `out_dtype`, by default the platform's float8. `backend` forces a kernel.
+    It matches torch's `scaled_dot_product_attention` with `enable_gqa=True`, no mask and no
+    dropout. In the result, `.transpose(1, 2)` is contiguous.
+
+    - `q`, `k`, `v`: tensors of shape [batch, heads, length, head size]. The number of heads in `k`
+      and `v` must divide the number in `q`.
+    - `is_causal`: query i attends only to keys 0 to i. Leave it off to decode against a KV cache.
+    - `scale`: multiplies the scores before the softmax. The default is 1 / sqrt(head size).
+    - `output_scale`: quantises the result, by dividing it by this and saturating to `out_dtype`. A
+      positive number, or a one-element float32 tensor on the same device.
+    - `out_dtype`: the float8 dtype to use with `output_scale`. The default is the device's own.
+    - `backend`: the name of a kernel to force, or "auto". The default is ACCEL_ATTENTION_BACKEND.
+      Raises PlatformError if that kernel cannot run the call.
     """
     arguments = q, k, v, is_causal, scale, output_scale, out_dtype, backend
     if is_dynamo_compiling():
@@ -47,7 +57,10 @@ def select_attention_backend(
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
 ) -> Selection:
-    """Which backend `attention` would use for these arguments, and why not an earlier one."""
+    """Returns which backend `attention` would use for these arguments, without running it.
+
+    The result also says why each backend earlier in the platform's list was skipped.
+    """
     checks.check_backend(backend)
     call = checks.call_for(q, k, v, is_causal, scale, output_scale, out_dtype)
     platform = registry.platform_of_tensors(q.device.type)

@@ -1,4 +1,4 @@
-"""Checks the arguments of attention."""
+"""Validates the arguments of `accel.attention`, and the result that a backend returns."""
 
 import math
 from typing import Any
@@ -17,6 +17,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 def call_for(
     q: Any, k: Any, v: Any, is_causal: Any, scale: Any, output_scale: Any, out_dtype: Any
 ) -> AttentionCall:
+    """Validates the arguments, applies autocast and the defaults, and builds the AttentionCall."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         arguments.check_operand(name, tensor, "attend to")
     q, k, v = as_autocast(q, k, v)
@@ -28,14 +29,14 @@ def call_for(
     elif out_dtype is None or out_dtype is q.dtype:
         out_dtype = q.dtype
     else:
-        raise ValueError(f"out_dtype={out_dtype} needs output_scale: without it, it is q's dtype")
+        raise ValueError(f"out_dtype={out_dtype} needs output_scale, or must be q's dtype")
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     tracked = arguments.needs_gradient(q, k, v, output_scale)
     return AttentionCall(q, k, v, is_causal, scale, output_scale, out_dtype, tracked)
 
 
 def as_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """As torch's own attention casts them."""
+    """Casts the inputs as autocast would for torch's own attention. float64 is left alone."""
     if (dtype := arguments.autocast_dtype(q.device.type)) is None:
         return q, k, v
     q, k, v = (t.to(dtype) if t.dtype in _DTYPES[:3] else t for t in (q, k, v))
@@ -45,7 +46,11 @@ def as_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor
 def problem(
     q: Tensor, k: Tensor, v: Tensor, is_causal: Any, scale: Any
 ) -> tuple[type[Exception], str] | None:
-    """An error's type, and its text with fields for the arguments. The compiler can trace it."""
+    """Returns (exception type, message template) for the first invalid argument, or None.
+
+    The caller fills in the template with `str.format` and raises. This function does neither, so
+    that torch.compile can trace it.
+    """
     shapes = "not {q.shape}, {k.shape} and {v.shape}"
     if q.ndim != 4 or k.ndim != 4 or v.ndim != 4:
         return ValueError, "q, k and v must be [batch, heads, length, head size], " + shapes
@@ -55,10 +60,10 @@ def problem(
             " not {q.dtype}, {k.dtype} and {v.dtype}"
         )
     if k.device != q.device or v.device != q.device:
-        return TypeError, "q, k and v are on {q.device}, {k.device} and {v.device}"
+        return TypeError, "q, k and v are on different devices: {q.device}, {k.device}, {v.device}"
     (batch, heads, _, size), keys = q.shape, k.shape
     if keys[0] != batch or keys[3] != size or size == 0:
-        return ValueError, "q and k must have one batch, and one head size above 0, " + shapes
+        return ValueError, "q and k must share one batch size and one head size above 0, " + shapes
     if keys[:3] != v.shape[:3]:
         return ValueError, "k and v may differ only in head size, " + shapes
     if keys[1] == 0 or heads % keys[1] != 0:
@@ -78,7 +83,10 @@ def check_backend(backend: object) -> None:
 
 
 def checked_result(result: object, call: AttentionCall, backend: str) -> Tensor:
-    """Compiled code would misread any other."""
+    """Returns a backend's `result`. Raises PlatformError if its shape, dtype or device is wrong.
+
+    Compiled code assumes these properties, and would silently misread a tensor that lacks them.
+    """
     q = call.q
     shape, dtypes = (*q.shape[:3], call.v.shape[3]), (call.out_dtype, q.dtype)
     if not isinstance(result, Tensor):

@@ -1,4 +1,7 @@
-"""Each platform's backends, and the choice among them. Importing this does not import torch."""
+"""Lists each platform's attention backends, and chooses the one that runs a call.
+
+Importing this module does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +21,11 @@ _registered: collections.defaultdict[str, list[AttentionBackend]] = collections.
 
 @dataclass(frozen=True)
 class Selection:
-    """The backend that runs a call, and why each earlier one declined."""
+    """The result of `select_attention_backend`. Print it for a readable summary."""
 
+    #: The name of the backend that would run the call.
     backend: str
+    #: Why each earlier backend in the platform's list was skipped, by name.
     declined: dict[str, str]
 
     def __str__(self) -> str:
@@ -29,7 +34,11 @@ class Selection:
 
 
 def register_attention_backend(platform: str, backend: AttentionBackend) -> None:
-    """Adds a backend to the platform with that name, ahead of those that it has."""
+    """Adds an attention backend, in this process, to the platform whose name is `platform`.
+
+    accel tries the new backend before all that the platform already has. Raises PlatformError if
+    the platform has a backend of the same name.
+    """
     if not isinstance(backend, AttentionBackend):
         raise TypeError(f"expected an instance of accel.AttentionBackend, not {backend!r}")
     name = getattr(backend, "name", None)
@@ -50,7 +59,12 @@ def backends_of(platform: Platform) -> Sequence[AttentionBackend]:
 def choose(
     platform: Platform, call: AttentionCall, wanted: str | None
 ) -> tuple[AttentionBackend, dict[str, str]]:
-    """`wanted` is the user's `backend=`."""
+    """Returns the backend to run `call`, and the reason for skipping each earlier backend.
+
+    `wanted` is the user's `backend=` argument. Unless that or ACCEL_ATTENTION_BACKEND forces a
+    backend, the choice is the first that can run the call and does not report being slower. If all
+    that can run it report being slower, the first of those is used.
+    """
     name = settings.attention_backend() if wanted is None else wanted.lower()
     if name != "auto":
         asked = f"{settings.ATTENTION_BACKEND}={name}" if wanted is None else f"backend={wanted!r}"
@@ -70,6 +84,10 @@ def choose(
 
 
 def _forced(platform: Platform, call: AttentionCall, name: str, asked: str) -> AttentionBackend:
+    """Returns the backend `name`, or raises if it is unknown or cannot run `call`.
+
+    `asked` is the argument or variable that forced the backend, for the error message.
+    """
     by_name = {backend.name: backend for backend in backends_of(platform)}
     if name not in by_name:
         raise PlatformError(

@@ -12,7 +12,10 @@ from .choice import choose
 
 
 def perform(*arguments: Any) -> tuple[Tensor, bool]:
-    """Takes the arguments of `attention`. Says too whether the kernel itself quantised."""
+    """Runs attention eagerly, given all arguments of `accel.attention` by position.
+
+    Returns the result, and whether the backend's own kernel quantised it.
+    """
     *operands, wanted = arguments
     checks.check_backend(wanted)
     call = checks.call_for(*operands)

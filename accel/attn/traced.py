@@ -1,4 +1,7 @@
-"""attention as an operator, for torch.compile. Only traced code imports this module."""
+"""Defines the custom operator `accel::attention`, so that torch.compile can trace attention.
+
+Only traced code and the fusion pass import this module.
+"""
 
 from typing import Any
 
@@ -25,7 +28,11 @@ def attention(
     out_dtype: Any,
     backend: Any,
 ) -> Tensor | None:
-    """None for a call that must be a graph break, and so runs or raises as it would without one."""
+    """Implements `accel.attention` while torch.compile is tracing.
+
+    Returns None if an argument is invalid, or if a backend is forced and gradients are needed. The
+    caller then breaks the graph, and the call runs or raises as it does in eager mode.
+    """
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         return None
     q, k, v = checks.as_autocast(q, k, v)
@@ -43,7 +50,7 @@ def attention(
         return found
     if (_forced() if backend is None else backend.lower()) != "auto":
         return None
-    # torch's own choice, whose backward it can compile.
+    # accel's operator has no backward. Use torch's attention, whose backward torch can compile.
     found = functional.scaled_dot_product_attention(
         q, k, v, is_causal=is_causal, scale=scale, enable_gqa=True
     )
@@ -63,11 +70,15 @@ def _attention(
     backend: str | None,
     site: str,
 ) -> Tensor:
-    """`site` names a rewrite of the pass, for its report."""
+    """Runs attention when the compiled graph executes.
+
+    If the fusion pass inserted this call, `site` is the id under which to record how it ran, for
+    `accel.fusion.Backend.report`. Otherwise `site` is empty.
+    """
     found, is_fused = perform(q, k, v, is_causal, scale, output_scale, out_dtype, backend)
     if site:
         fusion_stats.runs[site].add((q.shape[0] * q.shape[2], is_fused))
-    # The compiler has been promised the strides of dimensions of size 1 too.
+    # The strides must equal those of the fake result below, even in dimensions of size 1.
     return found.as_strided(found.shape, heads.strides_by_token(found.shape))
 
 
