@@ -1,4 +1,9 @@
-"""An all-reduce, or an attention, and what follows it in a transformer, as one operation."""
+"""Fuses an all-reduce or an attention with the operations that follow it in a transformer.
+
+There are two fusions: all-reduce + residual add + RMSNorm (+ float8 quantisation), and attention +
+float8 quantisation. Call `all_reduce_rms_norm` to use the first directly. Compile a model with
+`Backend` or `Pass` to have both applied automatically.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +16,7 @@ __all__ = ["Backend", "Pass", "all_reduce_rms_norm"]
 
 
 def __getattr__(name: str) -> Any:
-    """These two import torch's compiler, which takes seconds."""
+    """Imports `Backend` and `Pass` on first use, because torch's compiler takes seconds to load."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from . import backend

@@ -1,4 +1,4 @@
-"""The fusions as a pass for Inductor, and as a backend for torch.compile."""
+"""Offers accel's fusions as a torch.compile backend (`Backend`) and an Inductor pass (`Pass`)."""
 
 import collections
 import hashlib
@@ -12,12 +12,18 @@ from ..base import torch_internals
 from . import attention_pass, rewrites, rms_norm_pass
 
 _HOOK = "post_grad_custom_post_pass"
+# Part of Inductor's cache key, so that a change to this package invalidates cached graphs.
 _SOURCES = hashlib.sha256(
     b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 ).hexdigest()
 
 
 class _Fusions:
+    """The options and the reporting that `Pass` and `Backend` share.
+
+    A "note" is the record of one rewrite in Inductor's counters. See `rewrites.py`.
+    """
+
     def __init__(
         self,
         *,
@@ -25,7 +31,12 @@ class _Fusions:
         quantization: bool = True,
         attention_quant: bool = True,
     ) -> None:
-        """`quantization` is whether a norm's rewrite takes in the quantisation that follows it."""
+        """Selects the fusions to apply. All are on by default.
+
+        - `all_reduce_rms_norm`: fuse an all-reduce with the residual add and RMSNorm after it.
+        - `quantization`: also include a float8 quantisation that follows such a norm.
+        - `attention_quant`: fuse attention with the float8 quantisation after it.
+        """
         self._switches = {
             "all_reduce_rms_norm": all_reduce_rms_norm,
             "quantization": quantization,
@@ -38,11 +49,18 @@ class _Fusions:
 
     @property
     def matches(self) -> collections.Counter[str]:
-        """By fusion, the number of rewrites in all graphs, compiled or loaded from a cache."""
+        """Counts the rewrites so far, under the keys "all_reduce_rms_norm" and "attention_quant".
+
+        Graphs that were loaded from Inductor's cache count too.
+        """
         return collections.Counter(rewrite.fusion for rewrite in self.report())
 
     def report(self) -> list[rewrites.Rewrite]:
-        """Each rewrite, with the sizes at which it has run a fused kernel or has fallen back."""
+        """Returns a printable entry for each rewrite so far.
+
+        An entry lists the numbers of rows for which the call ran a fused kernel, and those for
+        which it fell back to separate operations.
+        """
         return rewrites.read(self._own_notes().elements())
 
     def _first_notes(self) -> collections.Counter[str]:
@@ -53,9 +71,11 @@ class _Fusions:
 
 
 class Pass(_Fusions, torch_internals.graph_pass_type()):  # type: ignore[misc]
-    """For Inductor's option `post_grad_custom_post_pass`.
+    """Applies accel's fusions to inference graphs, as Inductor's `post_grad_custom_post_pass`.
 
-    Inductor copies passes and caches past them, so one counts the whole process's later rewrites.
+    `matches` and `report()` cover every rewrite in the process since this pass was created,
+    including those of other instances. A pass cannot count only its own, because Inductor copies
+    passes, and does not run them on a cache hit.
     """
 
     def __call__(self, graph: fx.Graph) -> None:
@@ -67,6 +87,7 @@ class Pass(_Fusions, torch_internals.graph_pass_type()):  # type: ignore[misc]
             rms_norm_pass.rewrite(graph, self._switches["quantization"])
 
     def uuid(self) -> str | None:
+        """Returns this pass's part of Inductor's cache key. None disables caching."""
         return f"{_SOURCES} {self._switches}"
 
     def _first_notes(self) -> collections.Counter[str]:
@@ -76,25 +97,30 @@ class Pass(_Fusions, torch_internals.graph_pass_type()):  # type: ignore[misc]
         return rewrites.noted() - self._notes
 
 
-class _After(Pass):
-    """Keeps the passes that the user has configured."""
+class _ChainedPass(Pass):
+    """Runs the passes that the user has already configured, and then accel's fusions."""
 
-    def __init__(self, theirs: Any, switches: Mapping[str, bool]) -> None:
+    def __init__(self, passes: Any, switches: Mapping[str, bool]) -> None:
         super().__init__(**switches)
-        self._theirs = list(theirs) if isinstance(theirs, list | tuple) else [theirs]
+        self._user_passes = list(passes) if isinstance(passes, list | tuple) else [passes]
 
     def __call__(self, graph: fx.Graph) -> None:
-        for run in self._theirs:
+        for run in self._user_passes:
             run(graph)
         super().__call__(graph)
 
     def uuid(self) -> str | None:
-        theirs = [getattr(run, "uuid", lambda: None)() for run in self._theirs]
-        return f"{super().uuid()} {theirs}" if all(theirs) else None
+        uuids = [getattr(run, "uuid", lambda: None)() for run in self._user_passes]
+        return f"{super().uuid()} {uuids}" if all(uuids) else None
 
 
 class Backend(_Fusions):
-    """For `torch.compile(model, backend=...)`: Inductor, with accel's fusions."""
+    """A torch.compile backend that runs Inductor with accel's fusions.
+
+    Use it as `torch.compile(model, backend=accel.fusion.Backend())`. Graphs that need gradients are
+    not rewritten, so run the model under `torch.no_grad()`. All ranks must compile the same code.
+    `matches` and `report()` show what was fused.
+    """
 
     def __call__(
         self,
@@ -105,8 +131,8 @@ class Backend(_Fusions):
         options: Mapping[str, Any] | None = None,
     ) -> Callable[..., Any]:
         settings = torch_internals.inductor_settings(mode, options)
-        theirs = settings.get(_HOOK) or torch_internals.inductor_setting(_HOOK)
-        settings[_HOOK] = _After(theirs, self._switches) if theirs else Pass(**self._switches)
+        passes = settings.get(_HOOK) or torch_internals.inductor_setting(_HOOK)
+        settings[_HOOK] = _ChainedPass(passes, self._switches) if passes else Pass(**self._switches)
         before = rewrites.noted()
         compiled = torch_internals.compile_with_inductor(module, inputs, settings)
         self._notes += rewrites.noted() - before

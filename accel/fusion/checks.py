@@ -16,6 +16,7 @@ _MOST_EPS = torch.finfo(torch.float32).max
 def norm_for(
     x: Any, weight: Any, eps: Any, residual: Any, scale: Any, out_dtype: Any, rounds_first: bool
 ) -> Norm:
+    """Validates the arguments, and returns them as a `Norm` whose tensors are contiguous."""
     arguments.check_operand("x", x, "norm")
     if x.dtype not in DTYPES and x.dtype is not torch.float64:
         raise TypeError(f"x must be float16, bfloat16, float32 or float64, not {x.dtype}")
@@ -32,14 +33,18 @@ def norm_for(
         out_dtype = fp8.dtype_for(x.device, out_dtype)
         return Norm(weight, eps, residual, float8.scale_for(x, scale), out_dtype, rounds_first)
     if out_dtype is not None and out_dtype is not x.dtype:
-        raise ValueError(f"out_dtype={out_dtype} needs a scale: without one, the output is like x")
+        raise ValueError(f"out_dtype={out_dtype} needs a scale, or must be x's dtype")
     return Norm(weight, eps, residual, None, x.dtype, rounds_first)
 
 
 def usual_out_dtype(
     x: Any, weight: Any, eps: Any, residual: Any, scale: Any, out_dtype: Any
 ) -> torch.dtype | None:
-    """None unless the arguments' kinds and shapes are right. The compiler can trace it."""
+    """Returns the output dtype, or None if an argument's type, shape, dtype or value is wrong.
+
+    This is the quick check for the fast path and for torch.compile, which can trace it. After None,
+    callers fall back to `norm_for`, which checks everything and raises the error.
+    """
     if not isinstance(x, Tensor) or not x.ndim or not is_number(eps) or not 0 <= eps <= _MOST_EPS:
         return None
     shape, dtype = x.shape, x.dtype
@@ -55,9 +60,10 @@ def _has(value: object, shape: torch.Size, dtype: torch.dtype) -> bool:
 
 
 def _like(x: Tensor, name: str, value: Tensor, shape: torch.Size) -> Tensor:
+    """Checks that argument `name` has `shape` and x's dtype and device. Returns it contiguous."""
     arguments.check_operand(name, value, "norm")
     if value.shape != shape:
         raise ValueError(f"{name} must have shape {tuple(shape)}, not {tuple(value.shape)}")
     if value.dtype is not x.dtype or value.device != x.device:
-        raise TypeError(f"{name} is {value.dtype} on {value.device}, but x {x.dtype} on {x.device}")
+        raise TypeError(f"{name} is {value.dtype} on {value.device}; x is {x.dtype} on {x.device}")
     return flat.dense(value)

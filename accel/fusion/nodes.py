@@ -1,4 +1,8 @@
-"""Reads and writes the nodes of Inductor's graphs."""
+"""Helpers that match and insert nodes in Inductor's FX graphs, for the fusion passes.
+
+A matcher walks from a node to its users, and raises NoMatch as soon as the graph departs from the
+pattern.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,7 +24,7 @@ RESHAPE = aten.reshape.default, aten.view.default
 
 
 class NoMatch(Exception):
-    pass
+    """The graph does not have the pattern that is being matched."""
 
 
 def require(condition: object) -> None:
@@ -29,32 +33,39 @@ def require(condition: object) -> None:
 
 
 def is_call(node: Any, targets: Sequence[object]) -> bool:
-    """With no keyword, such as `alpha`, to change its meaning."""
+    """Returns whether `node` calls one of `targets` without keyword arguments.
+
+    A keyword, such as the `alpha` of an add, would change what the operation computes.
+    """
     return isinstance(node, Node) and node.target in targets and not node.kwargs
 
 
 def sole_user(node: Node, targets: Sequence[object]) -> Node:
+    """Returns the only user of `node`. Raises NoMatch unless `next_is(node, targets)`."""
     require(next_is(node, targets))
     return next(iter(node.users))
 
 
 def next_is(node: Node, targets: Sequence[object]) -> bool:
+    """Returns whether `node` has exactly one user, and that user calls one of `targets`."""
     return len(node.users) == 1 and is_call(next(iter(node.users)), targets)
 
 
 def other_operand(node: Node, known: Node) -> Any:
+    """Returns the operand of the binary operation `node` that is not `known`, or raises NoMatch."""
     left, right = node.args
     require((left is known) != (right is known))
     return right if left is known else left
 
 
 def value(node: Any) -> Tensor:
-    """A stand-in with the result's shape, dtype and device."""
+    """Returns the fake tensor that describes the node's result. Raises NoMatch if there is none."""
     require(isinstance(node, Node) and isinstance(found := node.meta.get("val"), Tensor))
     return found  # type: ignore[return-value]
 
 
 def is_like(node: Any, like: Tensor, shape: Sequence[int]) -> bool:
+    """Returns whether the node's result has `shape`, and the dtype and device of `like`."""
     found = node.meta.get("val") if isinstance(node, Node) else None
     if not isinstance(found, Tensor) or (found.dtype, found.device) != (like.dtype, like.device):
         return False
@@ -63,12 +74,13 @@ def is_like(node: Any, like: Tensor, shape: Sequence[int]) -> bool:
 
 
 class Writer:
-    """Adds nodes to a graph, one after the other."""
+    """Inserts a sequence of new nodes into a graph, starting after the node `after`."""
 
     def __init__(self, after: Node) -> None:
         self.last = after
 
     def add(self, target: Any, *arguments: Any, result: Any = None, **options: Any) -> Node:
+        """Inserts a call of `target` and returns its node. `result` is the call's fake result."""
         graph = self.last.graph
         with graph.inserting_after(self.last):
             self.last = graph.call_function(target, arguments, options)
@@ -76,6 +88,10 @@ class Writer:
         return self.last
 
     def as_tensor(self, scale: Node | float | None, like: Tensor) -> Node | None:
+        """Converts a float `scale` to a node that makes a float32 scalar on the device of `like`.
+
+        Returns a node or None unchanged.
+        """
         if not isinstance(scale, float):
             return scale
         with torch_internals.mode_of(like):

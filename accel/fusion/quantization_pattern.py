@@ -1,4 +1,9 @@
-"""Recognises `(y.float() / scale).clamp(-most, most).to(float8)`, and reshapes on the way to it."""
+"""Recognises a float8 quantisation of a tensor `y` in an FX graph.
+
+The pattern is `(y.float() / scale).clamp(-most, most).to(float8)`, where `most` is that float8
+dtype's largest value. It may multiply by `1 / scale` instead of dividing. `y` may first pass
+through "moves": operations such as reshapes, which rearrange values without changing them.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -14,14 +19,18 @@ from .nodes import CAST, DIV, MUL, aten, is_call, require, sole_user, value
 
 class Quantization(NamedTuple):
     scale: Node | float
-    #: All after y, in order. The last is the result.
+    #: All nodes of the pattern after `y`, in order. The last is the quantised result.
     steps: list[Node]
-    #: Those of the steps that only move values.
+    #: The nodes among `steps` that only rearrange values.
     moves: list[Node]
 
 
 def after(y: Node, may_move: Sequence[object]) -> Quantization:
-    """Raises NoMatch. No step but the last may have another user."""
+    """Matches the quantisation that follows `y`, or raises NoMatch.
+
+    `may_move` lists the operators to accept as moves. `y` and each intermediate result must have
+    only one user, because the rewrite removes them.
+    """
     steps, moves = [y], []
 
     def follow_moves() -> None:
@@ -49,6 +58,11 @@ def after(y: Node, may_move: Sequence[object]) -> Quantization:
 
 
 def _divisor(scaled: Node, values: Node) -> Node | float:
+    """Returns the scale by which the node `scaled` divides `values`, or raises NoMatch.
+
+    Accepts a division, or a multiplication by a reciprocal or a constant. The scale must be a
+    number or a one-element float32 tensor.
+    """
     scale: Any = nodes.other_operand(scaled, values)
     if is_call(scaled, DIV):
         require(scaled.args[0] is values)
@@ -56,7 +70,7 @@ def _divisor(scaled: Node, values: Node) -> Node | float:
         require(scale > 0)
         scale = 1 / scale
     else:
-        if is_call(scale, MUL) and scale.args[1] == 1:  # from `1 / scale`
+        if is_call(scale, MUL) and scale.args[1] == 1:  # `1 / s` is traced as reciprocal(s) * 1
             scale = scale.args[0]
         require(is_call(scale, [aten.reciprocal.default]))
         scale = scale.args[0]

@@ -1,6 +1,10 @@
-"""What the pass has rewritten, and how each rewrite has run.
+"""Records the rewrites that the fusion passes make, and reports how each has run.
 
-A rewrite is noted among Inductor's counters, which its caches store and restore.
+Each rewrite is recorded as a "note": a key in Inductor's counters. Inductor saves the counters with
+a cached graph and restores them on a hit, so notes survive when the passes do not run.
+
+A note includes a "site": an id for the rewritten place in the graph. The inserted operator gets the
+same id, and records under it in `fusion_stats.runs` whether a fused kernel ran.
 """
 
 import collections
@@ -18,10 +22,15 @@ _PREFIX = "accel fusion "
 
 
 class Rewrite(NamedTuple):
+    """One rewrite in a compiled graph, and how it has run in this process."""
+
+    #: "all_reduce_rms_norm" or "attention_quant".
     fusion: str
+    #: The dtypes and shapes of the rewritten call.
     description: str
-    #: The numbers of rows with which it has run a fused kernel, and those with which it fell back.
+    #: The numbers of rows (tokens) for which the call has run a fused kernel.
     fused: list[int]
+    #: The numbers of rows for which the call has fallen back to separate operations.
     fell_back: list[int]
 
     def __str__(self) -> str:
@@ -31,22 +40,24 @@ class Rewrite(NamedTuple):
 
 
 def name_of(graph: Graph) -> str:
-    """The same in any process that compiles it."""
+    """Returns a hash of the graph and its inputs, the same in every process that compiles it."""
     shapes = [node.meta.get("val") for node in graph.find_nodes(op="placeholder")]
     return hashlib.blake2b(f"{graph} {shapes}".encode(), digest_size=6).hexdigest()
 
 
 def note(fusion: str, description: str, site: str) -> None:
+    """Records one rewrite in Inductor's counters."""
     torch_internals.inductor_counters()[_PREFIX + json.dumps([fusion, description, site])] += 1
 
 
 def noted() -> collections.Counter[str]:
-    """So far, in this process."""
+    """Returns all notes recorded in this process so far, with their counts."""
     counters: Mapping[str, int] = torch_internals.inductor_counters()
     return collections.Counter({key: n for key, n in counters.items() if key.startswith(_PREFIX)})
 
 
 def read(notes: Iterable[str]) -> list[Rewrite]:
+    """Converts notes to `Rewrite` entries, adding how each site has run."""
     found = []
     for key in notes:
         fusion, description, site = json.loads(key.removeprefix(_PREFIX))

@@ -19,10 +19,20 @@ def all_reduce_rms_norm(
     out_dtype: torch.dtype | None = None,
     group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `rms_norm(total)` over the last dimension, and `total = all_reduce(x) + residual`.
+    """Sums `x` over the ranks, adds `residual`, and applies RMSNorm over the last dimension.
 
-    With `scale`, the first is divided by it and saturated to `out_dtype`, by default the platform's
-    float8. No argument is written to. If a gradient is needed, nothing is fused.
+    Returns `(normed, total)`, where `total = all_reduce(x) + residual` and `normed` is the RMSNorm
+    of `total` with `weight` and `eps`. Both are new tensors: no argument is modified. All ranks of
+    `group`, by default the world, must make the call.
+
+    - `weight`: a vector as long as the last dimension of `x`, with the same dtype and device.
+    - `residual`: optional, with the shape, dtype and device of `x`.
+    - `scale`: quantises `normed`, by dividing it by this and saturating to `out_dtype`. A positive
+      number, or a one-element float32 tensor on the same device.
+    - `out_dtype`: the float8 dtype to use with `scale`. The default is the device's own.
+
+    The steps run in one fused kernel where the platform has one for the size. They run as separate
+    operations otherwise, and always for float64 or if a gradient is needed.
     """
     if is_dynamo_compiling():
         from . import traced

@@ -18,7 +18,7 @@ from ..tensors.arguments import needs_gradient
 from ..tensors.norm import DTYPES, Norm
 from . import checks
 
-#: The results, and whether a fused kernel made them.
+#: (the normalised output, the sum including the residual, whether a fused kernel ran)
 _Outcome = tuple[Tensor, Tensor, bool]
 
 
@@ -33,7 +33,11 @@ def perform(
     group: Any,
     site: str = "",
 ) -> tuple[Tensor, Tensor]:
-    """`site` names a rewrite of the pass, for its report."""
+    """Runs `all_reduce_rms_norm` eagerly. `Norm` explains `rounds_first`.
+
+    If the fusion pass inserted this call, `site` is the id under which to record how it ran, for
+    `Backend.report`. Otherwise `site` is empty.
+    """
     comm = communicator_for(group)
     given = x, weight, eps, residual, scale, out_dtype, rounds_first
     out, total, is_fused = _fast_path(comm, *given) or _general(comm, *given)
@@ -52,7 +56,11 @@ def _fast_path(
     out_dtype: Any,
     rounds_first: bool,
 ) -> _Outcome | None:
-    """As those of accel.fast_paths."""
+    """Runs the call on the communicator's CPU fast path, which skips most checks in Python.
+
+    Returns None if the fast path does not apply or an argument is bad. The caller then uses
+    `_general`, which raises any error and notifies the other ranks.
+    """
     run = comm.fast_path_norm
     if run is None or type(x) is not Tensor or not x.is_cpu:
         return None
@@ -69,6 +77,7 @@ def _fast_path(
 
 
 def _general(comm: Communicator, x: Tensor, *options: Any) -> _Outcome:
+    """Validates the arguments, then runs a fused kernel or else an all-reduce and a norm."""
     with NotifyPeersOnError(comm, x):
         norm = checks.norm_for(x, *options)
         is_plain = needs_gradient(x, norm.weight, norm.residual, norm.scale)
@@ -85,7 +94,11 @@ def _general(comm: Communicator, x: Tensor, *options: Any) -> _Outcome:
 
 
 def _sum(comm: Communicator, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> bool:
-    """Whether a reducer has done the norm too."""
+    """Runs the all-reduce, fused with the norm if a reducer can do that. Returns whether it was.
+
+    If it was fused, `out` and `total` hold the final results. If not, `total` holds only the sum
+    over ranks, and the caller must still add the residual and apply the norm.
+    """
     exact, kind = torch.are_deterministic_algorithms_enabled(), Collective.ALL_REDUCE_RMS_NORM
     sums = Reduction(comm, ReduceOp.SUM, exact, collective=kind, layout=norm.width)
     call = sums.call_for(x)

@@ -1,4 +1,10 @@
-"""Replaces each all-reduce that an RMSNorm follows with all_reduce_rms_norm."""
+"""The graph pass that replaces an all-reduce and the RMSNorm after it with one fused call.
+
+torch.compile keeps accel's collectives in order with effect tokens: each call is wrapped in
+`with_effects`, which takes the previous call's token and returns a new one. The fused call takes
+the replaced all-reduce's place in that chain. torch's own all-reduce has no token, so its
+replacement starts a new chain.
+"""
 
 import itertools
 import operator
@@ -12,31 +18,37 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_kno
 
 from ..base import torch_internals
 from ..tensors import dtypes
-from . import rewrites, rms_norm_pattern, traced  # noqa: F401 - which registers the operator
+from . import rewrites, rms_norm_pattern, traced  # noqa: F401 - traced registers the operator
 from .nodes import Writer, is_call, next_is, sole_user, value
 from .rms_norm_pattern import Match
 
-#: A larger tensor would mostly fall back, so it is left to Inductor's own code.
+#: The largest tensor to rewrite. Fused kernels rarely accept more, so Inductor compiles the rest.
 MOST_BYTES = 512 << 10
 
 
 class _Sum(NamedTuple):
+    """A SUM all-reduce that was found in the graph, either accel's or torch's."""
+
     call: Node
     source: Node
     group: str
     result: Node
-    #: For accel's own operator, the token that orders it, and the one that it gives the next.
+    #: The effect tokens that accel's all-reduce takes and returns. None for torch's all-reduce.
     token: Node | None = None
     next_token: Node | None = None
 
 
 def rewrite(graph: Graph, quantizes: bool) -> None:
+    """Fuses each all-reduce in `graph` with the RMSNorm that follows it, in place.
+
+    If `quantizes` is true, a float8 quantisation after the norm is fused too.
+    """
     name = rewrites.name_of(graph)
     for number, call in enumerate([node for node in graph.nodes if _communicates(node)]):
         if (found := _as_sum(call)) is None:
             continue
         for match in rms_norm_pattern.matches(found.result, quantizes):
-            place = _place(found, match)
+            place = _insertion_point(found, match)
             if place is not None and _is_worth_it(match):
                 rewrites.note("all_reduce_rms_norm", _describe(match), site := f"{name}/{number}")
                 _replace(found, match, place, site)
@@ -49,6 +61,7 @@ def _communicates(node: Node) -> bool:
 
 
 def _as_sum(call: Node) -> _Sum | None:
+    """Parses `call` as a SUM all-reduce with default options. Returns None for anything else."""
     all_reduce, wait = torch_internals.functional_all_reduce()
     arguments: Any = call.args
     if is_call(call, [all_reduce]) and next_is(call, [wait]):
@@ -64,8 +77,12 @@ def _as_sum(call: Node) -> _Sum | None:
     return _Sum(call, source, group, items[1], token, items.get(0))
 
 
-def _place(found: _Sum, match: Match) -> Node | None:
-    """The node to put the operator after: its last input, if it passes no other collective."""
+def _insertion_point(found: _Sum, match: Match) -> Node | None:
+    """Returns the node after which to insert the fused call, or None if there is no valid place.
+
+    The call must follow all of its inputs. It must not move past another collective, which would
+    reorder the collectives, or past a node that uses the sum.
+    """
     inputs = match.reduced, match.residual, match.weight, match.scale, match.eps
     place = max(node for node in inputs if isinstance(node, Node))
     if any(map(_communicates, _between(found.call, place))):
@@ -75,18 +92,21 @@ def _place(found: _Sum, match: Match) -> Node | None:
 
 
 def _between(first: Node, last: Node) -> Iterator[Node]:
+    """Yields the nodes after `first`, up to and including `last`."""
     while first is not last:
         yield (first := first.next)
 
 
 def _is_worth_it(match: Match) -> bool:
+    """Returns whether the matched tensors are contiguous, and small enough to be worth fusing."""
     total, out = value(match.total), value(match.out)
     nbytes = total.numel() * total.itemsize
     if statically_known_true(nbytes < sys.maxsize):
-        # A range that the user has declared must not be narrowed.
+        # The size is static, or has a range that the user declared. A guard must not narrow such a
+        # range, so fuse unless the size is certainly too large.
         is_small = not statically_known_true(nbytes > MOST_BYTES)
     else:
-        is_small = guard_or_false(nbytes <= MOST_BYTES)  # torch compiles again for other sizes
+        is_small = guard_or_false(nbytes <= MOST_BYTES)  # torch recompiles if this guard fails
     return is_small and total.is_contiguous() and out.is_contiguous()
 
 
@@ -98,6 +118,7 @@ def _describe(match: Match) -> str:
 
 
 def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
+    """Inserts the fused call after `place`, redirects all users to it, and erases the old nodes."""
     graph, like, out_dtype = place.graph, value(match.total), value(match.out).dtype
     with torch_internals.mode_of(like):
         token = like.new_empty(0, device="cpu")
@@ -120,16 +141,21 @@ def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
         out = Writer(match.out).add(torch.ops.aten.reshape.default, out, match.shape, result=shaped)
     match.out.replace_all_uses_with(out)
     match.total.replace_all_uses_with(total, lambda user: user is not fused)
-    found.result.replace_all_uses_with(found.source)  # which keeps the reshapes between them
+    # Any reshapes between the all-reduce and the norm stay, and apply to the fused call's input.
+    found.result.replace_all_uses_with(found.source)
     if found.next_token is not None:
-        _pass_on(found.next_token, next_token)
+        _replace_token(found.next_token, next_token)
     old = itertools.chain(reversed(match.replaced), (found.result, found.next_token, found.call))
     for node in filter(None, old):
         graph.erase_node(node)
 
 
-def _pass_on(old: Node, new: Node) -> None:
-    """Only the graph's sink of tokens can come before `new`."""
+def _replace_token(old: Node, new: Node) -> None:
+    """Makes the users of the effect token `old` use `new` instead.
+
+    A user that comes before `new` is first moved to the end of the graph. That is safe, because the
+    only such user is the node that consumes the graph's final tokens.
+    """
     for user in [user for user in old.users if user < new]:
         new.graph.output_node().prepend(user)
     old.replace_all_uses_with(new)

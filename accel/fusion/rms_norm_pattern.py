@@ -1,4 +1,9 @@
-"""Recognises a residual add, an RMSNorm and a quantisation, from an all-reduce's result onwards."""
+"""Recognises the operations after an all-reduce that `all_reduce_rms_norm` can replace.
+
+In order, the pattern is: any reshapes, an optional residual add, an RMSNorm, and an optional float8
+quantisation. In Inductor's graph an RMSNorm is decomposed into `wide * rsqrt(mean(wide ** 2) + eps)
+* weight`, where `wide` is its input in float32.
+"""
 
 import contextlib
 import math
@@ -15,24 +20,32 @@ from .nodes import ADD, CAST, MUL, NoMatch, aten, is_call, require, sole_user, v
 
 
 class Match(NamedTuple):
-    #: The all-reduce's result, as reshaped for the add or the norm.
+    """The nodes and constants of one occurrence of the pattern."""
+
+    #: The all-reduce's result, after any reshapes.
     reduced: Node
     residual: Node | None
+    #: The norm's input: `reduced + residual`, or `reduced` itself if there is no residual.
     total: Node
     weight: Node
-    #: A node if the compiler has made an input of it.
+    #: A node if the compiler has turned the number into a graph input, as with dynamic shapes.
     eps: float | Node
+    #: Whether the normalised values are cast to the input's dtype before the weight is applied.
     rounds_first: bool
+    #: The final result, quantised if there is a `scale`.
     out: Node
-    #: All from the add to `out`, in order.
+    #: The nodes that the fused call replaces, in order, from the add to `out`.
     replaced: list[Node]
     scale: Node | float | None = None
-    #: If the norm's result is reshaped on its way to `out`.
+    #: The new shape if the norm's result is reshaped before it is quantised, and otherwise None.
     shape: Any = None
 
 
 def matches(result: Node, quantizes: bool) -> Iterator[Match]:
-    """The longest first."""
+    """Yields each match of the pattern that starts at `result`, an all-reduce's result.
+
+    If `quantizes` is true, a match that includes the quantisation precedes the one without it.
+    """
     reduced = result
     while nodes.next_is(reduced, nodes.RESHAPE):
         reduced = sole_user(reduced, nodes.RESHAPE)
@@ -61,6 +74,10 @@ def _is_square_of(node: Node, of: Node) -> bool:
 
 
 def _norm(reduced: Node, residual: Any, total: Node, wide: Node, square: Node) -> Match:
+    """Matches the rest of an RMSNorm, from the node `square` onwards, or raises NoMatch.
+
+    `total` is the norm's input, `wide` is that input in float32, and `square` is `wide ** 2`.
+    """
     like = value(total)
     require(like.dtype in DTYPES and like.ndim and value(wide).dtype is torch.float32)
     mean = sole_user(square, [aten.mean.dim])
@@ -81,7 +98,7 @@ def _norm(reduced: Node, residual: Any, total: Node, wide: Node, square: Node) -
     if is_call(weight, CAST) and not rounds_first and value(weight).dtype is torch.float32:
         weight = weight.args[0] if like.dtype is not torch.float32 else weight
     require(nodes.is_like(weight, like, like.shape[-1:]))
-    # Some versions of torch drop this cast, if a quantisation casts back at once.
+    # Some versions of torch drop this cast if a quantisation casts straight back to float32.
     if value(steps[-1]).dtype is not like.dtype and nodes.next_is(steps[-1], CAST):
         steps.append(sole_user(steps[-1], CAST))
         require(value(steps[-1]).dtype is like.dtype)
@@ -92,6 +109,7 @@ def _norm(reduced: Node, residual: Any, total: Node, wide: Node, square: Node) -
 
 
 def _epsilon(given: Any) -> float | Node:
+    """Returns the norm's epsilon as a number or a CPU scalar's node, or raises NoMatch."""
     if is_number(given):
         require(0 <= given < math.inf)
         return float(given)
@@ -103,6 +121,7 @@ def _epsilon(given: Any) -> float | Node:
 
 
 def _with_quantization(norm: Match) -> Match:
+    """Extends a match with the quantisation that follows the norm, or raises NoMatch."""
     scale, steps, moves = quantization_pattern.after(norm.out, nodes.RESHAPE)
     shape = moves[-1].args[1] if moves else None
     return norm._replace(out=steps[-1], scale=scale, shape=shape, replaced=[*norm.replaced, *steps])

@@ -1,4 +1,7 @@
-"""all_reduce_rms_norm as an operator, for torch.compile. Only traced code imports this module."""
+"""Defines the custom operator `accel::all_reduce_rms_norm`, for torch.compile.
+
+Only traced code and the fusion pass import this module.
+"""
 
 from typing import Any
 
@@ -11,17 +14,21 @@ from ..tensors.norm import Norm
 from . import checks
 from .rms_norm_dispatch import perform
 
-# What the compiler traces.
+# Functions that torch.compile traces.
 
 
 def takes(group: Any, *given: Any) -> bool:
-    """Otherwise the call is a graph break, and raises as it would without the compiler."""
+    """Returns whether the call can be traced: its group has a name and its arguments look valid.
+
+    If not, the caller breaks the graph, and the call runs or raises as it does in eager mode.
+    """
     return traced.has_name(group) and checks.usual_out_dtype(*given) is not None
 
 
 def all_reduce_rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Any, scale: Any, out_dtype: Any, group: Any
 ) -> tuple[Tensor, Tensor]:
+    """Calls the fused operator, or separate differentiable operations if a gradient is needed."""
     out_dtype = checks.usual_out_dtype(x, weight, eps, residual, scale, out_dtype)
     if arguments.is_number(scale):
         scale = x.new_full((), scale, dtype=torch.float32)
@@ -48,15 +55,19 @@ def _all_reduce_rms_norm(
     group: str,
     site: str,
 ) -> tuple[Tensor, Tensor]:
-    """With dynamic shapes, torch makes a tensor of a module's float: `variable_eps`."""
+    """Runs `all_reduce_rms_norm` on the group named `group` when the compiled graph executes.
+
+    With dynamic shapes, torch turns a module's float attribute into a tensor. An epsilon of that
+    kind arrives as `variable_eps`, and overrides `eps`.
+    """
     eps = eps if variable_eps is None else variable_eps.item()
     members = traced.group_for(group)
     return perform(x, weight, eps, residual, scale, out_dtype, rounds_first, members, site)
 
 
-def _results(x: Tensor, *given: Any) -> tuple[Tensor, Tensor]:
+def _fake_results(x: Tensor, *given: Any) -> tuple[Tensor, Tensor]:
     *_, out_dtype, _, _, _ = given
     return x.new_empty(x.shape, dtype=out_dtype), x.new_empty(x.shape)
 
 
-traced.register(_all_reduce_rms_norm, _results)
+traced.register(_all_reduce_rms_norm, _fake_results)
