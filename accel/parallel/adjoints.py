@@ -1,4 +1,8 @@
-"""The backward passes from plain, differentiable calls, for `create_graph=True`."""
+"""The backward passes of the sequence-parallel matmuls, for `create_graph=True`.
+
+They use only ordinary collectives and matmuls, which autograd can differentiate again. Unlike the
+versions in `schedules.py`, they do not overlap communication with computation, and ignore `fuse`.
+"""
 
 from collections.abc import Sequence
 
@@ -18,6 +22,7 @@ def leading(
     gradients: Sequence[Tensor],
     wanted: Sequence[bool],
 ) -> list[Tensor | None]:
+    """Returns the leading matmul's gradients for `[x, *ws]`. `wanted` says which are needed."""
     step = checks.leading_backward(wanted)
     checks.agree(comm, step + checks.WITH_GRAPH, x.shape, x, False)
     gradients = [gradient.to_dense() for gradient in gradients]
@@ -35,6 +40,7 @@ def leading(
 def trailing(
     comm: Communicator, fuse: bool, x: Tensor, w: Tensor, gradient: Tensor, wanted: Sequence[bool]
 ) -> list[Tensor | None]:
+    """Returns the trailing matmul's gradients for `[x, w]`. `wanted` says which are needed."""
     checks.agree(comm, checks.TRAILING_BACKWARD + checks.WITH_GRAPH, gradient.shape, x, False)
     whole = plans.perform(plans.all_gather, comm, gradient.to_dense(), False)
     return [

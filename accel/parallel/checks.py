@@ -1,6 +1,8 @@
-"""Checks a call on each rank, and between the ranks before anything large is sent.
+"""Validates a sequence-parallel matmul on each rank, and checks that all ranks' calls match.
 
-They compare on the CPU, where a difference is an error on all. A vendor's library would hang.
+Before each forward or backward pass, the ranks exchange a short description of it on the CPU. A
+mismatch then raises on every rank, whereas a library such as NCCL would hang. A "step" is a number
+that says which pass a rank is running. A "part" is one rank's slice of the sequence.
 """
 
 import contextlib
@@ -30,15 +32,18 @@ _STEPS = (
 )
 
 
-#: Added to the step of a backward pass.
+#: Added to the step of a backward pass that runs with `create_graph=True`.
 WITH_GRAPH = len(_STEPS)
 
 
 class _Call(NamedTuple):
+    """Describes one rank's pass in integers, for comparison. `_Call()` reports a local error."""
+
     step: int = -1
+    #: An index into _DTYPES.
     dtype: int = 0
     is_cpu: int = 0
-    #: Of a rank's part of the sequence.
+    #: The shape of the rank's part, with the batch dimensions multiplied together.
     length: int = 0
     batch: int = 0
     width: int = 0
@@ -57,12 +62,19 @@ class _Call(NamedTuple):
 
 
 def leading_backward(wanted: Sequence[bool]) -> int:
-    """Its step. `wanted` says which gradients it is for: x's, and then each weight's."""
+    """Returns the step for the leading matmul's backward pass.
+
+    `wanted` says which of `[x, *ws]` need gradients. The step depends on it because the gradient of
+    `x` needs a reduce-scatter, and those of the weights need an all-gather.
+    """
     return _LEADING_BACKWARD + wanted[0] + 2 * any(wanted[1:])
 
 
 def look_ordinary(x: Any, ws: Any, fuse: object) -> bool:
-    """A quick look, for one rank. What else may be wrong, the matmul itself will say."""
+    """Returns whether the arguments pass a quick check, which suffices for a group of one rank.
+
+    Such a group runs a plain matmul, and torch raises for anything else that is wrong.
+    """
     if type(x) not in PLAIN_TYPES or type(ws) is not list or type(fuse) is not bool:
         return False
     for w in ws:
@@ -72,6 +84,7 @@ def look_ordinary(x: Any, ws: Any, fuse: object) -> bool:
 
 
 def check_kinds(x: object, ws: object, fuse: object) -> None:
+    """Raises unless `x` is a usable tensor, `ws` a non-empty list of them, and `fuse` a bool."""
     if not isinstance(ws, list | tuple) or not ws:
         raise TypeError(f"ws must be a list of one weight or more, not {_kind(ws)}")
     for name, value in (("x", x), *(("a weight", w) for w in ws)):
@@ -83,6 +96,7 @@ def check_kinds(x: object, ws: object, fuse: object) -> None:
 
 
 def check_operands(x: Tensor, ws: Sequence[Tensor]) -> None:
+    """Raises unless the shapes, dtypes and devices allow `x @ w` for each weight in `ws`."""
     if x.dtype not in _DTYPES:
         raise TypeError(f"x must be float16, bfloat16, float32 or float64, not {x.dtype}")
     if x.ndim < 2:
@@ -94,12 +108,15 @@ def check_operands(x: Tensor, ws: Sequence[Tensor]) -> None:
                 f" it must be ({x.shape[-1]}, any)"
             )
         if (w.dtype, w.device) != (x.dtype, x.device):
-            raise TypeError(f"a weight is {w.dtype} on {w.device}, but x {x.dtype} on {x.device}")
+            raise TypeError(f"a weight is {w.dtype} on {w.device}; x is {x.dtype} on {x.device}")
 
 
 @contextlib.contextmanager
 def notify_peers_on_error(comm: Communicator) -> Iterator[None]:
-    """If the block raises, tells the peers, who are waiting in `agree`."""
+    """Wraps argument checks and allocation. If they raise, tells the other ranks.
+
+    Those ranks are waiting in `agree`, and raise CollectiveMismatchError instead of hanging.
+    """
     try:
         yield
     except Exception:
@@ -110,7 +127,12 @@ def notify_peers_on_error(comm: Communicator) -> Iterator[None]:
 
 
 def agree(comm: Communicator, step: int, part: Sequence[int], like: Tensor, fuse: bool) -> bool:
-    """Whether all ranks want to fuse. `part` is the shape of a rank's part of the sequence."""
+    """Checks that all ranks are running the same pass, and returns whether all want to fuse.
+
+    This is a collective. It compares `step`, the shape `part` of this rank's part, and the dtype of
+    `like` and whether it is on the CPU. If any differ, every rank raises CollectiveMismatchError.
+    To fuse is to overlap the communication with the matmuls.
+    """
     with notify_peers_on_error(comm):
         fuse = fuse and settings.fuses_sequence_parallel()
     length, *batch, width = part
@@ -123,6 +145,7 @@ def agree(comm: Communicator, step: int, part: Sequence[int], like: Tensor, fuse
 
 
 def _mismatch(comm: Communicator, calls: Sequence[_Call]) -> CollectiveMismatchError:
+    """Builds the error for `calls` that differ. It blames the ranks outside the commonest call."""
     assert comm.group is not None
     made = [call for call in calls if call.step >= 0]
     usual, cause = max(made, key=made.count), "ranks made different calls"
@@ -136,9 +159,11 @@ def _mismatch(comm: Communicator, calls: Sequence[_Call]) -> CollectiveMismatchE
 
 
 def _exchange(comm: Communicator, call: _Call, fuse: bool) -> Any:
+    """All-gathers `[*call, fuse]` on the CPU, and returns one such list per rank."""
     if comm.group is None:
         raise AccelError("this group was destroyed")
-    # As a sum, which takes one exchange over gloo where a gather takes two.
+    # Gather by summing a table in which each rank fills one row. Over gloo, an all-reduce takes one
+    # exchange and an all-gather takes two.
     rows = [[0] * (len(call) + 1)] * comm.size
     rows[comm.rank] = [*call, fuse]
     return collectives.all_reduce(torch.tensor(rows, device="cpu"), group=comm.group).tolist()

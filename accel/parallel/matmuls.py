@@ -1,4 +1,7 @@
-"""The public calls, with the signatures that xformers gives them."""
+"""The public sequence-parallel matmuls and their autograd functions.
+
+The signatures match those of the same functions in xformers.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,9 +24,15 @@ def sequence_parallel_leading_matmul(
     fuse: bool = True,
     process_group: ProcessGroup | None = None,
 ) -> list[Tensor]:
-    """`[all_gather(x) @ w for w in ws]`, keeping only `x` itself for the backward.
+    """All-gathers the sequence and multiplies it by each weight.
 
-    `x` is this rank's part of the sequence, `[S / ranks, ..., D]`, and each weight its `[D, H]`.
+    Returns `[all_gather(x) @ w for w in ws]`. `x` is this rank's slice of the sequence, of shape
+    `[S / ranks, ..., D]`. Each weight is this rank's shard, of shape `[D, H]`, and gives a result
+    of shape `[S, ..., H]`. To save memory, the backward pass gathers `x` again instead of keeping
+    the whole sequence.
+
+    All ranks of `process_group`, by default the world, must make the call. Communication overlaps
+    with the matmuls where that is faster, unless any rank passes `fuse=False`.
     """
     if is_dynamo_compiling():
         from . import traced
@@ -36,9 +45,15 @@ def sequence_parallel_leading_matmul(
 def sequence_parallel_trailing_matmul(
     x: Tensor, w: Tensor, *, fuse: bool = True, process_group: ProcessGroup | None = None
 ) -> Tensor:
-    """`reduce_scatter(x @ w)`, with the ranks added in the canonical order.
+    """Multiplies the sequence by this rank's weight, and reduce-scatters the products.
 
-    `x` is the whole sequence, `[S, ..., H]`, and `w` this rank's `[H, D]`.
+    Returns `reduce_scatter(x @ w)`. `x` covers the whole sequence, with shape `[S, ..., H]`, and
+    `w` is this rank's shard, of shape `[H, D]`. The result is this rank's slice of the sum, of
+    shape `[S / ranks, ..., D]`, so the number of ranks must divide S. The products are added in a
+    fixed order, as by `accel.pairwise_sum`.
+
+    All ranks of `process_group`, by default the world, must make the call. Communication overlaps
+    with the matmul where that is faster, unless any rank passes `fuse=False`.
     """
     if is_dynamo_compiling():
         from . import traced
@@ -69,6 +84,7 @@ def _trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
 
 
 def _checked(comm: Communicator, x: Any, ws: Any, fuse: object) -> tuple[Tensor, list[Tensor]]:
+    """Validates the arguments and returns them after autocast. Tells the peers if that raises."""
     with checks.notify_peers_on_error(comm):
         checks.check_kinds(x, ws, fuse)
         x, ws = _autocast(x, ws)
@@ -77,7 +93,7 @@ def _checked(comm: Communicator, x: Any, ws: Any, fuse: object) -> tuple[Tensor,
 
 
 def _autocast(x: Tensor, ws: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """What autocast would do to a matmul's operands, before they are sent rather than after."""
+    """Casts the operands as autocast would for a matmul, so they are sent in the cast dtype."""
     if (dtype := autocast_dtype(x.device.type)) is None:
         return x, list(ws)
     x, *ws = (

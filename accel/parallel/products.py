@@ -1,4 +1,9 @@
-"""Matmuls a span at a time, unless that would cost more than it hides. Each rank decides alone."""
+"""Runs matmuls one span at a time, so that they overlap with the transfer of other spans.
+
+A span is a range of rows of the sequence. Each extra matmul reads the whole weight again. If the
+spans are too short for the overlap to repay that, all rows are multiplied at once instead. Each
+rank decides this alone, because the choice does not change what is sent.
+"""
 
 import collections
 from collections.abc import Iterator, Sequence
@@ -8,15 +13,21 @@ from torch import Tensor
 
 from ..comm.transfers import EVERYTHING, Multiply
 
-# Each further matmul reads the weight again, which must be quick beside the span's transfer.
+# A span gets its own matmul if the weight's hidden size is at most this many times the span's rows.
+# Reading the weight again is then quick compared with transferring the span.
 HIDDEN_PER_ROW = 8
-# With so many rows, a device's arithmetic hides that reading.
+# On an accelerator, a span of this many rows always gets its own matmul, because the arithmetic
+# hides the time taken to read the weight.
 _ROWS_THAT_FILL_A_DEVICE = 512
 
 
 def multiply_arrivals(
     whole: Tensor, spans: Iterator[slice], ws: Sequence[Tensor], outs: Sequence[Tensor]
 ) -> None:
+    """Writes `whole @ w` to the matching `out` for each weight, while `whole` is being gathered.
+
+    `spans` yields each range of rows of `whole` once it has arrived.
+    """
     for span in spans:
         if not _is_worth_a_matmul(span, sum(w.shape[1] for w in ws), whole):
             await_all(spans)
@@ -26,10 +37,16 @@ def multiply_arrivals(
 
 
 def await_all(spans: Iterator[slice]) -> None:
+    """Blocks until all remaining spans have arrived, by exhausting the iterator."""
     collections.deque(spans, 0)
 
 
 def sum_of_products(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Multiply:
+    """Returns a function `multiply(span, out)` that computes one span of a sum of matmuls.
+
+    It writes the sum of `left[span] @ right` over all pairs to `out`. If the first span is too
+    short for its own matmul, it computes all rows then, and copies each span from that result.
+    """
     hidden = sum(right.shape[0] for right in rights)
     at_once: Tensor | None = None
     has_begun = False
@@ -48,6 +65,7 @@ def sum_of_products(lefts: Sequence[Tensor], rights: Sequence[Tensor]) -> Multip
 
 
 def _add_up(lefts: Sequence[Tensor], rights: Sequence[Tensor], out: Tensor) -> Tensor:
+    """Writes the sum of `left @ right` over all pairs to `out`, and returns `out`."""
     torch.mm(lefts[0], rights[0], out=out)
     for left, right in zip(lefts[1:], rights[1:], strict=True):
         torch.addmm(out, left, right, out=out)

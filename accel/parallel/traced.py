@@ -1,4 +1,8 @@
-"""The four passes as operators, for torch.compile. Only traced code imports this module."""
+"""Defines the sequence-parallel matmuls and their backwards as operators for torch.compile.
+
+Only traced code imports this module. An operator's argument cannot be a process group, so each
+takes the group's name and size instead.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -13,11 +17,14 @@ from . import checks, schedules
 
 _LISTS = (list, tuple)  # torch 2.9 cannot trace a union
 
-# What the compiler traces.
+# Functions that torch.compile traces.
 
 
 def takes(x: Any, ws: Any, fuse: object, group: Any) -> bool:
-    """Otherwise the call is a graph break, and raises as it would without the compiler."""
+    """Returns whether the call can be traced: its group has a name and its arguments look valid.
+
+    If not, the caller breaks the graph, and the call runs or raises as it does in eager mode.
+    """
     if not traced.has_name(group):
         return False
     if not isinstance(ws, _LISTS) or not isinstance(fuse, bool) or not isinstance(x, Tensor):
@@ -39,10 +46,11 @@ def trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
     return cast(Tensor, traced.operators().trailing_matmul(x, w, fuse, name, size))
 
 
-# The operators. Those of a backward pass return only the gradients that are wanted.
+# The operators. The backward operators return only the gradients for which `wanted` is true.
 
 
 def _checked_communicator(group: str, size: int, x: Tensor, ws: Sequence[Tensor]) -> Communicator:
+    """Returns the communicator of the group named `group`, after validating the operands."""
     comm = communicator_for(traced.group_for(group, size))
     with checks.notify_peers_on_error(comm):
         checks.check_operands(x, ws)
@@ -86,26 +94,26 @@ def _trailing_matmul_backward(
     return [result for result in results if result is not None]
 
 
-# Their results' shapes.
+# Fake implementations, which tell the compiler the shapes of the operators' results.
 
 
-def _led(x: Tensor, ws: list[Tensor], fuse: bool, group: str, size: int) -> list[Tensor]:
+def _fake_leading(x: Tensor, ws: list[Tensor], fuse: bool, group: str, size: int) -> list[Tensor]:
     return [x.new_empty(size * x.shape[0], *x.shape[1:-1], w.shape[1]) for w in ws]
 
 
-def _trailed(x: Tensor, w: Tensor, fuse: bool, group: str, size: int) -> Tensor:
-    # A sequence that does not divide is refused when the call runs, where the peers are told.
+def _fake_trailing(x: Tensor, w: Tensor, fuse: bool, group: str, size: int) -> Tensor:
+    # If `size` does not divide the sequence, the real operator raises, since it can tell the peers.
     return x.new_empty(x.shape[0] // size, *x.shape[1:-1], w.shape[1])
 
 
-def _wanted(x: Tensor, ws: list[Tensor], _: object, wanted: list[bool], *rest: object) -> Any:
+def _fake_grads(x: Tensor, ws: list[Tensor], _: object, wanted: list[bool], *rest: object) -> Any:
     return list(itertools.compress([x.new_empty(x.shape), *map(torch.empty_like, ws)], wanted))
 
 
-# Their gradients.
+# Autograd formulas for the forward operators.
 
 
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     x, ws, *ctx.options = inputs
     operands = [x, ws] if isinstance(ws, Tensor) else [x, *ws]
     ctx.wanted = [operand.requires_grad for operand in operands]
@@ -113,6 +121,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
 
 
 def _run_backward(operator: Any, ctx: Any, gradients: list[Tensor]) -> list[Tensor | None]:
+    """Calls a backward operator, and returns its gradients with None for those not wanted."""
     x, *ws = ctx.saved_tensors
     results = iter(operator(x, ws, gradients, ctx.wanted, *ctx.options))
     return [next(results) if is_wanted else None for is_wanted in ctx.wanted]
@@ -128,7 +137,7 @@ def _trailing_backward(ctx: Any, gradient: Tensor) -> tuple[Any, ...]:
     return *results, None, None, None
 
 
-traced.register(_leading_matmul, _led, _leading_backward, _keep)
-traced.register(_trailing_matmul, _trailed, _trailing_backward, _keep)
-traced.register(_leading_matmul_backward, _wanted)
-traced.register(_trailing_matmul_backward, _wanted)
+traced.register(_leading_matmul, _fake_leading, _leading_backward, _setup_context)
+traced.register(_trailing_matmul, _fake_trailing, _trailing_backward, _setup_context)
+traced.register(_leading_matmul_backward, _fake_grads)
+traced.register(_trailing_matmul_backward, _fake_grads)
