@@ -34,6 +34,18 @@ def register() -> str:
     return NAME
 
 
+def _in_gloo(name: str) -> Callable[..., Work]:
+    """Returns a method that passes its call on to gloo's method of that name."""
+
+    def method(self: "AccelGroup", *given: Any, **options: Any) -> Work:
+        given, options = _unwrapped(given), {key: _unwrapped(v) for key, v in options.items()}
+        started: Work = getattr(self._gloo, name)(*given, **options)
+        torch_internals.register_in_flight(filter(torch.is_tensor, given[:1]), started)
+        return started
+
+    return never_traced(method)
+
+
 class AccelGroup(ProcessGroup):
     """torch takes a backend written in Python only as a whole group, with gloo inside it."""
 
@@ -184,18 +196,8 @@ class AccelGroup(ProcessGroup):
 
     # Left to torch, these would enter gloo with the GIL held, and wait for a lock that gloo's
     # thread holds while it waits for the GIL to free the last call's tensors.
-
-    @never_traced
-    def all_to_all_single(self, *arguments: Any, **options: Any) -> Work:
-        return _in_gloo(self._gloo.alltoall_base, arguments, options)
-
-    @never_traced
-    def gather(self, *arguments: Any, **options: Any) -> Work:
-        return _in_gloo(self._gloo.gather, arguments, options)
-
-    @never_traced
-    def scatter(self, *arguments: Any, **options: Any) -> Work:
-        return _in_gloo(self._gloo.scatter, arguments, options)
+    all_to_all_single = _in_gloo("alltoall_base")
+    gather, scatter = _in_gloo("gather"), _in_gloo("scatter")
 
     # Their names before torch 2.13.
     alltoall_base = all_to_all_single
@@ -244,13 +246,6 @@ class AccelGroup(ProcessGroup):
                 f"torch cannot combine the backend {NAME} with another, as in {named!r}:"
                 f" give the CPU a group of its own, with new_group(backend={NAME!r})"
             )
-
-
-def _in_gloo(method: Callable[..., Work], arguments: Any, options: dict[str, Any]) -> Work:
-    arguments = _unwrapped(arguments)
-    started = method(*arguments, **{name: _unwrapped(value) for name, value in options.items()})
-    torch_internals.register_in_flight(filter(torch.is_tensor, arguments[:1]), started)
-    return started
 
 
 def _unwrapped(value: Any) -> Any:
