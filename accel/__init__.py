@@ -4,7 +4,7 @@ import importlib as _importlib
 
 from . import forks as _forks  # noqa: F401 - installs a hook
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Importing typing alone would double the time that `import accel` takes.
 TYPE_CHECKING = False
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .collectives.api import reduce_scatter as reduce_scatter
     from .collectives.explanation import explain as explain
     from .collectives.graphs import graph_capture as graph_capture
+    from .comm.reducer import Call as Call
     from .comm.reducer import Reducer as Reducer
     from .devices import DeviceInfo as DeviceInfo
     from .errors import AccelError as AccelError
@@ -51,47 +52,31 @@ del TYPE_CHECKING
 
 # Names load on first use, so that `import accel` does not import torch.
 _EXPORTS = {
-    "attn.calls": ["attention", "select_attention_backend"],
-    "attn.choice": ["register_attention_backend"],
-    "platforms.attention": ["AttentionBackend"],
-    "collectives.api": [
-        "all_gather",
-        "all_reduce",
-        "all_reduce_",
-        "barrier",
-        "broadcast_",
-        "reduce_scatter",
-    ],
-    "c10d.ddp": ["ddp_hook"],
-    "devices": ["DeviceInfo"],
-    "errors": [
-        "AccelError",
-        "CollectiveMismatchError",
-        "CollectiveTimeoutError",
-        "PeerLostError",
-        "PlatformError",
-    ],
-    "collectives.explanation": ["explain"],
-    "collectives.graphs": ["graph_capture"],
-    "runtime.groups": ["destroy_group", "stateless_group"],
-    "launcher": ["launch_info"],
-    "base.network": ["find_available_port"],
-    "tensors.numerics": ["pairwise_sum"],
-    "ops": ["ReduceOp"],
-    "platforms.platform": ["Platform"],
-    "problem": ["Problem"],
-    "runtime.processes": ["spawn"],
-    "platforms.queries": [
-        "is_torch_cuda_available",
-        "is_torch_equal_or_newer",
-        "is_torch_npu_available",
-        "select_backend",
-    ],
-    "comm.reducer": ["Reducer"],
-    "platforms.registry": ["current_platform", "get_platform", "register_platform"],
-    "runtime.job": ["init", "shutdown"],
+    "attn.calls": "attention select_attention_backend",
+    "attn.choice": "register_attention_backend",
+    "base.network": "find_available_port",
+    "c10d.ddp": "ddp_hook",
+    "collectives.api": "all_gather all_reduce all_reduce_ barrier broadcast_ reduce_scatter",
+    "collectives.explanation": "explain",
+    "collectives.graphs": "graph_capture",
+    "comm.reducer": "Call Reducer",
+    "devices": "DeviceInfo",
+    "errors": "AccelError CollectiveMismatchError CollectiveTimeoutError PeerLostError"
+    " PlatformError",
+    "launcher": "launch_info",
+    "ops": "ReduceOp",
+    "platforms.attention": "AttentionBackend",
+    "platforms.platform": "Platform",
+    "platforms.queries": "is_torch_cuda_available is_torch_equal_or_newer is_torch_npu_available"
+    " select_backend",
+    "platforms.registry": "current_platform get_platform register_platform",
+    "problem": "Problem",
+    "runtime.groups": "destroy_group stateless_group",
+    "runtime.job": "init shutdown",
+    "runtime.processes": "spawn",
+    "tensors.numerics": "pairwise_sum",
 }
-_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names.split()}
 __all__ = sorted(_MODULE_OF)
 
 

@@ -119,6 +119,7 @@ VALUES = {
     "Platform.__abstractmethods__": {"unusable_reason"},
     "Reducer.__abstractmethods__": {"all_reduce"},
     "AttentionBackend.__abstractmethods__": {"run"},
+    "Call.__name__": "Call",
     "AccelError.__bases__": (RuntimeError,),
     "Problem.__bases__": (str,),
 }
@@ -254,6 +255,7 @@ def test_vendors_are_offered_calls_with_the_same_attributes(accel_ctx):
     accel.init()
     heads = accel.all_reduce(torch.ones(1, 1, 1, 16))
     accel.attention(heads, heads, heads)
+    assert type(seen["collective"]) is accel.Call
     assert not missing("op dtype numel deterministic codec root", seen["collective"])
     attention = "q k v is_causal scale output_scale out_dtype needs_gradient"
     assert not missing(attention, seen["attention"])

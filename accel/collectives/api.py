@@ -7,11 +7,12 @@ from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, Work
 
 from ..base.torch_internals import default_group, untraced
+from ..comm import fast_path
 from ..comm.communicator import Communicator, communicator_for, communicators
 from ..ops import ReduceOp
 from ..tensors import arrays
 from ..tensors.arguments import OpLike
-from . import fast_path, plans
+from . import plans
 
 Data = TypeVar("Data")
 Dense = TypeVar("Dense", bound=torch.Tensor | arrays.Array)

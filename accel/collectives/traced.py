@@ -13,13 +13,14 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from ..base import torch_internals
+from ..comm import fast_path
 from ..comm.communicator import Communicator, communicator_for
 from ..comm.dispatch import result_dtype
 from ..comm.work import Plan
 from ..errors import AccelError
 from ..ops import ReduceOp
 from ..tensors import arguments, nesting
-from . import coalescing, fast_path, plans
+from . import coalescing, plans
 
 _WORLD = ""
 

@@ -20,12 +20,11 @@ from ..launcher import launch_info
 from ..platforms import registry
 from ..platforms.platform import Platform
 from .call_queue import CallQueue, Job, Task
+from .fast_path import FastPaths, extend, no_fast_path
 from .faults import Fault, fault_error
 from .members import Members
 from .reducer import METHODS, Call, FastPath, FastPathInto, FastPathNorm, Reducer
 from .side_stream import SideStream
-
-_FastPaths = tuple[FastPath, "FastPathInto | None", "FastPathNorm | None"]
 
 
 class _Local(Reducer):
@@ -45,30 +44,18 @@ class _Local(Reducer):
     reduce_scatter = all_gather = broadcast = all_reduce
 
 
-def _no_fast_path(data: object, op: object, deterministic: object, in_place: bool) -> None:
-    return None
-
-
-def _either(first: FastPath, second: FastPath) -> FastPath:
-    def either(data: object, op: object, deterministic: object, in_place: bool) -> Any:
-        result = first(data, op, deterministic, in_place)
-        return second(data, op, deterministic, in_place) if result is None else result
-
-    return first if second is _no_fast_path else either
-
-
 class Communicator:
     """What accel keeps for one group. It lives no longer than the group."""
 
     # Not a global: a group may be dropped after Python has cleared those.
-    _NO_FAST_PATHS = _no_fast_path, None, None
+    _NO_FAST_PATHS = no_fast_path, None, None
 
     def __init__(self, group: ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         #: Taken for all but the fast_path.
         self.queue = CallQueue(self._update_fast_path, self._note_interrupt)
         #: Off while it would overtake an asynchronous call, and after a failure.
-        self.fast_path: FastPath = _no_fast_path
+        self.fast_path: FastPath = no_fast_path
         self.fast_path_into: FastPathInto | None = None
         self.fast_path_norm: FastPathNorm | None = None
         #: The device, other than the CPU, that the group has been used with.
@@ -88,7 +75,7 @@ class Communicator:
         self._closed: str | None = None
         self._failure: AccelError | None = None
         self._side: SideStream | None = None
-        self._fast_paths: _FastPaths = self._NO_FAST_PATHS
+        self._fast_paths: FastPaths = self._NO_FAST_PATHS
         self._fast_path_lock = threading.RLock()
 
     @property
@@ -174,12 +161,8 @@ class Communicator:
             reducers = self.reducers_of(platform)
         if device.type != "cpu":
             self.accelerator = device
-        first = next((reducer for reducer in reducers if not reducer.leaves_plain_calls), None)
-        if first is not None and first.fast_path:
-            plain, into, norm = self._fast_paths
-            plain = _either(first.fast_path, plain)
-            self._fast_paths = plain, first.fast_path_into or into, first.fast_path_norm or norm
-            self._update_fast_path()
+        self._fast_paths = extend(self._fast_paths, self, device.type, reducers)
+        self._update_fast_path()
         return reducers
 
     def release(self) -> None:

@@ -5,11 +5,12 @@ from typing import Any
 import torch
 
 from accel.base import torch_internals
+from accel.comm.fast_path import plain_op
 from accel.comm.reducer import METHODS, Call, Reducer
 from accel.comm.transfers import SequenceSpec, Transfers
 from accel.ops import ReduceOp
 from accel.tensors import dtypes, numerics
-from accel.tensors.arguments import OP_BY_ID, PLAIN_TYPES, TORCH_OPS, is_integer_mean
+from accel.tensors.arguments import TORCH_OPS, is_integer_mean
 
 from .group_config import GroupConfig
 from .library_transfers import library_transfers
@@ -89,19 +90,15 @@ class LibraryReducer(Reducer):
     def _run_if_plain(
         self, data: Any, spelling: object, deterministic: object, in_place: bool
     ) -> torch.Tensor | None:
-        if type(data) not in PLAIN_TYPES or torch.compiler.is_dynamo_compiling():
-            return None
-        op = OP_BY_ID.get(id(spelling))
+        op = plain_op(data, spelling, in_place, self._device_type)
         if op is None or (carrier := self._carriers.get((data.dtype, op))) is None:
             return None
         if deterministic is None:
             deterministic = torch.are_deterministic_algorithms_enabled()
-        if deterministic is not False or not _is_plain(data, self._device_type):
+        if deterministic is not False:
             return None
         if not in_place:
-            return None if data.requires_grad else self._reduce(data, op, carrier, None)
-        if data.is_inference() and not torch.is_inference_mode_enabled():
-            return None
+            return self._reduce(data, op, carrier, None)
         values = data.detach() if data.requires_grad else data
         self._reduce(values, op, carrier, values)
         torch_internals.bump_versions((data,))
@@ -127,21 +124,6 @@ class LibraryReducer(Reducer):
         if op is ReduceOp.MEAN and self._divides:
             tensor.div_(numerics.divisor(self._size, tensor))
         return tensor
-
-
-def _is_plain(tensor: torch.Tensor, device_type: str) -> bool:
-    try:
-        address = tensor.data_ptr()
-    except RuntimeError:  # sparse, or wrapped by vmap
-        return False
-    return (
-        tensor.device.type == device_type
-        and tensor.is_contiguous()
-        and not (tensor.is_nested or tensor.is_neg())
-        # A view of freed storage has its offset for an address, and an empty tensor has none.
-        and address != tensor.storage_offset() * tensor.itemsize
-        and tensor.numel() > 0
-    )
 
 
 def _carrier(dtype: torch.dtype, op: ReduceOp) -> torch.dtype:

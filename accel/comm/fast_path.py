@@ -1,0 +1,158 @@
+"""Fast paths: common calls that skip the general checks, the plan and the choice of a reducer.
+
+A fast path takes the user's raw arguments. For any call that is not plain, it returns None without
+having done anything, and the caller falls back to the general path. It does the same if preparing
+the call raises: the general path will meet that error again, and tell the other ranks.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import torch
+
+from ..base import torch_internals
+from ..ops import Collective, ReduceOp
+from ..tensors import dtypes, flat
+from ..tensors.arguments import OP_BY_ID, PLAIN_TYPES, is_integer_mean
+from .reducer import Call, FastPath, FastPathInto, FastPathNorm, Reducer
+from .signature import Signature
+
+if TYPE_CHECKING:
+    from .communicator import Communicator
+
+FastPaths: TypeAlias = "tuple[FastPath, FastPathInto | None, FastPathNorm | None]"
+#: Complex and bool values are reduced as another dtype, which only the general path arranges.
+_REAL = {*dtypes.FLOATS, *dtypes.SIGNED, *dtypes.UNSIGNED}
+
+
+def no_fast_path(data: object, op: object, deterministic: object, in_place: bool) -> None:
+    return None
+
+
+def extend(
+    paths: FastPaths, comm: Communicator, device_type: str, reducers: Sequence[Reducer]
+) -> FastPaths:
+    """Returns a group's fast paths, with those of one more device type's reducers added."""
+    earlier: list[Reducer] = []
+    for reducer in reducers:
+        if reducer.fast_path:
+            plain, into, norm = reducer.fast_path, reducer.fast_path_into, reducer.fast_path_norm
+            if earlier:
+                # These come first, as a vendor's own do, so no call may pass them unasked.
+                plain, norm = functools.partial(_ask_first, comm, device_type, earlier, plain), None
+                into = into if all({*r.collectives} <= {"all_reduce"} for r in earlier) else None
+            return _either(plain, paths[0]), into or paths[1], norm or paths[2]
+        if not reducer.leaves_plain_calls:
+            earlier.append(reducer)
+    return paths
+
+
+def plain_op(data: Any, op: object, in_place: bool, device_type: str) -> ReduceOp | None:
+    """Parses `op` if `data` is a dense tensor on that device type that needs no autograd node."""
+    if type(data) not in PLAIN_TYPES or torch.compiler.is_dynamo_compiling():
+        return None
+    try:
+        address = data.data_ptr()
+    except RuntimeError:  # sparse, or wrapped by vmap
+        return None
+    is_read_only = in_place and data.is_inference() and not torch.is_inference_mode_enabled()
+    is_plain = (
+        data.device.type == device_type
+        and data.is_contiguous()
+        and not (data.is_nested or data.is_neg() or is_read_only)
+        and (in_place or not data.requires_grad)
+        # A view of freed storage has its offset for an address, and an empty tensor has none.
+        and address != data.storage_offset() * data.itemsize
+        and data.numel() > 0
+    )
+    return OP_BY_ID.get(id(op)) if is_plain else None
+
+
+def all_gather(comm: Communicator, tensor: Any) -> torch.Tensor | None:
+    return _into_new(comm, Collective.ALL_GATHER, ReduceOp.SUM, tensor)
+
+
+def reduce_scatter(
+    comm: Communicator, tensor: Any, op: object, deterministic: object
+) -> torch.Tensor | None:
+    known = OP_BY_ID.get(id(op)) if deterministic is None or type(deterministic) is bool else None
+    return known and _into_new(comm, Collective.REDUCE_SCATTER, known, tensor)
+
+
+def broadcast_(comm: Communicator, tensor: Any, root: object) -> torch.Tensor | None:
+    if type(tensor) not in PLAIN_TYPES or type(root) is not int or not 0 <= root < comm.size:
+        return None
+    run = comm.fast_path_into
+    if run is None or not run(Collective.BROADCAST, ReduceOp.SUM, root, tensor, tensor):
+        return None
+    if comm.rank != root:
+        torch_internals.bump_versions((tensor,))
+    return tensor  # type: ignore[no-any-return]
+
+
+def _into_new(
+    comm: Communicator, collective: Collective, op: ReduceOp, tensor: Any
+) -> torch.Tensor | None:
+    run = comm.fast_path_into
+    if run is None or type(tensor) is not torch.Tensor or tensor.requires_grad or not tensor.is_cpu:
+        return None
+    try:
+        rows, *shape = tensor.shape
+        out = tensor.new_empty(
+            rows // comm.size if collective.reduces else rows * comm.size, *shape
+        )
+    except Exception:  # it is nested or has no dimension, or memory is short
+        return None
+    return out if run(collective, op, 0, tensor, out) else None
+
+
+def _either(first: FastPath, second: FastPath) -> FastPath:
+    def either(data: object, op: object, deterministic: object, in_place: bool) -> Any:
+        result = first(data, op, deterministic, in_place)
+        return second(data, op, deterministic, in_place) if result is None else result
+
+    return first if second is no_fast_path else either
+
+
+def _ask_first(
+    comm: Communicator, device_type: str, earlier: Sequence[Reducer], then: FastPath, *given: Any
+) -> torch.Tensor | None:
+    """Offers an all-reduce to the `earlier` reducers, and calls `then` if they all decline.
+
+    They are asked on every call, as their answers may depend on more than the call.
+    """
+    data, spelling, exact, in_place = given
+    op = plain_op(data, spelling, in_place, device_type)
+    exact = torch.are_deterministic_algorithms_enabled() if exact is None else exact
+    if not (call := op and type(exact) is bool and _call(op, data.dtype, data.numel(), exact)):
+        return None
+    with comm.queue:
+        comm.check_failure()
+        for r in earlier:
+            if "all_reduce" in r.collectives and r.concerns(call) and r.declines(call) is None:
+                return _run(r, call, data, in_place)
+        return then(*given)
+
+
+@functools.lru_cache(1024)
+def _call(op: ReduceOp, dtype: torch.dtype, numel: int, deterministic: bool) -> Call | None:
+    if dtype not in _REAL or is_integer_mean(dtype, op):
+        return None
+    return Call(op, dtype, numel, deterministic, Signature(op, dtypes.NAMES[dtype], numel))
+
+
+def _run(reducer: Reducer, call: Call, data: torch.Tensor, in_place: bool) -> torch.Tensor | None:
+    try:
+        source = flat.to_read(data, call.dtype)
+        result = data if in_place else data.new_empty(data.shape)
+        out = source if in_place else flat.to_write(result, call.dtype)
+    except Exception:
+        return None
+    reducer.all_reduce(call, source, out)
+    flat.write_back(out, result)
+    if in_place:
+        torch_internals.bump_versions((data,))
+    return result
