@@ -1,27 +1,113 @@
 """The rules of the code base that a linter cannot state."""
 
 import ast
+import graphlib
 import re
 import sys
+from importlib.util import resolve_name
 
 import accel
 from support.commands import ROOT, run
+
+ARCHITECTURE = ROOT / "docs/architecture.md"
+
+#: Lowest first. A module may import from its own layer and from those before it.
+#: The modules that are directly in accel/ are below all of these.
+CORE = """base launcher tensors platforms comm collectives runtime c10d attn parallel fusion
+testing cli"""
+#: Likewise within backends/, which may also import the core up to `comm`.
+BACKENDS = """generic cpu.kernels cpu.gloo cpu.shm cpu.net cpu
+gpu.common gpu.ipc gpu.sequence gpu.quick gpu.attention gpu cuda rocm npu"""
+LAYERS = [
+    "accel",
+    *(f"accel.{name}" for name in CORE.split()),
+    "accel.backends",
+    *(f"accel.backends.{name}" for name in BACKENDS.split()),
+]
 
 
 def sources(*folders):
     return [path for folder in folders for path in (ROOT / folder).rglob("*.py")]
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def package_of(path):
+    return re.sub(r"^backends", "accel.backends", ".".join(path.relative_to(ROOT).parts[:-1]))
+
+
+def module_of(path):
+    return f"{package_of(path)}.{path.stem}".removesuffix(".__init__")
+
+
+MODULES = {module_of(path): path for path in sources("accel", "backends")}
+
+
+def imports(path, with_annotations=True):
+    """Yields the full name of everything that a file imports, within functions too."""
+    pending = [ast.parse(path.read_text())]
+    while pending:
+        node = pending.pop()
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            module = "." * node.level + (node.module or "")
+            module = resolve_name("." * node.level + (node.module or ""), package_of(path))
             yield from (f"{module}.{alias.name}" for alias in node.names)
+        is_for_annotations = isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"
+        if with_annotations or not is_for_annotations:
+            pending += ast.iter_child_nodes(node)
 
 
-def test_the_core_reaches_backends_only_through_the_registry():
+def dependencies(module):
+    """The modules of accel that `module` imports when it runs."""
+    names = imports(MODULES[module], with_annotations=False)
+    # The C++ extension depends on nothing, whatever folder it is built into.
+    names = [name for name in names if "_native" not in name.split(".")]
+    return {name if name in MODULES else name.rpartition(".")[0] for name in names} & {*MODULES}
+
+
+def layer(module):
+    package = package_of(MODULES[module])
+    package = "accel.testing" if package == "accel.testing.conformance" else package
+    assert package in LAYERS, f"give {package} a place among the layers, and in architecture.md"
+    return LAYERS.index(package)
+
+
+def may_import(module, other):
+    highest, lowest_backend = LAYERS.index("accel.comm"), LAYERS.index("accel.backends")
+    if layer(module) >= lowest_backend and highest < layer(other) < lowest_backend:
+        return False
+    return layer(other) <= layer(module)
+
+
+def test_imports_follow_the_layers():
+    found = [(module, other) for module in MODULES for other in sorted(dependencies(module))]
+    assert ("accel.collectives.api", "accel.comm.communicator") in found
+    assert [pair for pair in found if not may_import(*pair)] == [("accel.__main__", "accel.cli")]
+
+
+def test_no_imports_form_a_cycle():
+    graph = {module: dependencies(module) - {module} for module in MODULES}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(MODULES)
+
+
+def test_the_map_lists_the_layers_in_order():
+    listed = re.findall(r"^\| `((?:accel|backends)/[\w/]+)/`", ARCHITECTURE.read_text(), re.M)
+    folders = [package_of(ROOT / folder / "__init__.py") for folder in listed]
+    assert folders == [name for name in LAYERS if name not in ("accel", "accel.backends")]
+
+
+def test_the_map_names_only_files_that_exist():
+    named = re.findall(r"`([\w/]+\.(?:py|cpp))`", ARCHITECTURE.read_text())
+    tops = [ROOT, ROOT / "accel", ROOT / "backends"]
+    assert named
+    assert [name for name in named if not any((top / name).exists() for top in tops)] == []
+
+
+def test_no_test_module_imports_another():
+    for path in sources("tests"):
+        assert not [name for name in imports(path) if re.search(r"(^|\.)test_", name)], path
+
+
+def test_the_core_reaches_backends_only_by_import_string():
     for path in sources("accel"):
         assert not [name for name in imports(path) if "backends" in name.split(".")], path
 
