@@ -3,11 +3,11 @@ import os
 import hypothesis
 import pytest
 
-from support import accelerators, installs, ranks
+from support import accelerators, installs, patches, ranks
 from support.machines import Machine
 from support.projects import Project
 
-accelerators.install_the_double()
+accelerators.install_test_platform()
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -72,10 +72,8 @@ def rank(_launch, transport, accel_ctx):
 @pytest.fixture
 def ways(rank, monkeypatch):
     """Makes sequence-parallel matmuls fuse at any size, and is the set of the transfers used."""
-    from support import sequences  # which loads the extension, that other tests hide
-
-    sequences.fuse_at_any_size(monkeypatch.setattr)
-    return sequences.note_the_ways(monkeypatch.setattr)
+    patches.fuse_at_any_size(monkeypatch)
+    return patches.record_transfers(monkeypatch)
 
 
 @pytest.fixture(scope="module")

@@ -10,8 +10,8 @@ import torch.distributed as dist
 
 import accel
 from accel.collectives import coalescing
-from accel.comm import dispatch
 from accel.testing.conformance import reference
+from support import patches
 from support.accelerators import ACCELERATORS
 from support.collectives import check_all, on_device
 from support.ranks import gathered, given, on
@@ -166,20 +166,6 @@ def test_gradients_are_the_adjoints(rank):
     differentiate(rank)
 
 
-def count_calls(call):
-    """What `call` returns, and how many exchanges it took."""
-    count, choose = 0, dispatch.choose
-
-    def counting(*arguments):
-        nonlocal count
-        count += 1
-        return choose(*arguments)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("accel.comm.dispatch.choose", counting)
-        return call(), count
-
-
 @pytest.mark.distributed(2)
 def test_dicts_are_reduced_by_key(rank):
     items = [("loss", torch.tensor(rank + 1.0)), (3, rank), ((1, "a"), {"n": [0.5, np.ones(2)]})]
@@ -202,7 +188,9 @@ def reduce_many(rank, op):
         by_leaf = [reference.random_tensors(i, 3, n, kinds[i % 5]) for i, n in enumerate(sizes)]
     mine = [on_device(tensors[rank]) for tensors in by_leaf]
     mine[10] = mine[10].view(2, 5).t().contiguous().t()
-    results, calls = count_calls(lambda: accel.all_reduce([*mine, 1, 2.0], op, deterministic=True))
+    results, calls = patches.count_reducer_calls(
+        lambda: accel.all_reduce([*mine, 1, 2.0], op, deterministic=True)
+    )
     for result, tensors in zip(results[:-2], by_leaf, strict=True):
         reference.assert_same_bits(result.flatten(), reference.reduce(tensors, op))
         assert result.untyped_storage().nbytes() <= max(16, result.nbytes)

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import accel
-from accel.backends.generic import ordered
 from accel.testing.conformance import reference
+from support import patches
 from support.accelerators import needs_gpu
 from support.ranks import Ranks
 
@@ -37,7 +37,7 @@ def ranks(request):
 
 
 def shrink_gpu_pieces(rank, chunk_bytes):
-    ordered.PIECE_BYTES, ordered.GATHER_BYTES = chunk_bytes, chunk_bytes // 4
+    patches.shrink_ordered_chunks(chunk_bytes)
 
 
 def lay_out(values, layout):

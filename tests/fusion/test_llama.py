@@ -4,14 +4,13 @@ import importlib.util
 import os
 import sys
 from collections import Counter
-from unittest import mock
 
 import pytest
 import torch
 
 import accel
 import accel.fusion
-from accel.backends.gpu.attention.fused import TritonAttention
+from support import patches
 from support.accelerators import NCCL
 from support.commands import ROOT
 from support.fusion import quantize, torch_attention
@@ -123,9 +122,7 @@ def test_thirty_two_float8_layers_get_thirty_two_rewrites(rank):
 
     backend = accel.fusion.Backend()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
-    with mock.patch.object(
-        TritonAttention, "run", autospec=True, side_effect=TritonAttention.run
-    ) as run:
+    with patches.recording_triton_attention() as run:
         fused = compiled(tokens).logits
     distances = [float((logits - right).norm() / right.norm()) for logits in (fused, unfused)]
     print("distances", distances)

@@ -1,8 +1,5 @@
 """all_reduce_rms_norm, against the same steps in float64 with their roundings."""
 
-import collections
-import contextlib
-import functools
 import itertools
 import math
 import os
@@ -14,12 +11,10 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.backends.gpu.quick import norm_plan
-from accel.comm import communicator
 from accel.fusion import all_reduce_rms_norm, rms_norm_dispatch
 from accel.tensors import dtypes
 from accel.testing.conformance import reference
-from support import interpreted
+from support import interpreted, patches
 from support.accelerators import NCCL, needs_gpu, needs_triton
 from support.ranks import Ranks, assert_ranks_agree, on
 from support.tensors import draw, here
@@ -70,31 +65,6 @@ def check(shape, dtype, has_residual=True, rounds_first=False, float8=None, grou
     return out, new
 
 
-@contextlib.contextmanager
-def counting_fused_calls(group=None):
-    """By the reducer's name."""
-    counts = collections.Counter()
-
-    def counted(reducer, run, *arguments):
-        counts[reducer.name] += 1
-        run(*arguments)
-
-    def counted_fast_path(run, *arguments):
-        if is_fused := run(*arguments):
-            counts["shm"] += 1
-        return is_fused
-
-    comm = communicator.communicator_for(group)
-    with contextlib.ExitStack() as patches:
-        for reducer in comm.reducers(torch.get_default_device()):
-            run = functools.partial(counted, reducer, reducer.all_reduce_rms_norm)
-            patches.enter_context(mock.patch.object(reducer, "all_reduce_rms_norm", run))
-        if comm.fast_path_norm:
-            run = functools.partial(counted_fast_path, comm.fast_path_norm)
-            patches.enter_context(mock.patch.object(comm, "fast_path_norm", run))
-        yield counts
-
-
 FUSED_BY = {"shm": "shm", "nccl": "quick-reduce"}
 
 
@@ -103,7 +73,7 @@ FUSED_BY = {"shm": "shm", "nccl": "quick-reduce"}
 def test_every_dtype_rounding_and_float8(rank, transport):
     kinds = list(itertools.product(DTYPES, (True, False), (True, False)))
     shapes = itertools.cycle([(3, 4096), (2, 5, 577), (1,), (70, 64), (2, 1023)])
-    with counting_fused_calls() as counts:
+    with patches.counting_fused_calls() as counts:
         for kind, shape, float8 in zip(kinds, shapes, itertools.cycle(dtypes.FLOAT8), strict=False):
             check(shape, *kind, float8)
     assert counts == ({FUSED_BY[transport]: 2 * len(kinds)} if transport in FUSED_BY else {})
@@ -113,7 +83,7 @@ def test_every_dtype_rounding_and_float8(rank, transport):
 @on("shm", NCCL)
 def test_large_and_empty_tensors_are_not_fused(rank):
     torch.use_deterministic_algorithms(True)
-    with counting_fused_calls() as counts:
+    with patches.counting_fused_calls() as counts:
         for shape in ((300, 1024), (0, 8), (1, 70_000)):
             check(shape, torch.bfloat16, float8=torch.float8_e4m3fn)
     assert counts.total() == 0
@@ -203,7 +173,7 @@ def test_gradients_and_compiled_calls(rank):
     compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
     for function in (block, compiled):
         torch.testing.assert_close(with_gradients(function), with_gradients(plain_block))
-    with counting_fused_calls() as counts:
+    with patches.counting_fused_calls() as counts:
         for rows, scale in ((3, None), (5, None), (5, 0.5), (4, torch.tensor(0.25))):
             operands = list(map(here, draw(rank, (rows, 8), (8,), (rows, 8))))
             torch.testing.assert_close(compiled(*operands, scale), block(*operands, scale))
@@ -264,12 +234,12 @@ def interpret(rank):
 @on(None)
 def test_the_gpus_kernel_under_the_interpreter(rank):
     interpret(rank)
-    with counting_fused_calls() as counts:
+    with patches.counting_fused_calls() as counts:
         check((2, 301), torch.bfloat16, True, True, torch.float8_e4m3fn)  # in three parts
         assert accel.all_reduce(torch.ones(5), codec="fp").tolist() == [3] * 5
         check((1, 100), torch.float32, False, False, torch.float8_e5m2)
-        with mock.patch.multiple(norm_plan, _MOST_DIRECT_BYTES=0, _MOST_QUIET_BYTES=0):
-            check((2, 600), torch.float16)  # in two exchanges
+        with patches.norm_in_two_exchanges():
+            check((2, 600), torch.float16)
         torch.use_deterministic_algorithms(True)
         check((1, 5000), torch.float32)  # too wide
     assert counts == {"quick-reduce": 5}

@@ -15,6 +15,7 @@ import accel
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
 from accel.testing.conformance import reference
+from support import patches
 from support.accelerators import NCCL
 from support.commands import ROOT
 from support.ranks import on
@@ -23,7 +24,6 @@ from support.sequences import (
     compare,
     compare_zeros_and_ones,
     mlp,
-    note_the_ways,
     outcome,
     part,
     plain_mlp,
@@ -150,7 +150,7 @@ def test_one_ranks_wish_not_to_fuse_holds_for_all(rank, ways):
 @pytest.mark.distributed(2)
 @on("shm", "gloo", "npu-double", NCCL)
 def test_small_parts_take_plain_collectives(rank, transport, monkeypatch):
-    ways, least = note_the_ways(monkeypatch.setattr), 64 if transport in ("shm", "gloo") else 256
+    ways, least = patches.record_transfers(monkeypatch), 64 if transport in ("shm", "gloo") else 256
     for rows, way in zip((least - 1, least), WAYS[transport], strict=True):
         ways.clear()
         (result,) = leading(torch.full((rows, 1024), rank + 1.0), [torch.ones(1024, 1)])

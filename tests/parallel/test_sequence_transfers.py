@@ -12,21 +12,19 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.backends.cpu.net import gloo_transfers
 from accel.backends.cpu.shm import segment
-from accel.backends.cpu.shm import transfers as shm_transfers
 from accel.base import host
 from accel.comm import communicator
-from accel.parallel import products, schedules
+from accel.parallel import schedules
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
+from support import patches
 from support.accelerators import NCCL
-from support.ranks import Ranks, move_to_host, on
+from support.ranks import Ranks, on
 from support.sequences import (
     check_the_order,
     compare,
     compare_both,
-    fuse_at_any_size,
     mlp,
     outcome,
     plain_mlp,
@@ -43,7 +41,7 @@ def shared_bytes():
 @pytest.mark.distributed(3, fresh=True)
 @on("shm")
 def test_shared_memory_grows_up_to_its_bound_and_is_freed(rank, ways, monkeypatch):
-    monkeypatch.setattr(shm_transfers, "MOST_BYTES", 8192)
+    patches.limit_shm_transfers(8192, monkeypatch)
     before, sizes = shared_bytes(), []
     for rows in (1, 40, 5, 200, 701):  # the last takes pieces, and is too long to gather there
         compare_both((3 * rows, 7, 4))
@@ -90,10 +88,9 @@ def test_a_slow_reader_is_not_overwritten_and_inference_mode_leaves_no_trace(ran
 @pytest.mark.distributed(4)
 @on(None)
 def test_several_hosts_overlap_if_every_rank_has_a_core_to_spare(rank, ways, monkeypatch):
-    monkeypatch.setattr(host, "identity", host.identity)
-    move_to_host(rank, "aabb")
+    patches.move_to_host("aabb"[rank], monkeypatch)
     for cores, way in (((4, 4, 4, 4), "InBackground"), ((4, 4, 3, 3), "Transfers")):
-        monkeypatch.setattr(host, "usable_cores", functools.partial(range, cores[rank]))
+        patches.set_core_count(cores[rank], monkeypatch)
         group = dist.new_group()
         assert accel.explain(1, group).reducer == "shm+gloo"
         ways.clear()
@@ -104,7 +101,7 @@ def test_several_hosts_overlap_if_every_rank_has_a_core_to_spare(rank, ways, mon
 @pytest.mark.distributed(3)
 @on("gloo", NCCL)
 def test_a_rank_with_wide_weights_multiplies_all_rows_at_once(rank, ways, monkeypatch):
-    monkeypatch.setattr(products, "HIDDEN_PER_ROW", 1 if rank else 100)
+    patches.set_hidden_per_row(1 if rank else 100, monkeypatch)
     with mock.patch("torch.mm", wraps=torch.mm) as mm:
         compare("trailing", (3 * 3, 5, 3 * 4), torch.float32, zeros_and_ones, fuses=[True])
     # The forward, x's gradient and the weight's.
@@ -115,7 +112,7 @@ def test_a_rank_with_wide_weights_multiplies_all_rows_at_once(rank, ways, monkey
 @pytest.mark.distributed(2)
 @on("gloo")
 def test_gloo_moves_sequences_that_are_too_long_to_keep_memory_for(rank, ways, monkeypatch):
-    monkeypatch.setattr(gloo_transfers, "MOST_KEPT_BYTES", 1000)
+    patches.limit_gloo_scratch(1000, monkeypatch)
     group = dist.new_group()
     for length in (2, 20, 100, 4):
         compare_both((length, 5, 4), group)
@@ -159,7 +156,7 @@ def test_a_rank_without_room_for_the_sequence_refuses_and_the_group_lives_on(ran
 
 
 def multiply_until_it_fails(rank, kind):
-    fuse_at_any_size()
+    patches.fuse_at_any_size()
     x, w, mm = torch.ones(300, 300), torch.ones(300, 300), torch.mm
     trailing(x, w)
 

@@ -10,6 +10,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import accel
+from accel.backends.cuda import CudaPlatform
 from accel.backends.generic import accelerator
 from accel.backends.generic.ordered import OrderedReducer
 from accel.backends.gpu import GpuPlatform
@@ -17,7 +18,7 @@ from accel.backends.npu import NpuPlatform
 
 DOUBLES = Path(__file__).parent / "doubles"
 #: By name, the platform that each makes accel choose.
-PLATFORMS = {"npu-double": "npu", "gpu-double": "double", "nccl": "cuda"}
+PLATFORMS = {"npu-double": "npu", "gpu-double": "double", "nccl": "cuda", "nccl-only": "nccl-only"}
 
 # Tests see no GPU unless they ask for it. The processes that they start inherit both variables.
 if "TESTS_GPU" not in os.environ:
@@ -36,30 +37,45 @@ NCCL = pytest.param("nccl", marks=needs_gpu)
 ACCELERATORS = ["npu-double", "gpu-double", NCCL]
 
 
-class GpuDouble(NpuPlatform):
+class WithoutQuickReduce:
+    """Gives a platform all of a GPU's reducers except quick-reduce."""
+
+    def reducers(self, group):
+        return accelerator.reducers(self, group, after=[OrderedReducer])
+
+
+class NcclOnly(WithoutQuickReduce, CudaPlatform):
+    """The real GPU, on which calls with a codec go over NCCL and not to quick-reduce."""
+
+    name = "nccl-only"
+
+
+class GpuDouble(WithoutQuickReduce, NpuPlatform):
     """The GPUs' reducers, on the stand-in device."""
 
     name = "double"
     library_dtypes = GpuPlatform.library_dtypes
     library_averages = GpuPlatform.library_averages
 
-    def reducers(self, group):
-        return accelerator.reducers(self, group, after=[OrderedReducer])
-
 
 def environment(kind):
     """For ranks that are to use it."""
     if kind == "nccl":
         return WITH_GPU | {"NCCL_SOCKET_IFNAME": "lo"}
+    if kind == "nccl-only":
+        return environment("nccl") | {"TESTS_PLATFORM": kind}
     if not accel.is_torch_equal_or_newer(_DOUBLES_NEED):
         pytest.skip(f"needs torch {_DOUBLES_NEED} or newer")
-    return {"TESTS_DOUBLE": kind}
+    return {"TESTS_PLATFORM": kind}
 
 
-def install_the_double():
+def install_test_platform():
     """On a rank that is to use one, before accel first looks for a platform."""
-    kind = os.environ.pop("TESTS_DOUBLE", None)
+    kind = os.environ.pop("TESTS_PLATFORM", None)
     if kind is None:
+        return
+    if kind == "nccl-only":
+        accel.register_platform(kind, NcclOnly)
         return
     os.environ["ASCEND_RT_VISIBLE_DEVICES"] = os.environ["RANK"]
     sys.path.insert(0, str(DOUBLES))

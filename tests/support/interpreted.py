@@ -17,6 +17,7 @@ import accel
 from accel.backends.generic import accelerator
 from accel.backends.gpu.attention import fused
 from accel.backends.gpu.quick.reducer import QuickReducer
+from support import patches
 
 #: What `Device` does wrong on this rank, if anything.
 defect = None
@@ -123,21 +124,12 @@ def install():
     for name in [name for name in sys.modules if name.partition(".")[0] == "triton"]:
         if not name.startswith("triton._C"):
             del sys.modules[name]
-    import triton.language as tl
 
-    from accel.backends.gpu.attention import launches
-    from accel.backends.gpu.ipc import device_sync
-    from accel.backends.gpu.quick import channel, device_norm, self_test
-    from accel.backends.gpu.sequence import window
+    from accel.backends.gpu.quick import device_norm
 
     _mend_the_interpreter()
     _run_side_by_side(device_norm.add_rms_norm)
-    channel.ONE_SHOT_BYTES, self_test.NUMELS = 1024, (100, 1024)
-    fused._chip = lambda device: launches.Chip(4, 227 << 10)
-    channel._LONGEST_LAUNCH = 9000
-    window.CELLS_BYTES = 20 << 10
-    channel._plan = lambda size, bits, itemsize: channel._Plan(256, 2, 8)
-    device_sync.POLLS_PER_LOOK = tl.constexpr(4)
+    patches.shrink_gpu_kernels()
     accel.register_platform("interpreted", Platform)
 
 

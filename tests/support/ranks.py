@@ -17,9 +17,8 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.base import host
 from accel.testing import failures, modules, plugin, steps
-from support import accelerators
+from support import accelerators, patches
 
 PATIENCE = 120
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
@@ -58,10 +57,8 @@ def take_up(transport):
     elif transport:
         assert accel.explain(torch.zeros(1)).reducer == transport
     if transport == "gloo" and ctx.rank % 2 == 0:
-        from accel.backends.cpu.gloo.link import Link  # not preloaded: tests hide the extension
-
         # Ranks spin only where cores are plenty. Half of them always do, so both ways are tested.
-        Link.of(dist.group.WORLD).spin_seconds = 0.0005
+        patches.spin_before_sleeping()
 
 
 def gathered(value):
@@ -80,11 +77,6 @@ def shared_port():
     return gathered(accel.find_available_port())[0]
 
 
-def move_to_host(rank, hosts):
-    """Makes a rank believe that it is on the host with its letter."""
-    host.identity = lambda: hosts[rank]
-
-
 class Ranks:
     """`size` workers, which by default have called `accel.init` and taken up `transport`.
 
@@ -101,7 +93,7 @@ class Ranks:
         try:
             self.run(_enter, sys.path, os.getcwd(), modules.sources_for(self.config))
             if hosts:
-                self.run(move_to_host, hosts)
+                self.run(_move_to_host, hosts)
             if init:
                 self.run(_init, transport, timeout)
         except BaseException:
@@ -166,6 +158,10 @@ def _enter(rank, *surroundings):
     torch.set_num_threads(1)
     steps.enter(*surroundings)
     steps.choose_platform({})
+
+
+def _move_to_host(rank, hosts):
+    patches.move_to_host(hosts[rank])
 
 
 def _init(rank, transport, timeout):

@@ -4,12 +4,6 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.backends.cpu.net import gloo_transfers
-from accel.backends.cpu.net import reducers as gloo
-from accel.backends.cpu.shm import transfers as shm_transfers
-from accel.backends.generic import library_transfers
-from accel.comm import transfers
-from accel.parallel import products, schedules
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
 from accel.testing.conformance import reference
@@ -22,27 +16,6 @@ WAYS = {
     "npu-double": ("LibraryTransfers", "OnSideStream"),
     "nccl": ("LibraryTransfers", "PeerTransfers"),
 }
-
-
-def fuse_at_any_size(patch=setattr):
-    patch(transfers, "LEAST_ROWS", 1)
-    patch(products, "HIDDEN_PER_ROW", 1 << 30)
-    patch(gloo, "LEAST_BACKGROUND_BYTES", 0)
-    for module in (gloo_transfers, library_transfers, shm_transfers):
-        patch(module, "LEAST_BYTES", 0)
-
-
-def note_the_ways(patch=setattr):
-    """Returns a set, which gets the name of each pass's transfers."""
-    names = set()
-
-    def noting(spec):
-        found = transfers.transfers_for(spec)
-        names.add(type(found).__name__)
-        return found
-
-    patch(schedules, "transfers_for", noting)
-    return names
 
 
 def part(whole, dim, group=None):

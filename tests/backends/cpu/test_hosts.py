@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import accel
 from accel.testing.conformance import reference
+from support import patches
 from support.collectives import USUAL, check_all, reduce_expecting_mismatch, still_works
 from support.faults import (
     LARGE,
@@ -23,14 +24,14 @@ from support.faults import (
     shorten_timeout,
     shut_down,
 )
-from support.ranks import Ranks, given, move_to_host, on
+from support.ranks import Ranks, given, on
 from support.shared_memory import descriptors, run_out_of_memory, segments
 
 PLACEMENTS = ["aab", "abb", "aaab", "abab", "aabbc", "aaabbb", "aaaabbc", "abbacc", "abcdea"]
 
 
 def join(rank, hosts):
-    move_to_host(rank, hosts)
+    patches.move_to_host(hosts[rank])
     accel.init(timeout=60)
 
 

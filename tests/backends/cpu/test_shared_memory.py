@@ -17,10 +17,10 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.base import host
 from accel.comm import communicator
 from accel.launcher import launch_environment
 from accel.testing.conformance import reference
+from support import patches
 from support.collectives import reduce_in_a_strange_float_mode
 from support.ranks import Ranks, gathered, given, on
 from support.shared_memory import descriptors, run_out_of_memory, segments
@@ -113,7 +113,7 @@ def test_ranks_with_one_host_name_that_cannot_share_memory_all_use_gloo():
 
 
 def hide_the_extension(rank):
-    sys.modules["accel.backends.cpu._native"] = None
+    patches.hide_the_extension()
 
 
 def forbid_memfd(rank):
@@ -122,7 +122,7 @@ def forbid_memfd(rank):
 
     from accel.backends.cpu import _native
 
-    _native.memfd_create = fail
+    pytest.MonkeyPatch().setattr(_native, "memfd_create", fail)
 
 
 def ask_for_gloo(rank):
@@ -130,7 +130,7 @@ def ask_for_gloo(rank):
 
 
 def move_to_another_host(rank):
-    host.identity = lambda: f"host {rank}"
+    patches.move_to_host(f"host {rank}")
 
 
 def fall_back(rank):

@@ -3,7 +3,6 @@
 import hashlib
 import math
 import os
-from unittest import mock
 
 import pytest
 import torch
@@ -11,22 +10,12 @@ import torch.distributed as dist
 
 import accel
 from accel.backends.cpu.net.gloo_tree import Role, schedule
-from accel.comm import communicator
 from accel.testing.conformance import reference
+from support import patches
 from support.ranks import assert_ranks_agree, on
 
 # Up and down, across the borders of one shot, the gloo envelope and a chunk.
 NUMELS = [1, 300_001, 0, 256, 257, 32_768, 7, 32_769, 1000, 700_003, 16, 4099]
-
-
-def activity(group):
-    """The reducer's name, and a number that grows only when it runs."""
-    reducer = communicator.communicator_for(group).reducers(torch.device("cpu"))[-1]
-    if reducer.name == "shm":
-        return "shm", reducer.channel.steps()
-    if not isinstance(reducer.all_reduce, mock.Mock):
-        reducer.all_reduce = mock.Mock(wraps=reducer.all_reduce)
-    return "gloo", reducer.all_reduce.call_count
 
 
 @pytest.mark.distributed([1, 2, 3, 4, 6, 8, 9, 12], fresh=True)
@@ -47,13 +36,13 @@ def test_consecutive_calls_equal_the_reference(rank, world_size):
         tensors = reference.random_tensors(seed, world_size, numel, dtype)
         right = reference.reduce(tensors, op)
         for transport, group in groups.items():
-            name, before = activity(group)
+            name, before = patches.cpu_reducer_activity(group)
             if seed % 2 or (op == "mean" and not dtype.is_floating_point):
                 result = accel.all_reduce(tensors[rank], op, group)
             else:
                 result = accel.all_reduce_(tensors[rank].clone(), op, group)
             assert accel.explain(tensors[rank], group, op=op).reducer == name == transport
-            assert activity(group)[1] > before
+            assert patches.cpu_reducer_activity(group)[1] > before
             reference.assert_same_bits(result, right)
             digests[transport].update(reference.raw(result))
     # These include the payloads of NaN.

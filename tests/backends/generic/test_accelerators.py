@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.base import host
 from accel.testing.conformance import reference
+from support import patches
 from support.accelerators import NCCL, needs_gpu
 from support.ranks import Ranks, given, on, shared_port
 
@@ -234,7 +234,7 @@ def test_a_library_kept_on_loopback_is_not_asked_to_span_hosts(rank):
     type(accel.current_platform()).loopback_environment = {"NCCL_SOCKET_IFNAME": "lo"}
     accel.init(timeout=60)
     assert os.environ["NCCL_SOCKET_IFNAME"] == os.environ["GLOO_SOCKET_IFNAME"] == "lo"
-    host.identity = lambda: f"host {rank}"
+    patches.move_to_host(f"host {rank}")
     with pytest.raises(accel.AccelError, match=r"spans hosts.* set NCCL_SOCKET_IFNAME"):
         accel.stateless_group("localhost", port, rank, 2)
 

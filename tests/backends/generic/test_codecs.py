@@ -2,19 +2,16 @@
 
 import math
 import signal
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import accel
-from accel.backends.cpu.gloo.link import Link
-from accel.backends.generic import lossy
-from accel.backends.gpu.quick import reducer as quick
 from accel.tensors import codecs
 from accel.testing.conformance import reference, reference_codecs
 from accel.testing.conformance.reference_codecs import BITS, GAUSSIAN_ERROR, gaussians
+from support import patches
 from support.accelerators import needs_gpu
 from support.ranks import Ranks, assert_ranks_agree, on
 from support.tensors import CODEC_DTYPES
@@ -23,11 +20,11 @@ from support.tensors import CODEC_DTYPES
 @pytest.mark.distributed(fresh=True)
 @pytest.mark.parametrize(
     ("transport", "world_size"),
-    [("shm", 2), ("gloo", 3), ("gpu-double", 3), pytest.param("nccl", 3, marks=needs_gpu)],
+    [("shm", 2), ("gloo", 3), ("gpu-double", 3), pytest.param("nccl-only", 3, marks=needs_gpu)],
 )
 def test_every_rank_gets_the_references_bits(rank, world_size):
-    size, quick._SIZES = world_size, range(99, 100)  # which rules out quick-reduce
-    lossy.PIECE = {True: 3000, False: 3000}
+    size = world_size
+    patches.shrink_codec_chunks(3000)
     device, results = torch.get_default_device(), []
     for seed, numel in enumerate([1, 63, 65, 256 * size, 1000, 10_007] * 3):
         dtype, codec, op = (
@@ -92,7 +89,7 @@ def test_the_error_is_within_its_limits_at_every_size_and_magnitude(rank):
 def test_bytes_on_the_wire_for_32_values(rank):
     sent = {}
     for codec in BITS:
-        with mock.patch.object(Link, "send", autospec=True, side_effect=Link.send) as send:
+        with patches.recording_gloo_sends() as send:
             accel.all_reduce(torch.randn(1 << 16), codec=codec)
         sent[codec] = sum(call.args[1].nbytes for call in send.call_args_list) // (1 << 11)
     assert sent == {"int8": 34, "int6": 26, "int4": 18}
@@ -139,7 +136,9 @@ def test_different_codecs_are_a_mismatch(rank, other):
 
 def die_between_the_exchanges(rank):
     if rank == 1:
-        codecs.decode = lambda *_: signal.raise_signal(signal.SIGKILL)
+        pytest.MonkeyPatch().setattr(
+            codecs, "decode", lambda *_: signal.raise_signal(signal.SIGKILL)
+        )
     reduce_with(rank, ["int8"] * 3)
 
 

@@ -10,20 +10,17 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.base import host
 from accel.parallel import sequence_parallel_leading_matmul as leading
 from accel.parallel import sequence_parallel_trailing_matmul as trailing
 from accel.testing.conformance import reference
-from support import interpreted
+from support import interpreted, patches
 from support.accelerators import NCCL, needs_gpu, needs_triton
 from support.ranks import Ranks, on
 from support.sequences import (
     check_the_order,
     compare_both,
     compare_zeros_and_ones,
-    fuse_at_any_size,
     mlp,
-    note_the_ways,
     outcome,
     plain_mlp,
     zeros_and_ones,
@@ -34,8 +31,8 @@ from support.tensors import draw
 def interpret():
     interpreted.install()
     accel.init(timeout=60)
-    fuse_at_any_size()
-    return note_the_ways()
+    patches.fuse_at_any_size()
+    return patches.record_transfers()
 
 
 @needs_triton
@@ -63,9 +60,7 @@ def test_peer_memory_in_one_round_and_in_several(rank, world_size):
 @on(None)
 def test_without_peer_memory_all_ranks_use_the_library(rank):
     ways = interpret()
-    from accel.backends.gpu.ipc import watchdog
-
-    watchdog.SELF_TEST_SECONDS = 1
+    patches.shorten_self_test()
     for defect in ("has no peer access", "refuses to map", "loses writes"):
         interpreted.defect = defect if rank else None
         compare_both((8, 3, 4), dist.new_group())
@@ -111,7 +106,7 @@ def fail_in_a_backward(rank, how, connect=interpret):
 @pytest.mark.parametrize("how", ["late", "raises"])
 def test_a_rank_that_fails_between_two_meetings_spoils_all_results_and_is_named(transport, how):
     with Ranks(3, transport, init=bool(transport)) as ranks:
-        ranks.start(fail_in_a_backward, how, fuse_at_any_size if transport else interpret)
+        ranks.start(fail_in_a_backward, how, patches.fuse_at_any_size if transport else interpret)
         outcomes = ranks.outcomes()
     if how == "raises":
         assert type(outcomes.pop(1).error) is MemoryError
@@ -126,7 +121,7 @@ def test_a_rank_that_fails_between_two_meetings_spoils_all_results_and_is_named(
 @on("nccl")
 @pytest.mark.parametrize("which", ["leading", "trailing"])
 def test_gpus_on_two_hosts_use_the_library(rank, ways, which, monkeypatch):
-    monkeypatch.setattr(host, "identity", lambda: f"host {rank}")
+    patches.move_to_host(f"host {rank}", monkeypatch)
     compare_zeros_and_ones(which, dist.new_group(), True, True)
     assert ways == {"OnSideStream"}
 
@@ -190,7 +185,7 @@ def share_the_gpu_without_a_library(rank):
     os.environ.pop("NCCL_HOSTID")
     torch.set_default_device(accel.init(timeout=60).device)
     assert accel.explain(torch.ones(1)).reducer == "host"
-    ways = note_the_ways()
+    ways = patches.record_transfers()
     compare_both((8, 3, 4))
     return ways
 

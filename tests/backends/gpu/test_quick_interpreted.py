@@ -18,10 +18,9 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.base import host
 from accel.testing.conformance import reference, reference_codecs
 from accel.testing.conformance.reference_codecs import gaussians
-from support import interpreted
+from support import interpreted, patches
 from support.commands import run
 from support.ranks import Ranks, assert_ranks_agree
 from support.tensors import CODEC_DTYPES
@@ -114,14 +113,12 @@ def test_the_variables_choose_and_shutdown_frees(rank):
 
 
 def fall_back(rank, defect):
-    from accel.backends.gpu.ipc import watchdog
-
-    watchdog.SELF_TEST_SECONDS = 1
+    patches.shorten_self_test()
     notices = []
     logging.getLogger("accel").filters = [lambda record: notices.append(record.getMessage())]
     os.environ["ACCEL_QUICK_REDUCE"] = "int8" if rank and defect == "has another setting" else "fp"
     interpreted.defect = defect if rank else None
-    host.identity = lambda: f"host {rank * (defect == 'is elsewhere')}"
+    patches.move_to_host(f"host {rank * (defect == 'is elsewhere')}")
     group = dist.new_group()
     assert accel.all_reduce(torch.full((5000,), rank + 1.0), group=group).unique().tolist() == [3]
     found = accel.explain(torch.ones(5000), group)

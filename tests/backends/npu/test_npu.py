@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import accel
-from accel.base import host
+from support import patches
 from support.ranks import on, shared_port
 
 MASK = "ASCEND_RT_VISIBLE_DEVICES"
@@ -96,7 +96,7 @@ def test_an_adopted_world_keeps_the_users_device(rank):
 @pytest.mark.parametrize(("uuids", "backend"), [("aa", "gloo"), ("ab", "hccl"), ("00", "hccl")])
 def test_tasks_that_each_see_a_device_0_share_it_only_if_its_uuid_says_so(rank, uuids, backend):
     os.environ.update({MASK: "0", "DOUBLE_UUID": uuids[rank]})
-    host.device_namespace = lambda: f"task {rank}"
+    patches.move_to_container(f"task {rank}")
     accel.init(timeout=60)
     assert dist.get_backend() == backend
 

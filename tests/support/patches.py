@@ -1,0 +1,199 @@
+"""Patches of accel's private names that shrink a size, count calls or simulate a host.
+
+Every patch raises if its target does not exist. A plain assignment would create the name instead,
+and the test would silently stop covering what it claims to.
+
+A helper that takes `monkeypatch` is undone after the test. Without one, the patch lasts as long as
+the process, which suits only ranks that are not reused.
+
+Do not choose a reducer here. Use a transport of `support.ranks`, or an ACCEL_* variable.
+"""
+
+import collections
+import contextlib
+import functools
+import importlib.util
+import sys
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from accel.comm import communicator, dispatch
+
+# Targets are strings, so that importing this module does not load the C++ extension.
+# `hide_the_extension` works only in a process that has not loaded it.
+_CPU, _GENERIC, _GPU = (f"accel.backends.{name}" for name in ("cpu", "generic", "gpu"))
+
+
+def _replace(target, value, monkeypatch=None):
+    (monkeypatch or pytest.MonkeyPatch()).setattr(target, value)
+
+
+# Sizes and time limits.
+
+
+def shrink_codec_chunks(numel):
+    _replace(f"{_GENERIC}.lossy.PIECE", {True: numel, False: numel})
+
+
+def shrink_ordered_chunks(nbytes):
+    _replace(f"{_GENERIC}.ordered.PIECE_BYTES", nbytes)
+    _replace(f"{_GENERIC}.ordered.GATHER_BYTES", nbytes // 4)
+
+
+def shrink_gpu_kernels():
+    """Makes small tensors take several programs, rounds and launches of the Triton kernels."""
+    import triton.language as tl
+
+    from accel.backends.gpu.attention import launches
+    from accel.backends.gpu.quick import channel
+
+    chip, plan = launches.Chip(4, 227 << 10), channel._Plan(256, 2, 8)
+    _replace(f"{_GPU}.attention.fused._chip", lambda device: chip)
+    _replace(f"{_GPU}.ipc.device_sync.POLLS_PER_LOOK", tl.constexpr(4))
+    _replace(f"{_GPU}.quick.channel.ONE_SHOT_BYTES", 1024)
+    _replace(f"{_GPU}.quick.channel._LONGEST_LAUNCH", 9000)
+    _replace(f"{_GPU}.quick.channel._plan", lambda size, bits, itemsize: plan)
+    _replace(f"{_GPU}.quick.self_test.NUMELS", (100, 1024))
+    _replace(f"{_GPU}.sequence.window.CELLS_BYTES", 20 << 10)
+
+
+def shorten_self_test():
+    """Makes the self-test of peer memory time out after one second."""
+    _replace(f"{_GPU}.ipc.watchdog.SELF_TEST_SECONDS", 1)
+
+
+def norm_in_two_exchanges():
+    """Returns a context in which the fused norm kernel treats every tensor as large."""
+    target = f"{_GPU}.quick.norm_plan"
+    return mock.patch.multiple(target, _MOST_DIRECT_BYTES=0, _MOST_QUIET_BYTES=0)
+
+
+def fuse_at_any_size(monkeypatch=None):
+    """Removes the least sizes at which the sequence-parallel matmuls overlap their transfers."""
+    _replace("accel.comm.transfers.LEAST_ROWS", 1, monkeypatch)
+    _replace(f"{_CPU}.net.reducers.LEAST_BACKGROUND_BYTES", 0, monkeypatch)
+    _replace(f"{_CPU}.net.gloo_transfers.LEAST_BYTES", 0, monkeypatch)
+    _replace(f"{_CPU}.shm.transfers.LEAST_BYTES", 0, monkeypatch)
+    _replace(f"{_GENERIC}.library_transfers.LEAST_BYTES", 0, monkeypatch)
+    set_hidden_per_row(1 << 30, monkeypatch)
+
+
+def set_hidden_per_row(ratio, monkeypatch):
+    """Sets the ratio of hidden size to rows above which a rank multiplies all parts at once."""
+    _replace("accel.parallel.products.HIDDEN_PER_ROW", ratio, monkeypatch)
+
+
+def limit_shm_transfers(nbytes, monkeypatch):
+    _replace(f"{_CPU}.shm.transfers.MOST_BYTES", nbytes, monkeypatch)
+
+
+def limit_gloo_scratch(nbytes, monkeypatch):
+    _replace(f"{_CPU}.net.gloo_transfers.MOST_KEPT_BYTES", nbytes, monkeypatch)
+
+
+def spin_before_sleeping():
+    """Makes this rank spin briefly when it waits on the world's gloo link."""
+    from accel.backends.cpu.gloo.link import Link
+
+    pytest.MonkeyPatch().setattr(Link.of(dist.group.WORLD), "spin_seconds", 0.0005)
+
+
+# Counting calls.
+
+
+def record_transfers(monkeypatch=None):
+    """Returns a set that collects the class name of each sequence-parallel pass's transfers."""
+    from accel.comm import transfers
+
+    names = set()
+
+    def recording(spec):
+        found = transfers.transfers_for(spec)
+        names.add(type(found).__name__)
+        return found
+
+    _replace("accel.parallel.schedules.transfers_for", recording, monkeypatch)
+    return names
+
+
+def count_reducer_calls(function):
+    """Calls `function`. Returns its result and the number of calls that it made to reducers."""
+    with mock.patch.object(dispatch, "choose", wraps=dispatch.choose) as choose:
+        return function(), choose.call_count
+
+
+def cpu_reducer_activity(group):
+    """Returns the name of the group's CPU reducer, and a number that grows only when it runs."""
+    reducer = communicator.communicator_for(group).reducers(torch.device("cpu"))[-1]
+    if reducer.name == "shm":
+        return "shm", reducer.channel.steps()
+    if not isinstance(reducer.all_reduce, mock.Mock):
+        reducer.all_reduce = mock.Mock(wraps=reducer.all_reduce)
+    return "gloo", reducer.all_reduce.call_count
+
+
+def recording_gloo_sends():
+    """Returns a context that yields a mock, which records every message sent over a gloo link."""
+    from accel.backends.cpu.gloo.link import Link
+
+    return mock.patch.object(Link, "send", autospec=True, side_effect=Link.send)
+
+
+def recording_triton_attention():
+    """Returns a context that yields a mock, which records every call of the Triton backend."""
+    from accel.backends.gpu.attention.fused import TritonAttention
+
+    return mock.patch.object(TritonAttention, "run", autospec=True, side_effect=TritonAttention.run)
+
+
+@contextlib.contextmanager
+def counting_fused_calls(group=None):
+    """Yields a Counter of the fused all-reduce and norm calls, by the name of the reducer."""
+    counts = collections.Counter()
+
+    def counted(reducer, run, *arguments):
+        counts[reducer.name] += 1
+        run(*arguments)
+
+    def counted_fast_path(run, *arguments):
+        if is_fused := run(*arguments):
+            counts["shm"] += 1
+        return is_fused
+
+    comm = communicator.communicator_for(group)
+    with contextlib.ExitStack() as stack:
+        for reducer in comm.reducers(torch.get_default_device()):
+            run = functools.partial(counted, reducer, reducer.all_reduce_rms_norm)
+            stack.enter_context(mock.patch.object(reducer, "all_reduce_rms_norm", run))
+        if comm.fast_path_norm:
+            run = functools.partial(counted_fast_path, comm.fast_path_norm)
+            stack.enter_context(mock.patch.object(comm, "fast_path_norm", run))
+        yield counts
+
+
+# Simulated hosts.
+
+
+def move_to_host(name, monkeypatch=None):
+    """Makes this rank report that it is on the host `name`. Affects groups created afterwards."""
+    _replace("accel.base.host.identity", lambda: name, monkeypatch)
+
+
+def move_to_container(name):
+    """Makes this rank report that it numbers its devices in the container `name`."""
+    _replace("accel.base.host.device_namespace", lambda: name)
+
+
+def set_core_count(count, monkeypatch):
+    _replace("accel.base.host.usable_cores", functools.partial(range, count), monkeypatch)
+
+
+def hide_the_extension():
+    """Makes importing the C++ extension fail, as after an install without a compiler."""
+    name = f"{_CPU}._native"
+    assert name not in sys.modules, "the extension is already loaded"
+    assert importlib.util.find_spec(name), "there is no extension to hide"
+    sys.modules[name] = None
