@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 
 from support import accelerators, installs, patches, ranks
+from support.commands import require_module
 from support.machines import Machine
 from support.projects import Project
 
@@ -38,6 +39,14 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(lane))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not accelerators.GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    for mark in item.iter_markers("imports"):
+        require_module(*mark.args)
+
+
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch):
     for name in os.environ.keys() - ranks.clean_environment().keys():
@@ -51,7 +60,7 @@ def transport(request):
 
 @pytest.fixture
 def variables():
-    """For the ranks. A test replaces it through `parametrize`."""
+    """The ranks' extra environment variables. A test sets them with `support.ranks.given`."""
     return {}
 
 
@@ -71,7 +80,7 @@ def rank(_launch, transport, accel_ctx):
 
 @pytest.fixture
 def ways(rank, monkeypatch):
-    """Makes sequence-parallel matmuls fuse at any size, and is the set of the transfers used."""
+    """Makes sequence-parallel matmuls fuse at any size. Returns the set of transfers they use."""
     patches.fuse_at_any_size(monkeypatch)
     return patches.record_transfers(monkeypatch)
 

@@ -26,15 +26,16 @@ def execute(path, code, names):
     exec(compile(code, str(path), "exec"), names)
 
 
-# The plugin's example is a test, and so becomes one of this module's.
-(PLUGINS,) = [example for example in examples("python") if "def test_" in example[1]]
-execute(*PLUGINS, globals())
+# The examples of the pytest plugin are tests, and so become tests of this module.
+for example in examples("python"):
+    if "def test_" in example[1]:
+        execute(*example, globals())
 
 
 @pytest.mark.distributed(2, fresh=True)
 @on("shm", NCCL)
 def test_the_python_examples(rank):
-    """test_launchers.py runs the README's, and the next test the one that makes a group."""
+    """Examples that start a job are run by test_launchers.py and by the next test."""
     on_gpu, ran = accel.current_platform().is_cuda(), set()
     for path, code in examples("python"):
         starts = "init_process_group" in code or "shutdown" in code

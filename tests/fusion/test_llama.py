@@ -1,6 +1,6 @@
-"""transformers' Llama, split by the example and compiled with the fusions. These take minutes."""
+"""transformers' Llama, split by the example and compiled with the fusions."""
 
-import importlib.util
+import importlib
 import os
 import sys
 from collections import Counter
@@ -16,9 +16,12 @@ from support.commands import ROOT
 from support.fusion import quantize, torch_attention
 from support.ranks import assert_ranks_agree, on
 
-pytestmark = pytest.mark.skipif(
-    not importlib.util.find_spec("transformers"), reason="needs transformers"
-)
+pytestmark = pytest.mark.imports("transformers")
+IS_FULL = "TESTS_FULL" in os.environ
+#: Compiling the 32 layers of Llama-3-8B takes minutes, and two layers have every pattern.
+LAYERS = 32 if IS_FULL else 2
+#: Each layer has two norms that follow an all-reduce, and the embedding has one.
+NORMS = 2 * LAYERS + 1
 QUESTIONS = (
     "Why is the sky blue?",
     "Write a haiku about winter.",
@@ -38,7 +41,7 @@ def random_llama(**sizes):
     torch.manual_seed(0)
     torch.set_grad_enabled(False)
     sizes |= {"vocab_size": 101, "intermediate_size": 96, "num_attention_heads": 4}
-    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=32, use_cache=False, **sizes)).eval()
+    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **sizes)).eval()
     for name, weight in model.named_parameters():
         weight.uniform_(0.5, 1.5) if "norm" in name else weight.normal_(0, 0.1)
     return model
@@ -47,7 +50,7 @@ def random_llama(**sizes):
 @pytest.mark.distributed(2, fresh=True)
 @on("shm", NCCL)
 @pytest.mark.parametrize("partitions", [False, True])
-def test_thirty_two_layers_get_sixty_five_rewrites(rank, partitions):
+def test_every_all_reduce_and_norm_is_rewritten(rank, partitions):
     model = random_llama(hidden_size=64, head_dim=16)
     tokens = torch.tensor([[3], [50], [51], [100]])
     whole = model(tokens).logits
@@ -63,12 +66,12 @@ def test_thirty_two_layers_get_sixty_five_rewrites(rank, partitions):
         logits = compiled(tokens).logits.clone()
         for right in (unfused, whole):
             assert (logits - right).norm() < 1e-4 * right.norm()
-    assert backend.matches == {"all_reduce_rms_norm": 65}
-    assert [(found.fused, found.fell_back) for found in backend.report()] == [([4], [])] * 65
+    assert backend.matches == {"all_reduce_rms_norm": NORMS}
+    assert [(found.fused, found.fell_back) for found in backend.report()] == [([4], [])] * NORMS
 
 
 class Float8Linear(torch.nn.Module):
-    """With static scales. That of its input is from the first call, which is not quantised."""
+    """A linear layer with static scales. Its first, unquantised call sets the input scale."""
 
     def __init__(self, wide):
         super().__init__()
@@ -96,7 +99,7 @@ def use_float8(model):
 
 @pytest.mark.distributed([1, 2], fresh=True)
 @on("shm", NCCL)
-def test_thirty_two_float8_layers_get_thirty_two_rewrites(rank):
+def test_every_float8_layers_attention_is_rewritten(rank):
     """One rank uses torch's attention, and two use accel's."""
     from transformers import AttentionInterface
 
@@ -127,14 +130,16 @@ def test_thirty_two_float8_layers_get_thirty_two_rewrites(rank):
     distances = [float((logits - right).norm() / right.norm()) for logits in (fused, unfused)]
     print("distances", distances)
     assert distances[0] <= 1.1 * distances[1] < 0.2
-    assert backend.matches == Counter(attention_quant=32, all_reduce_rms_norm=65 * (size > 1))
+    assert backend.matches == Counter(
+        attention_quant=LAYERS, all_reduce_rms_norm=NORMS * (size > 1)
+    )
     is_gpu = device.type != "cpu"
-    assert run.call_count == 32 * is_gpu
+    assert run.call_count == LAYERS * is_gpu
     for found in backend.report():
         assert found.fused == [32] * (is_gpu or found.fusion != "attention_quant")
 
 
-@pytest.mark.skipif("TESTS_DOWNLOAD" not in os.environ, reason="set TESTS_DOWNLOAD=1 for the model")
+@pytest.mark.skipif(not IS_FULL, reason="downloads a model; set TESTS_FULL=1")
 @pytest.mark.distributed(3, fresh=True)
 @on("shm")
 def test_smollm2_on_three_ranks_says_what_it_says_on_one(rank):

@@ -1,6 +1,5 @@
 """The accelerators that multi-rank tests run on: a real GPU if there is one, and two stand-ins."""
 
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -17,7 +16,7 @@ from accel.backends.gpu import GpuPlatform
 from accel.backends.npu import NpuPlatform
 
 DOUBLES = Path(__file__).parent / "doubles"
-#: By name, the platform that each makes accel choose.
+#: For each accelerator transport, the name of the platform that accel must choose.
 PLATFORMS = {"npu-double": "npu", "gpu-double": "double", "nccl": "cuda", "nccl-only": "nccl-only"}
 
 # Tests see no GPU unless they ask for it. The processes that they start inherit both variables.
@@ -25,11 +24,11 @@ if "TESTS_GPU" not in os.environ:
     first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
     is_usable = accel.get_platform("cuda").unusable_reason() is None
     os.environ.update(TESTS_GPU=first if is_usable else "", CUDA_VISIBLE_DEVICES="")
-_GPU = os.environ["TESTS_GPU"]
-WITH_GPU = {"CUDA_VISIBLE_DEVICES": _GPU}
+GPU = os.environ["TESTS_GPU"]
+WITH_GPU = {"CUDA_VISIBLE_DEVICES": GPU}
 
-needs_gpu = pytest.mark.skipif(not _GPU, reason="needs an NVIDIA GPU")
-needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs Triton")
+needs_gpu = pytest.mark.gpu
+needs_triton = pytest.mark.imports("triton")
 # Older versions cannot load a device that is written in Python.
 _DOUBLES_NEED = "2.10.0.dev"
 needs_doubles = pytest.mark.needs(torch=_DOUBLES_NEED)
@@ -51,7 +50,7 @@ class NcclOnly(WithoutQuickReduce, CudaPlatform):
 
 
 class GpuDouble(WithoutQuickReduce, NpuPlatform):
-    """The GPUs' reducers, on the stand-in device."""
+    """Runs the GPUs' reducers on the simulated NPU."""
 
     name = "double"
     library_dtypes = GpuPlatform.library_dtypes
@@ -59,7 +58,7 @@ class GpuDouble(WithoutQuickReduce, NpuPlatform):
 
 
 def environment(kind):
-    """For ranks that are to use it."""
+    """Returns the variables that make ranks use the accelerator `kind`."""
     if kind == "nccl":
         return WITH_GPU | {"NCCL_SOCKET_IFNAME": "lo"}
     if kind == "nccl-only":
@@ -70,7 +69,7 @@ def environment(kind):
 
 
 def install_test_platform():
-    """On a rank that is to use one, before accel first looks for a platform."""
+    """Registers the platform that TESTS_PLATFORM names. Must run before accel detects one."""
     kind = os.environ.pop("TESTS_PLATFORM", None)
     if kind is None:
         return

@@ -1,5 +1,6 @@
 """Runs programs as a user would."""
 
+import importlib.util
 import os
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127
 
 
 def run(*command, code=0, env=None, cwd=None):
+    """Runs a command, checks its exit code, and returns the completed process."""
     done = subprocess.run(
         command, capture_output=True, text=True, timeout=400, env=os.environ | (env or {}), cwd=cwd
     )
@@ -27,9 +29,20 @@ def torchrun(ranks, *arguments):
     return run(*TORCHRUN, "--master-port", port, "--nproc-per-node", str(ranks), *arguments)
 
 
+def missing(what):
+    """Skips a test that lacks `what`. Under CI it fails, as `.ci/run` provides everything."""
+    reason = f"needs {what}: see .ci/run"
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason, allow_module_level=True)
+
+
 def require(what):
-    """A program's or a folder's path. `.ci/run` installs them all, so there none may be missing."""
+    """Returns the path of a program, or of a folder if `what` is a `Path`."""
     found = (what if what.exists() else None) if isinstance(what, Path) else shutil.which(what)
-    if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}: see .ci/run")
-    return found
+    return found or missing(what)
+
+
+def require_module(name):
+    """Imports and returns a package that accel does not depend on."""
+    return importlib.import_module(name) if importlib.util.find_spec(name) else missing(name)

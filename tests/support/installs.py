@@ -4,18 +4,16 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
-from support.commands import ROOT, run
+from support.commands import ROOT, missing, run
 
 PIP = ["-m", "pip", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--no-cache-dir"]
 
 
 def copy_repository(folder):
-    """A git repository of the working tree as it is, without its build products."""
+    """Copies the working tree, without build products, into a new git repository."""
     if subprocess.run(["git", "-C", ROOT, "rev-parse"], capture_output=True).returncode:
-        pytest.skip("needs a git checkout")
+        missing("a git checkout")
     listing = run("git", "ls-files", "--cached", "--others", "--exclude-standard", cwd=ROOT)
     copy = folder / "repository"
     for name in listing.stdout.splitlines():
@@ -29,7 +27,7 @@ def copy_repository(folder):
 
 
 def build_wheel(folder):
-    """From the source archive."""
+    """Builds the source archive, and then a wheel from that archive. Returns the wheel's path."""
     repository = copy_repository(folder)
     make_archive = "from setuptools import build_meta; build_meta.build_sdist('dist')"
     run(sys.executable, "-c", make_archive, cwd=repository)
@@ -39,10 +37,10 @@ def build_wheel(folder):
 
 
 def install(requirement, folder, env=None):
-    """Returns the new environment's `bin`."""
+    """Installs accel into a new virtual environment, and returns that environment's `bin`."""
     run(sys.executable, "-m", "venv", "--without-pip", folder / "venv")
     (site,) = folder.glob("venv/lib/python*/site-packages")
-    # Plain paths, so this environment's own editable install is not run.
+    # Adding these as plain paths skips their .pth files, and so this checkout's editable install.
     borrowed = [entry for entry in sys.path if entry.endswith("-packages")]
     (site / "borrowed.pth").write_text("\n".join(borrowed))
     python = folder / "venv/bin/python"
@@ -50,6 +48,7 @@ def install(requirement, folder, env=None):
 
     installed = {path.name.split("-")[0] for path in site.iterdir()}
     assert installed == {"accel", "accel_hal", "borrowed.pth"}
+    assert not (site / "accel/backends/cpu/csrc").exists()
     for package, source in ((site / "accel", "accel"), (site / "accel/backends", "backends")):
         for path in (ROOT / source).rglob("*.py"):
             assert (package / path.relative_to(ROOT / source)).exists()
@@ -60,14 +59,14 @@ def install(requirement, folder, env=None):
 
 
 def install_the_toy(folder):
-    """Returns where it is, for PYTHONPATH."""
+    """Installs examples/toy_vendor, and returns the folder to put on PYTHONPATH."""
     shutil.copytree(ROOT / "examples/toy_vendor", folder / "source")
     run(sys.executable, *PIP, "install", *OFFLINE, "-t", folder / "site", folder / "source")
     return folder / "site"
 
 
 def install_a_vendor(folder, code, entry_points):
-    """A package `vendor`. Returns the variables that make it found."""
+    """Writes a plugin package named `vendor`. Returns the variables that let accel find it."""
     (folder / "vendor.py").write_text(code)
     (folder / "vendor-1.dist-info").mkdir()
     (folder / "vendor-1.dist-info/METADATA").write_text("Name: vendor\nVersion: 1")

@@ -7,9 +7,7 @@ import subprocess
 import time
 from pathlib import Path
 
-import pytest
-
-from support.commands import require
+from support.commands import missing, require
 
 _UNSHARE = ["unshare", "--net", "--pid", "--ipc", "--fork", "--kill-child", "--mount-proc"]
 _RECEIVE_BUFFERS = "/proc/sys/net/ipv4/tcp_rmem"
@@ -41,19 +39,22 @@ class Host:
         return self._started[-1]
 
     def throttle(self, rate):
-        """Also keeps its receive buffers small, so that a rank that stops reading fills them."""
+        """Limits the host's bandwidth, and shrinks its receive buffers.
+
+        Small buffers fill quickly when a rank stops reading.
+        """
         shape = f"tc qdisc add dev eth0 root tbf rate {rate} burst 64k latency 50ms"
         if self.start(
             "sh", "-c", f"{shape} && echo 4096 131072 262144 > {_RECEIVE_BUFFERS}"
         ).wait():
-            pytest.skip("needs the right to shape traffic")
+            missing("the right to shape traffic")
 
     def bytes_sent(self):
-        """With every header."""
+        """Returns the bytes that the host has sent, including all headers."""
         return json.loads(self.ip("-s", "-j", "link", "show", "eth0"))[0]["stats64"]["tx"]["bytes"]
 
     def kill(self):
-        """The end of a PID namespace's first process is the end of all of them."""
+        """Kills the PID namespace's first process, which ends all of its other processes."""
         if self._keeper.poll() is None:
             os.kill(self.pid, signal.SIGKILL)
         for process in (*self._started, self._keeper):
@@ -61,14 +62,14 @@ class Host:
 
 
 class Network:
-    """Hosts "a" and "b", and one cable."""
+    """Two hosts, "a" and "b", joined by a veth pair."""
 
     def __enter__(self):
         for program in ("ip", "nsenter", "unshare"):
             require(program)
         cable = "ip link add eth0 type veth peer name eth1"
         if subprocess.run([*_UNSHARE, *cable.split()], capture_output=True).returncode:
-            pytest.skip("needs the right to make namespaces and veth devices")
+            missing("the right to make namespaces and veth devices")
         a, b = Host("10.0.0.1"), Host("10.0.0.2")
         self.hosts = {"a": a, "b": b}
         a.ip("link", "add", "eth0", "type", "veth", "peer", "name", "eth0", "netns", str(b.pid))
@@ -78,7 +79,7 @@ class Network:
         return self
 
     def cut(self):
-        """Packets vanish, and neither host is told. Returns when."""
+        """Silently drops all packets between the hosts from now on. Returns the time."""
         for host, other in zip(self.hosts.values(), reversed(self.hosts.values()), strict=True):
             nowhere = ["lladdr", "02:00:00:00:00:99", "nud", "permanent"]
             host.ip("neighbour", "replace", other.address, "dev", "eth0", *nowhere)

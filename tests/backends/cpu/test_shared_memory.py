@@ -22,6 +22,7 @@ from accel.launcher import launch_environment
 from accel.testing.conformance import reference
 from support import patches
 from support.collectives import reduce_in_a_strange_float_mode
+from support.commands import missing
 from support.ranks import Ranks, gathered, given, on
 from support.shared_memory import descriptors, run_out_of_memory, segments
 
@@ -99,7 +100,7 @@ def run_two_ranks(prefixes, numel):
 )
 def test_dev_shm_does_not_matter(prepare):
     if not can_unshare("--mount"):
-        pytest.skip("needs a mount namespace")
+        missing("a mount namespace")
     prefix = ["unshare", "--mount", "sh", "-c", f'{prepare} && exec "$@"', "sh"]
     assert run_two_ranks([prefix, prefix], 32 << 20) == ["3.0 3.0 all_reduce runs on shm\n"] * 2
 
@@ -107,7 +108,7 @@ def test_dev_shm_does_not_matter(prepare):
 def test_ranks_with_one_host_name_that_cannot_share_memory_all_use_gloo():
     flags = ["--pid", "--fork", "--mount-proc"]
     if not can_unshare(*flags):
-        pytest.skip("needs a PID namespace")
+        missing("a PID namespace")
     for output in run_two_ranks([[], ["unshare", *flags]], 100_000):
         assert output.startswith("3.0 3.0 all_reduce runs on gloo\n  shm declined: rank 1: cannot")
 

@@ -5,9 +5,10 @@ import torch
 
 from accel.platforms.attention import AttentionCall
 from accel.tensors.heads import new_result
+from support.commands import require_module
 from support.gpu_targets import FLOAT8, TARGETS
 
-triton = pytest.importorskip("triton")
+triton = require_module("triton")
 
 SHARED_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10, "sm_90": 227 << 10}
 

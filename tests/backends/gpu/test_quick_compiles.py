@@ -14,10 +14,10 @@ from accel.backends.gpu.ipc.status_words import StatusWords
 from accel.backends.rocm import memory as hip
 from accel.tensors import codecs
 from accel.tensors.norm import Norm
-from support.commands import require, run
+from support.commands import require, require_module, run
 from support.gpu_targets import FLOAT8, TARGETS
 
-triton = pytest.importorskip("triton")
+triton = require_module("triton")
 
 # Whether a sum is a mean, and which extremum is meant, are arguments and no variants.
 KINDS = [(numel, op, "fp") for numel in (16, 1 << 20) for op in ("sum", "max")]

@@ -21,11 +21,11 @@ import accel
 from accel.testing.conformance import reference, reference_codecs
 from accel.testing.conformance.reference_codecs import gaussians
 from support import interpreted, patches
-from support.commands import run
+from support.commands import require_module, run
 from support.ranks import Ranks, assert_ranks_agree
 from support.tensors import CODEC_DTYPES
 
-pytest.importorskip("triton")
+require_module("triton")
 
 
 def start(rank, **settings):
