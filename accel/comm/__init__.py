@@ -1,1 +1,1 @@
-"""One process group's state: the order of its calls, its failures and its reducers."""
+"""The `Communicator` (one process group's state), the `Reducer` interface, and dispatch to it."""

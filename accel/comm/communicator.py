@@ -1,4 +1,4 @@
-"""Each group's reducers: finding them, choosing among them, and closing them."""
+"""Defines `Communicator`, accel's state for one process group, and finds the one for a group."""
 
 import atexit
 import contextlib
@@ -28,7 +28,7 @@ from .side_stream import SideStream
 
 
 class _Local(Reducer):
-    """For a single process with no group."""
+    """The reducer for a single process with no group. Every collective is a copy."""
 
     name = "local"
     collectives = METHODS
@@ -45,24 +45,33 @@ class _Local(Reducer):
 
 
 class Communicator:
-    """What accel keeps for one group. It lives no longer than the group."""
+    """One process group's reducers, call order and failure state. Several threads use it.
 
-    # Not a global: a group may be dropped after Python has cleared those.
+    Collectives are serialised by the lock of `queue`, which `run` and `submit` take. Only the fast
+    paths may run without that lock. Any thread may call `fail`.
+
+    Get an instance from `communicator_for`. It holds only a weak reference to its group, and is
+    closed when the group is destroyed or garbage collected.
+    """
+
+    # This is not a global, because a group may be collected at exit, after Python has cleared the
+    # module's globals.
     _NO_FAST_PATHS = no_fast_path, None, None
 
     def __init__(self, group: ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
-        #: Taken for all but the fast_path.
+        #: Orders the group's calls. Every call on the general path holds its lock.
         self.queue = CallQueue(self._update_fast_path, self._note_interrupt)
-        #: Off while it would overtake an asynchronous call, and after a failure.
+        #: The current fast paths, which `Reducer` describes. They are disabled after a failure, and
+        #: while an asynchronous call is pending, because they would overtake that call.
         self.fast_path: FastPath = no_fast_path
         self.fast_path_into: FastPathInto | None = None
         self.fast_path_norm: FastPathNorm | None = None
         #: The device, other than the CPU, that the group has been used with.
         self.accelerator: torch.device | None = None
-        #: Each calls `fail` if work that was queued on a device has failed.
+        #: Functions that `check_failure` runs. Each calls `fail` if work on a device has failed.
         self.polls: list[Callable[[], None]] = []
-        #: Called once, when the group is destroyed.
+        #: Functions to call once, when the group is destroyed.
         self.on_destroy: list[Callable[[], None]] = []
         #: The CPU backend's link over gloo. It must last as long as the group's connections, even
         #: past `close`: gloo spins for ever on a message whose receive buffer has been freed.
@@ -72,6 +81,7 @@ class Communicator:
         self._group = None if group is None else weakref.ref(group)
         self._by_device_type: dict[str, Sequence[Reducer]] = {}
         self._by_platform: dict[str, Sequence[Reducer]] = {}
+        #: Once the communicator is closed, the message of the error that later calls raise.
         self._closed: str | None = None
         self._failure: AccelError | None = None
         self._side: SideStream | None = None
@@ -83,19 +93,22 @@ class Communicator:
         return None if self._group is None else self._group()
 
     def run(self, job: Job) -> Any:
-        """Runs a call now, after all that came before it."""
+        """Runs `job` on this thread, after all the group's earlier calls. Returns its result."""
         with self.queue:
             if self._side is not None and self._side.last is not None:
                 self._side.join(self._side.last)
             return job()
 
     def submit(self, job: Job) -> Task:
-        """Runs a call on CPU data in the background, after all that came before it."""
+        """Runs `job`, a call on CPU data, in the background after all the group's earlier calls."""
         group = self.group
         if self._closed or self.size == 1:
-            with self.queue:  # there is nobody to wait for, and no thread should be left behind
+            # With the lock held, `submit` runs the job immediately. There is no peer to wait for,
+            # and a background thread that started after `close` would never be stopped.
+            with self.queue:
                 return self.queue.submit(job)
-        # The group is what keeps this route open, and the user may drop it.
+        # The job holds a reference to the group. Otherwise the user could drop the last one, which
+        # would close this communicator before the job has run.
         return self.queue.submit(lambda: (job(), group)[0])
 
     def side_stream(self, device: torch.device) -> SideStream:
@@ -104,20 +117,27 @@ class Communicator:
         return self._side
 
     def fail(self, error: AccelError) -> bool:
-        """From any thread: makes every later call raise `error`. False if one already does."""
+        """Makes every later call raise `error`. Any thread may call this.
+
+        Returns False, and keeps the earlier error, if the group has already failed.
+        """
         is_first = self._failure is None
         self._failure = self._failure or error
         self._update_fast_path()
         return is_first
 
     def check_failure(self) -> None:
+        """Raises a copy of the recorded error if the group has failed, on the host or a device."""
         for poll in self.polls:
             poll()
         if self._failure:
             raise type(self._failure)(str(self._failure), self._failure.ranks)
 
     def reducers(self, device: torch.device) -> Sequence[Reducer]:
-        """The first call for a device type is collective."""
+        """Returns the reducers for `device`, best first. Raises if the group is unusable.
+
+        The first call for a device type creates the reducers, so all ranks must make it together.
+        """
         self._check_usable()
         found = self._by_device_type.get(device.type)
         if found is None:
@@ -125,12 +145,18 @@ class Communicator:
         return found
 
     def cpu_reducers(self) -> Sequence[Reducer]:
-        """The CPU platform's, even if a plugin takes CPU tensors. The first call is collective."""
+        """Returns the built-in CPU platform's reducers, even if a plugin handles CPU tensors.
+
+        The first call creates the reducers, so all ranks must make it together.
+        """
         self._check_usable()
         return [_Local()] if self.group is None else self.reducers_of(registry.get_platform("cpu"))
 
     def reducers_of(self, platform: Platform) -> Sequence[Reducer]:
-        """For one platform's reducers to build on another's. The first call is collective."""
+        """Returns the reducers of `platform`, so that another platform's can build on them.
+
+        The first call creates the reducers, so all ranks must make it together.
+        """
         if platform.name not in self._by_platform:
             assert self.group is not None
             self._by_platform[platform.name] = platform.reducers(self.group)
@@ -142,6 +168,7 @@ class Communicator:
         self.check_failure()
 
     def _update_fast_path(self) -> None:
+        """Enables the fast paths, unless an asynchronous call is pending or the group failed."""
         with self._fast_path_lock:
             is_clear = self.queue.is_idle() and not (self._side and self._side.last)
             is_open = is_clear and not self._failure
@@ -153,6 +180,7 @@ class Communicator:
         self.fail(fault_error(Fault.INTERRUPTED, [self.rank], members, 0))
 
     def _set_up(self, device: torch.device) -> Sequence[Reducer]:
+        """Creates the reducers for `device` with that device current, and adds their fast paths."""
         if self.group is None:
             return [_Local()]
         platform = registry.platform_for(device.type)
@@ -166,19 +194,20 @@ class Communicator:
         return reducers
 
     def release(self) -> None:
-        """Frees the reducers, after the asynchronous calls. A later call sets new ones up."""
+        """Waits for asynchronous calls, then frees the reducers. A later call creates new ones."""
         self.queue.finish()
         self._free()
         self.queue.stop()
 
     def close(self) -> None:
+        """Waits for asynchronous calls, then frees the reducers. Later calls raise an error."""
         try:
             self.queue.finish()
         finally:
             self.abort()
 
     def abort(self) -> None:
-        """As `close`, but asynchronous calls that are under way fail."""
+        """Closes the communicator without waiting, so unfinished asynchronous calls fail."""
         self._closed = self._closed or "this group was destroyed"
         self._free()
         while self.on_destroy:
@@ -186,14 +215,17 @@ class Communicator:
         self.queue.stop()
 
     def disown(self) -> None:
-        """A forked child, such as a DataLoader's worker, must not pass for its parent's rank."""
+        """Closes the communicator in a forked child, without running the `on_destroy` functions.
+
+        A child, such as a DataLoader worker, must not communicate as if it were its parent's rank.
+        """
         self.renew_locks()
         self._closed = "this process was forked from a rank, and cannot use that rank's group"
         self.on_destroy.clear()
         self._free()
 
     def renew_locks(self) -> None:
-        """After a fork: the threads that held them are gone."""
+        """Replaces the locks and the queue after a fork, as threads that held them are gone."""
         self._fast_path_lock = threading.RLock()
         self.queue = CallQueue(self._update_fast_path, self._note_interrupt)
 
@@ -207,13 +239,16 @@ class Communicator:
                 reducer.close()
 
 
-#: By id of the group. A weak dictionary would cost a tenth of a small all_reduce.
+#: Each group's communicator, by `id(group)`. A lookup in a weak dictionary would add a tenth to the
+#: time of a small all_reduce.
 communicators: dict[int, Communicator] = {}
 _communicators_lock = threading.RLock()
+#: The communicator of a single process that has no process group.
 _ALONE = Communicator(None)
 
 
 def communicator_for(group: ProcessGroup | None) -> Communicator:
+    """Returns the group's communicator, creating it on first use. None means the default group."""
     if group is None:
         group = dist.GroupMember.WORLD
     if group is None:
@@ -251,7 +286,7 @@ def _drop_communicator(key: int) -> None:
 
 
 def release_world() -> None:
-    """Frees the reducers of torch's world and its subgroups."""
+    """Frees the reducers of torch's default group and its subgroups."""
     for comm in list(communicators.values()):
         group = comm.group
         if group is not None and torch_internals.is_in_world(group):
@@ -260,7 +295,11 @@ def release_world() -> None:
 
 @atexit.register
 def end_asynchronous_calls() -> None:
-    """At exit. Peers may count on them, unless this rank is failing, which they should hear now."""
+    """Finishes every group's asynchronous calls at exit, because peers may be waiting for them.
+
+    If this rank is exiting with an uncaught exception, it aborts the calls instead, so that the
+    peers learn of the failure now.
+    """
     for comm in list(communicators.values()):
         if hasattr(sys, "last_value") and not comm.queue.is_idle():
             comm.abort()

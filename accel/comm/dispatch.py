@@ -1,4 +1,8 @@
-"""Reductions of checked tensors and numbers, in the form that reducers serve."""
+"""Runs a collective: flattens the tensors, describes the call as a `Call`, and picks a reducer.
+
+The arguments must have been checked already. The caller of any function here that communicates must
+hold the lock of `comm.queue`, as a job passed to `Communicator.run` does.
+"""
 
 import contextlib
 import functools
@@ -24,7 +28,10 @@ _CPU = torch.device("cpu")
 def run(
     comm: Communicator, call: Call, source: torch.Tensor, out: torch.Tensor, writes: bool = True
 ) -> None:
-    """Makes `call` from `source` into `out`, whatever their strides. The caller has the turn."""
+    """Runs `call` on the first reducer that accepts it. The tensors may have any strides.
+
+    If `writes` is false, the result is not copied back from a temporary flat buffer to `out`.
+    """
     with NotifyPeersOnError(comm, source):
         flat_source = flat.to_read(source, call.dtype)
         flat_out = flat_source if out is source else flat.to_write(out, call.dtype)
@@ -34,7 +41,9 @@ def run(
 
 
 def movement_call(collective: Collective, tensor: torch.Tensor, root: int = 0) -> Call:
-    # The plain name: how a torch rounds does not matter here.
+    """Returns the `Call` for a collective that only moves bytes, such as an all-gather."""
+    # Use the plain dtype name: nothing is rounded, so the ranks' versions of torch may differ in
+    # how they round float8.
     kind = dtypes.PLAIN_NAMES[tensor.dtype]
     signature = Signature(ReduceOp.SUM, kind, tensor.numel(), root=root, collective=collective)
     return Call(ReduceOp.SUM, torch.uint8, tensor.nbytes, False, signature, collective=collective)
@@ -45,17 +54,22 @@ def all_gather(comm: Communicator, tensor: torch.Tensor, out: torch.Tensor) -> N
 
 
 def broadcast(comm: Communicator, tensor: torch.Tensor, root: int) -> None:
-    """Writes nothing on the root, whose tensor may thus be any view."""
+    """Broadcasts in place. The root's tensor is only read, so it may be any view, even expanded."""
     call = movement_call(Collective.BROADCAST, tensor, root)
     run(comm, call, tensor, tensor, writes=comm.rank != root)
 
 
 def barrier(comm: Communicator) -> None:
+    """Waits for all ranks, by running an empty all-reduce on the CPU."""
     announce(BARRIER, comm.cpu_reducers())
 
 
 class Reduction(NamedTuple):
-    """One op on one group. The caller of a method that communicates has the route's turn."""
+    """The options of a reduction on one group, with methods that run it on tensors or numbers.
+
+    `Call` and `Signature` describe the fields. Hold the lock of `comm.queue` when calling `into` or
+    `of_numbers`.
+    """
 
     comm: Communicator
     op: ReduceOp
@@ -71,17 +85,20 @@ class Reduction(NamedTuple):
         return torch.empty(shape, dtype=dtype, device=tensor.device)
 
     def into(self, tensor: torch.Tensor, out: torch.Tensor) -> None:
+        """Reduces `tensor` across the ranks, and writes the result to `out`."""
         if is_integer_mean(tensor.dtype, self.op):
             self._integer_mean(tensor, out)
         else:
             run(self.comm, self.call_for(tensor), tensor, out)
 
     def of_numbers(self, numbers: Sequence[scalars.Number]) -> list[scalars.Number]:
+        """Reduces each Python number across the ranks, and returns the results."""
         call, table = self.call_for_numbers(numbers)
         run(self.comm, call, table, table)
         return scalars.reduce_table(table, self.op, len(numbers)) if numbers else []
 
     def call_for(self, tensor: torch.Tensor) -> Call:
+        """Returns the `Call` that reduces `tensor`, with the op and dtype that a reducer sees."""
         op, dtype, numel = self.op, tensor.dtype, tensor.numel()
         signature = self._signature(dtypes.NAMES[dtype], numel)
         if is_integer_mean(dtype, op):
@@ -99,6 +116,7 @@ class Reduction(NamedTuple):
         )
 
     def call_for_numbers(self, numbers: Sequence[scalars.Number]) -> tuple[Call, torch.Tensor]:
+        """Returns the `Call` that reduces `numbers`, and the tensor that encodes them."""
         table = scalars.to_table(numbers, self.comm.rank, self.comm.size) if numbers else NOTHING
         signature = self._signature(NUMBERS, len(numbers))
         return Call(ReduceOp.SUM, torch.int64, table.numel(), self.deterministic, signature), table
@@ -107,7 +125,10 @@ class Reduction(NamedTuple):
         return Signature(self.op, kind, numel, self.layout, self.root, self.collective, self.codec)
 
     def _integer_mean(self, tensor: torch.Tensor, out: torch.Tensor) -> None:
-        """The exact sum, rounded to float64 and divided. 64-bit values are summed in halves."""
+        """Computes the MEAN of integers: sums exactly, rounds to float64, and then divides.
+
+        A 64-bit value is summed as two 32-bit halves, so that the sum cannot overflow.
+        """
         with NotifyPeersOnError(self.comm, tensor):
             is_wide, is_signed = tensor.dtype.itemsize == 8, tensor.dtype.is_signed
             arithmetic = tensor.device if _has_float64(tensor.device) else _CPU
@@ -127,7 +148,8 @@ class Reduction(NamedTuple):
             for low, *upper in zip(*(half.split(block) for half in halves), strict=True):
                 total = low.double() + upper[0].double() * 2.0**32 if upper else low.double()
                 means.append(total / numerics.divisor(self.comm.size, total))
-        # As integers: a device without float64 may narrow what it is sent.
+        # Copy the bits as int64, because a device without float64 may convert it to a narrower
+        # type.
         with torch.inference_mode():
             out.view(torch.int64).copy_(torch.cat(means).view(torch.int64).view(out.shape))
 

@@ -1,8 +1,11 @@
 """Fast paths: common calls that skip the general checks, the plan and the choice of a reducer.
 
-A fast path takes the user's raw arguments. For any call that is not plain, it returns None without
-having done anything, and the caller falls back to the general path. It does the same if preparing
-the call raises: the general path will meet that error again, and tell the other ranks.
+A fast path takes the user's raw arguments, and runs only "plain" calls: roughly, those on a
+contiguous tensor that needs no gradient. For any other call, it returns None without having done
+anything, and the caller falls back to the general path. It does the same if preparing the call
+raises: the general path will meet that error again, and tell the other ranks.
+
+Reducers supply the fast paths (see `Reducer.fast_path`). This module combines and calls them.
 """
 
 from __future__ import annotations
@@ -23,8 +26,10 @@ from .signature import Signature
 if TYPE_CHECKING:
     from .communicator import Communicator
 
+#: A communicator's (`fast_path`, `fast_path_into`, `fast_path_norm`).
 FastPaths: TypeAlias = "tuple[FastPath, FastPathInto | None, FastPathNorm | None]"
-#: Complex and bool values are reduced as another dtype, which only the general path arranges.
+#: The dtypes that reducers take as they are. Complex and bool values are reduced as another dtype,
+#: and only the general path converts them.
 _REAL = {*dtypes.FLOATS, *dtypes.SIGNED, *dtypes.UNSIGNED}
 
 
@@ -35,13 +40,18 @@ def no_fast_path(data: object, op: object, deterministic: object, in_place: bool
 def extend(
     paths: FastPaths, comm: Communicator, device_type: str, reducers: Sequence[Reducer]
 ) -> FastPaths:
-    """Returns a group's fast paths, with those of one more device type's reducers added."""
+    """Returns a group's fast paths, `paths`, combined with those for one more device type.
+
+    The new paths come from the first of `reducers` that has a `fast_path`.
+    """
     earlier: list[Reducer] = []
     for reducer in reducers:
         if reducer.fast_path:
             plain, into, norm = reducer.fast_path, reducer.fast_path_into, reducer.fast_path_norm
             if earlier:
-                # These come first, as a vendor's own do, so no call may pass them unasked.
+                # Reducers that are listed earlier, such as a vendor's own, have priority. So the
+                # all-reduce offers each call to them first, and the other fast paths are dropped if
+                # they could bypass one of them.
                 plain, norm = functools.partial(_ask_first, comm, device_type, earlier, plain), None
                 into = into if all({*r.collectives} <= {"all_reduce"} for r in earlier) else None
             return _either(plain, paths[0]), into or paths[1], norm or paths[2]
@@ -51,7 +61,10 @@ def extend(
 
 
 def plain_op(data: Any, op: object, in_place: bool, device_type: str) -> ReduceOp | None:
-    """Parses `op` if `data` is a dense tensor on that device type that needs no autograd node."""
+    """Returns `op` as a `ReduceOp` if this is a plain all-reduce, and otherwise None.
+
+    `data` must be a dense, non-empty tensor on `device_type` that needs no autograd node.
+    """
     if type(data) not in PLAIN_TYPES or torch.compiler.is_dynamo_compiling():
         return None
     try:
@@ -64,7 +77,7 @@ def plain_op(data: Any, op: object, in_place: bool, device_type: str) -> ReduceO
         and data.is_contiguous()
         and not (data.is_nested or data.is_neg() or is_read_only)
         and (in_place or not data.requires_grad)
-        # A view of freed storage has its offset for an address, and an empty tensor has none.
+        # If the storage has been freed, the address is just the view's offset from null.
         and address != data.storage_offset() * data.itemsize
         and data.numel() > 0
     )
@@ -96,6 +109,7 @@ def broadcast_(comm: Communicator, tensor: Any, root: object) -> torch.Tensor | 
 def _into_new(
     comm: Communicator, collective: Collective, op: ReduceOp, tensor: Any
 ) -> torch.Tensor | None:
+    """Allocates the result of an all-gather or reduce-scatter, and tries `fast_path_into`."""
     run = comm.fast_path_into
     if run is None or type(tensor) is not torch.Tensor or tensor.requires_grad or not tensor.is_cpu:
         return None
@@ -104,12 +118,14 @@ def _into_new(
         out = tensor.new_empty(
             rows // comm.size if collective.reduces else rows * comm.size, *shape
         )
-    except Exception:  # it is nested or has no dimension, or memory is short
+    except Exception:  # the tensor is nested or zero-dimensional, or memory ran out
         return None
     return out if run(collective, op, 0, tensor, out) else None
 
 
 def _either(first: FastPath, second: FastPath) -> FastPath:
+    """Returns a fast path that tries `first`, and then `second`."""
+
     def either(data: object, op: object, deterministic: object, in_place: bool) -> Any:
         result = first(data, op, deterministic, in_place)
         return second(data, op, deterministic, in_place) if result is None else result
@@ -120,9 +136,9 @@ def _either(first: FastPath, second: FastPath) -> FastPath:
 def _ask_first(
     comm: Communicator, device_type: str, earlier: Sequence[Reducer], then: FastPath, *given: Any
 ) -> torch.Tensor | None:
-    """Offers an all-reduce to the `earlier` reducers, and calls `then` if they all decline.
+    """Offers an all-reduce to the `earlier` reducers. Calls the fast path `then` if all decline.
 
-    They are asked on every call, as their answers may depend on more than the call.
+    Their answers are not cached, because they may depend on more than the `Call`.
     """
     data, spelling, exact, in_place = given
     op = plain_op(data, spelling, in_place, device_type)
@@ -139,6 +155,7 @@ def _ask_first(
 
 @functools.lru_cache(1024)
 def _call(op: ReduceOp, dtype: torch.dtype, numel: int, deterministic: bool) -> Call | None:
+    """Returns the `Call` for an all-reduce, or None if the values would need converting first."""
     if dtype not in _REAL or is_integer_mean(dtype, op):
         return None
     return Call(op, dtype, numel, deterministic, Signature(op, dtypes.NAMES[dtype], numel))

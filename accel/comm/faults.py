@@ -1,4 +1,4 @@
-"""The ways a group fails, and the error that each rank raises for them."""
+"""Lists the ways in which a group can fail, and builds the error that the ranks raise for each."""
 
 import enum
 from collections.abc import Sequence
@@ -8,6 +8,8 @@ from .members import Members
 
 
 class Fault(enum.IntEnum):
+    """Why a group became unusable. Ranks send these numbers to each other; 0 means no fault."""
+
     LOST = 1
     INTERRUPTED = 2
     TIMED_OUT = 3
@@ -17,6 +19,7 @@ class Fault(enum.IntEnum):
 def fault_error(
     fault: Fault, culprits: Sequence[int], members: Members, timeout: float
 ) -> AccelError:
+    """Returns the error for `fault`, naming the ranks in `culprits`. `timeout` is in seconds."""
     what = {
         Fault.LOST: "died or left the group",
         Fault.INTERRUPTED: "broke off a collective, by Ctrl-C or another exception",

@@ -1,4 +1,4 @@
-"""A rank that cannot make a call tells its peers."""
+"""Tells the other ranks when this rank cannot start a collective, such as for a bad argument."""
 
 import contextlib
 
@@ -15,11 +15,15 @@ _CPU = torch.device("cpu")
 
 
 class NotifyPeersOnError:
-    """Around the work before an exchange of `data`. If that raises, sends an empty call instead.
+    """Wraps the argument checks and allocation for a collective on `data`.
 
-    Otherwise the peers would wait for this rank, and then pair their call with its next one. A
-    vendor's library sends nothing for an empty call, so there they are told only if calls are
-    checked. For a call that is asynchronous, so is the telling.
+    If the block raises, this makes an empty call that is marked as a local error, so the peers
+    raise CollectiveMismatchError. Otherwise they would wait for this rank, and then match their
+    call with its next one. If `async_op` is true and the data is on the CPU, the empty call is
+    asynchronous too.
+
+    A vendor's library sends nothing for an empty call. So on an accelerator, the peers are told
+    only if ACCEL_CHECK_CALLS is set.
     """
 
     def __init__(self, comm: Communicator, data: object, async_op: object = False) -> None:
@@ -32,15 +36,19 @@ class NotifyPeersOnError:
         if not isinstance(error, Exception) or (device := self._where_peers_wait()) is None:
             return
         later = self._async_op is True and device == _CPU
-        (self._comm.submit if later else self._comm.run)(lambda: self._refuse(device))
+        (self._comm.submit if later else self._comm.run)(lambda: self._notify_peers(device))
 
-    def _refuse(self, device: torch.device) -> None:
-        # This rank's own error is the more useful one, and a lost peer is reported again.
+    def _notify_peers(self, device: torch.device) -> None:
+        # Suppress the resulting mismatch error, because this rank's own error is more useful. If a
+        # peer was lost, the next call reports that again.
         with contextlib.suppress(AccelError):
             announce(LOCAL_ERROR, self._comm.reducers(device))
 
     def _where_peers_wait(self) -> torch.device | None:
-        """A guess from this rank's data. Numbers go first, and on the CPU."""
+        """Guesses from this rank's data which device the peers' call is on. None means no guess.
+
+        If the data has any Python numbers, the answer is the CPU, because they are reduced first.
+        """
         leaves = nesting.leaves(self._data)
         if not leaves or any(isinstance(leaf, int | float | complex) for leaf in leaves):
             return _CPU

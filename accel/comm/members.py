@@ -1,4 +1,4 @@
-"""The ranks of a group, and how error messages name them."""
+"""Describes the ranks of a group, and names them in error messages."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,11 +10,11 @@ from ..base import torch_internals
 
 @dataclass(frozen=True)
 class Members:
-    """A group's ranks. Unlike the group, this can be kept without keeping its connections open."""
+    """A group's ranks. Holding this, unlike the group, does not keep the connections open."""
 
     rank: int
     size: int
-    #: None for a group outside torch's world.
+    #: Each member's global rank. None if torch does not track the group, as for a stateless group.
     global_ranks: Sequence[int] | None
 
     @classmethod
@@ -23,18 +23,21 @@ class Members:
 
     @property
     def peers(self) -> list[int]:
-        """The other ranks, starting with the next, so that not all turn to rank 0 first."""
+        """Returns the other ranks, from the next one on, so that not all contact rank 0 first."""
         return [(self.rank + step) % self.size for step in range(1, self.size)]
 
     def name(self, ranks: Sequence[int]) -> str:
-        """Names group ranks, adding their global ranks where those differ."""
+        """Returns text such as "ranks 0, 1", followed by the global ranks if those differ."""
         in_world = [self.global_ranks[rank] for rank in ranks] if self.global_ranks else ranks
         if list(in_world) == list(ranks):
             return name_ranks(ranks)
         return f"{name_ranks(ranks)} (global {name_ranks(in_world)})"
 
     def summarise(self, by_rank: Sequence[str | None]) -> str:
-        """Who said what, leaving out those who said nothing."""
+        """Joins one message per rank into text such as "ranks 0, 2: no driver; rank 3: no memory".
+
+        Ranks whose message is empty or None are left out.
+        """
         ranks_of: dict[str, list[int]] = {}
         for rank, text in enumerate(by_rank):
             if text:

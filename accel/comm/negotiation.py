@@ -31,7 +31,7 @@ def run_on_all_ranks(
         result = step()
     except Exception as error:
         problem = shorten(str(error).strip() or repr(error))
-    # Every release sends its version first, so that different releases can name each other.
+    # The version must stay first in every release, so that ranks can report a version mismatch.
     replies = gather((accel.__version__, problem, result))
     versions = [f"accel {reply[0]}" for reply in replies]
     if len(set(versions)) > 1:
@@ -42,6 +42,6 @@ def run_on_all_ranks(
 
 
 def shorten(reason: str) -> str:
-    """Cuts out the middle of a long message. A compiler's error has its cause at the end."""
+    """Cuts out the middle of a long message. The end stays, as a compiler puts the cause there."""
     half = _LONGEST_REASON // 2
     return reason if len(reason) <= _LONGEST_REASON else f"{reason[:half]} ... {reason[-half:]}"

@@ -1,4 +1,7 @@
-"""What a reducer is given, and what it does."""
+"""Defines `Reducer`, one implementation of the collectives, and `Call`, which describes a call.
+
+docs/vendors.md explains how to add a reducer.
+"""
 
 from __future__ import annotations
 
@@ -21,34 +24,39 @@ FastPath: TypeAlias = Callable[[object, object, object, bool], "torch.Tensor | N
 FastPathInto: TypeAlias = "Callable[[Collective, ReduceOp, int, torch.Tensor, torch.Tensor], bool]"
 FastPathNorm: TypeAlias = "Callable[[torch.Tensor, Norm, torch.Tensor, torch.Tensor], bool | None]"
 
-#: The names of the methods of a reducer that runs every collective.
+#: The names of all the collective methods. A reducer that has them all sets `collectives` to this.
 METHODS = tuple(dict.fromkeys(collective.method for collective in Collective))
 
 
 class Call(NamedTuple):
-    """One collective, in the form that reducers serve.
+    """Describes one call of a collective to a reducer.
 
-    `op` and `dtype` are those of the arithmetic: complex values arrive as pairs of reals, bool as
-    uint8, and an integer MEAN as an int64 SUM. What is only moved arrives as uint8. `numel` is the
-    source's. Every field is the same on all ranks of a correct program, so a reducer may decline on
-    any of them.
+    `op` and `dtype` describe the arithmetic that the reducer must do, which may differ from what
+    the user passed. Complex values arrive as pairs of reals, bool as uint8, and an integer MEAN as
+    an int64 SUM. The data of an all-gather or a broadcast arrives as uint8. `numel` is the number
+    of elements in `source`.
+
+    In a correct program, every field is the same on all ranks. So a reducer may decline a call
+    because of any field, and all ranks will decide alike.
     """
 
     op: ReduceOp
     dtype: torch.dtype
     numel: int
     deterministic: bool
-    #: What the user asked for. Reducers that check agreement compare this between ranks.
+    #: The call as the user made it. Reducers that detect mismatched calls compare this between
+    #: ranks.
     signature: Signature
-    #: What the call names: "fp", which comes with `deterministic`, or a lossy codec.
+    #: The codec that the caller named, if any: a lossy one, or "fp", which implies `deterministic`.
     codec: str | None = None
     collective: Collective = Collective.ALL_REDUCE
-    #: Whether the tensor holds several of the user's, whose values a codec must not mix.
+    #: Whether `source` is several of the user's tensors packed together. A lossy codec must not be
+    #: used then, because it would scale values of different tensors together.
     is_packed: bool = False
 
     @property
     def root(self) -> int:
-        """The rank that a broadcast is from."""
+        """Returns the group rank that sends a broadcast."""
         return self.signature.root
 
     @property
@@ -57,78 +65,113 @@ class Call(NamedTuple):
 
 
 class Reducer(abc.ABC):
-    """One way to reduce, on one group. The first reducer that does not decline a call runs it."""
+    """One implementation of the collectives for one group, such as shared memory or NCCL.
 
+    accel offers each call to the group's reducers in order, and the first that does not decline it
+    runs it. To write a reducer, set `name`, implement `all_reduce`, and override `declines`. The
+    tensors that the collective methods receive are flat and contiguous.
+
+    The collective methods may be called from different threads, but only one at a time, because the
+    caller holds the lock of the group's call queue. The fast paths may be called without that lock.
+    """
+
+    #: The name that `accel.explain` reports.
     name: str
 
-    #: The methods that it has. It is not offered other collectives.
+    #: The names of the collective methods that the reducer implements. It is offered no others.
     collectives: Collection[str] = ("all_reduce",)
 
-    #: For a platform's first reducer. `fast_path(data, op, deterministic, in_place)` checks and
-    #: runs a common call from the user's raw arguments, or returns None having done nothing. It is
-    #: offered any device's tensors, and unlike the methods it is called outside the group's lock.
+    #: An optional fast path for all-reduce. `fast_path(data, op, deterministic, in_place)` takes
+    #: the user's raw arguments, which may be tensors on any device. It checks and runs a common
+    #: call and returns the result, or returns None having done nothing. Of a platform's reducers,
+    #: accel uses the fast paths of only the first that sets this one.
     fast_path: FastPath | None = None
-    #: Likewise for the other collectives: `fast_path_into(collective, op, root, source, out)` takes
-    #: unchecked tensors of the plain types, and returns whether it ran the call.
+    #: The fast path for the other collectives. `fast_path_into(collective, op, root, source, out)`
+    #: takes unchecked tensors whose types are in `PLAIN_TYPES`, and returns whether it ran the
+    #: call.
     fast_path_into: FastPathInto | None = None
-    #: Likewise for `all_reduce_rms_norm`, of the right shapes and dtypes. It returns None, or else
-    #: whether it was fused. Private.
+    #: The fast path for `all_reduce_rms_norm`, whose shapes and dtypes have been checked. It
+    #: returns None if it did nothing, and otherwise whether it used a fused kernel. Not public API.
     fast_path_norm: FastPathNorm | None = None
 
-    #: Whether it declines every call that names no codec. Then the next one's fast path is used.
+    #: Whether the reducer declines every call that names no codec. If so, a later reducer's fast
+    #: path runs without asking this reducer first.
     leaves_plain_calls = False
 
     def concerns(self, call: Call) -> bool:
-        """Whether it is for such calls at all. If not, it is passed over without a reason."""
+        """Returns whether the reducer is meant for this kind of call at all.
+
+        If not, accel skips it, and `accel.explain` lists no reason. The default skips calls that
+        name a lossy codec.
+        """
         return not call.is_lossy
 
     def codec_for(self, call: Call) -> str | None:
-        """The codec with which it would run `call`, if any."""
+        """Returns the codec with which the reducer would run `call`, or None if it uses none."""
         return None
 
     def declines(self, call: Call) -> str | None:
-        """Why this reducer will not run `call`, or None if it will."""
+        """Returns why this reducer will not run `call`, or None if it will."""
         return None
 
     @abc.abstractmethod
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        """Reduces flat, contiguous `source` into `out`: the same tensor, or a disjoint one."""
+        """Reduces `source` into `out`. They are either the same tensor or do not overlap."""
 
     def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        """`source` has a part the size of `out` for each rank. `out` may be this rank's."""
+        """Reduces `source` across the ranks, and writes this rank's part of the result to `out`.
+
+        `source` has one part per rank, each the size of `out`. `out` may be this rank's part of it.
+        """
         raise NotImplementedError
 
     def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        """`out` has a part the size of `source` for each rank. `source` may be this rank's."""
+        """Writes every rank's `source` to `out`, in rank order.
+
+        `out` has one part per rank, each the size of `source`. `source` may be this rank's part.
+        """
         raise NotImplementedError
 
     def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        """From `call.root`, in place: `out` is `source`."""
+        """Broadcasts from the rank `call.root`, in place: `out` is `source`."""
         raise NotImplementedError
 
     def fuses(self, call: Call, width: int) -> bool:
-        """Whether it takes that SUM and a norm of its rows. All ranks ask together. Private."""
+        """Returns whether the reducer can fuse `call`, a SUM, with a norm over rows of `width`.
+
+        All ranks call this together, so it may communicate. Not public API.
+        """
         return False
 
     def all_reduce_rms_norm(
         self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
     ) -> None:
-        """Of contiguous tensors. `out` and `total` get what `norm.apply` returns."""
+        """Runs a fused all-reduce and norm that `fuses` has accepted. Not public API.
+
+        The tensors are contiguous, but need not be flat. `out` and `total` receive the two results
+        that `norm.apply` would return for the all-reduced `source`.
+        """
         raise NotImplementedError
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
-        """Its own way to serve a sequence-parallel matmul. All ranks ask together. Private."""
+        """Returns the reducer's own transfers for a sequence-parallel matmul, or None.
+
+        All ranks call this together, so it may communicate. Not public API.
+        """
         return None
 
     def run(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         getattr(self, call.collective.method)(call, source, out)
 
     def close(self) -> None:  # noqa: B027 - most reducers hold nothing
-        """Frees what the reducer holds, without waiting for other ranks."""
+        """Frees the reducer's resources. It must not wait for other ranks."""
 
 
 def choose(call: Call, reducers: Sequence[Reducer]) -> tuple[Reducer, dict[str, str]]:
-    """The first that accepts `call`, and why each before it declined."""
+    """Returns the first reducer that accepts `call`, and the reasons why earlier ones declined.
+
+    The reasons are keyed by reducer name. Raises PlatformError if no reducer accepts the call.
+    """
     declined: dict[str, str] = {}
     for reducer in reducers:
         if call.collective.method not in reducer.collectives or not reducer.concerns(call):

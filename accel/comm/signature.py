@@ -1,4 +1,4 @@
-"""What ranks compare to learn that they are making the same call."""
+"""Defines `Signature`, which ranks compare to check that they are making the same call."""
 
 import enum
 from collections.abc import Sequence
@@ -12,6 +12,7 @@ from ..tensors import codecs, dtypes
 from .members import Members
 from .reducer import Call, Reducer, choose
 
+#: The tensor of an empty call.
 NOTHING = torch.empty(0, dtype=torch.int64, device="cpu")
 NUMBERS = "Python numbers"
 _LOCAL_ERROR = "refused"
@@ -22,7 +23,10 @@ _KINDS = (_LOCAL_ERROR, NUMBERS, dtypes.SATURATING_E4M3, *dtypes.PLAIN_NAMES.val
 
 
 class Place(enum.IntEnum):
-    """Where the values are reduced."""
+    """Where the values are reduced.
+
+    Only ACCEL_CHECK_CALLS sets the device values, when it compares a device's call on the CPU.
+    """
 
     HOST = 0
     DEVICE = 1
@@ -30,21 +34,24 @@ class Place(enum.IntEnum):
 
 
 class Signature(NamedTuple):
+    """A call as the user made it. If the ranks' signatures differ, the call is a mismatch."""
+
     op: ReduceOp
     #: A dtype's name, or NUMBERS.
     kind: str
     numel: int
-    #: For part of a list, tuple or dict, a 32-bit digest of the whole and of its place in it.
-    #: For a norm, the width of its rows.
+    #: If the call reduces part of a list, tuple or dict: a 32-bit checksum of the whole structure
+    #: and of this call's position in it. For a fused norm: the width of the rows. Otherwise 0.
     layout: int = 0
-    #: The rank that a broadcast is from, or a reduce is to. These have no layout.
+    #: The root rank of a broadcast or a reduce. Those have no `layout`, so `pack` stores both
+    #: fields in the same bits.
     root: int = 0
     collective: Collective = Collective.ALL_REDUCE
     codec: str | None = None
     place: Place = Place.HOST
 
     def pack(self) -> tuple[int, int]:
-        """Two integers below 2**63."""
+        """Encodes the signature as two integers below 2**63, for sending to the other ranks."""
         what = _OPS.index(self.op) | _KINDS.index(self.kind) << 8
         how = self.place | _CODECS.index(self.codec) << 2 | self.collective << 5
         return what | (self.layout or self.root) << 16 | how << 48, self.numel
@@ -77,18 +84,22 @@ class Signature(NamedTuple):
 
 
 BARRIER = Signature(ReduceOp.SUM, NUMBERS, 0, collective=Collective.BARRIER)
-#: Sent by a rank whose own arguments are bad, so that its peers do not wait for it.
+#: A rank that cannot make its call sends this, so that its peers raise instead of waiting for it.
 LOCAL_ERROR = Signature(ReduceOp.SUM, _LOCAL_ERROR, 0)
 
 
 def mismatch_error(members: Members, packed: Sequence[Sequence[int]]) -> CollectiveMismatchError:
-    """Lists who called what, from each rank's packed signature. Blames all but the largest camp."""
-    camps: dict[Signature, list[int]] = {}
+    """Returns an error that lists each rank's call, given every rank's packed signature.
+
+    The largest set of ranks that made the same valid call is taken to be right. The error's `ranks`
+    are all the others.
+    """
+    ranks_of: dict[Signature, list[int]] = {}
     for rank, words in enumerate(packed):
-        camps.setdefault(Signature.unpack(*words), []).append(rank)
-    largest = max((ranks for call, ranks in camps.items() if call != LOCAL_ERROR), key=len)
-    lines = [f"  {members.name(ranks)}: {call}" for call, ranks in camps.items()]
-    kinds = {call.collective for call in camps if call != LOCAL_ERROR}
+        ranks_of.setdefault(Signature.unpack(*words), []).append(rank)
+    largest = max((ranks for call, ranks in ranks_of.items() if call != LOCAL_ERROR), key=len)
+    lines = [f"  {members.name(ranks)}: {call}" for call, ranks in ranks_of.items()]
+    kinds = {call.collective for call in ranks_of if call != LOCAL_ERROR}
     if kinds == {Collective.ALL_REDUCE, Collective.ALL_REDUCE_RMS_NORM}:
         lines.append("With accel.fusion's pass, all ranks must compile the same code.")
     return CollectiveMismatchError(
@@ -98,6 +109,6 @@ def mismatch_error(members: Members, packed: Sequence[Sequence[int]]) -> Collect
 
 
 def announce(signature: Signature, reducers: Sequence[Reducer]) -> None:
-    """Makes an empty call, which carries nothing but `signature` for the ranks to compare."""
+    """Runs an empty all-reduce, which carries only `signature` for the ranks to compare."""
     call = Call(ReduceOp.SUM, NOTHING.dtype, 0, False, signature)
     choose(call, reducers)[0].all_reduce(call, NOTHING, NOTHING)

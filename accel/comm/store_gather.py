@@ -1,4 +1,4 @@
-"""Ranks swap small values through a store, where no backend can carry them yet."""
+"""All-gathers small values through a `Store`, for set-up steps that have no backend to use yet."""
 
 import contextlib
 import json
@@ -19,24 +19,31 @@ _EXIT_WAIT_SECONDS = 10
 def gather(
     store: dist.Store, topic: str, members: Members, value: object, seconds: float
 ) -> list[Any]:
-    """Every rank's `value`, by way of JSON. `topic` completes "rank 1 did not ..." in errors."""
-    # A store may outlive a group and see the same topic again. Groups split from one may share it.
+    """Returns every rank's `value`, which must be serialisable as JSON. Waits at most `seconds`.
+
+    `topic` is part of the store's keys. It also completes "rank 1 did not ..." in error messages,
+    so it must be a verb phrase, such as "name a device".
+    """
+    # Groups that were split from one parent may share a store, so the keys identify the members. A
+    # store may also outlive a group and see the same topic again, so the keys include the number of
+    # such gathers that this rank has completed.
     prefix = f"accel/{topic}/{host.fingerprint(str(members.global_ranks or members.size))}"
-    turns = f"{prefix}/turns/{members.rank}"
+    count_key = f"{prefix}/turns/{members.rank}"
     try:
-        prefix += f"/{store.add(turns, 0)}"
+        prefix += f"/{store.add(count_key, 0)}"
         keys = [f"{prefix}/{rank}" for rank in range(members.size)]
         store.set(keys[members.rank], json.dumps(value))
         await_all(store, keys, members, seconds, topic)
         values = [json.loads(text) for text in store.multi_get(keys)]
-        store.add(turns, 1)
+        store.add(count_key, 1)
     except dist.DistError as error:
         raise PeerLostError(
             f"the group's store closed before all ranks could {topic}: the process that served"
             " it, usually rank 0 of the job, has ended"
         ) from error
 
-    # The first rank may be the store's server, and end as soon as it returns.
+    # Rank 0 may be serving the store, and may exit as soon as it returns. So it waits until every
+    # rank has read the values.
     with contextlib.suppress(dist.DistError):
         store.add(f"{prefix}/read", 1)
         if members.rank == 0:
@@ -54,7 +61,12 @@ def await_all(
     action: str,
     deadline: float | None = None,
 ) -> None:
-    """Waits until each rank's key is set. torch's own waits ignore Ctrl-C and name nobody."""
+    """Waits until `keys[rank]` is set for every rank, or raises and names the missing ranks.
+
+    It polls, because torch's own waits ignore Ctrl-C and do not say which rank is missing. It gives
+    up at `deadline`, a `time.monotonic()` value, or by default after `seconds`. `action` completes
+    "rank 1 did not ..." in error messages.
+    """
     pauses = polls(members.size, deadline or time.monotonic() + seconds)
     unseen = list(range(members.size))
 
@@ -63,7 +75,8 @@ def await_all(
 
     try:
         while not store.check(list(keys)):
-            # Ranks that came and then gave up waiting are not the cause.
+            # Prefer to blame ranks that never arrived. A rank that arrived, gave up waiting and
+            # deleted its key is not the cause.
             unseen = absent(unseen) or absent(range(members.size))
             if unseen and not next(pauses, False):
                 raise CollectiveTimeoutError(
@@ -74,14 +87,17 @@ def await_all(
             f"the rendezvous closed before {members.name(unseen)} could {action}", unseen
         ) from error
     except BaseException:
-        # Withdraw, so that the others do not count on this rank, and it can try again.
+        # Delete this rank's key, so that the others do not count it as present, and it can retry.
         with contextlib.suppress(dist.DistError):
             store.delete_key(keys[members.rank])
         raise
 
 
 def polls(size: int, deadline: float) -> Iterator[bool]:
-    """Sleeps before each item, and ends at the deadline. One server answers all `size` ranks."""
+    """Yields True after each of a series of growing sleeps, until `deadline`.
+
+    Larger groups sleep for longer, because one server answers the polls of all `size` ranks.
+    """
     pause, longest = 0.001, _POLL_SECONDS * max(1, size / 16)
     while time.monotonic() < deadline:
         time.sleep(pause)

@@ -1,4 +1,4 @@
-"""How long a rank waits for its peers."""
+"""Decides how long a rank waits for its peers."""
 
 import math
 from contextvars import ContextVar
@@ -27,6 +27,7 @@ def timeout_seconds(backend: Any) -> float:
 
 
 def parse_timeout(timeout: float | timedelta) -> timedelta:
+    """Validates a timeout given in seconds or as a timedelta, and caps it at ten years."""
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if isinstance(seconds, bool) or not isinstance(seconds, int | float):
         raise TypeError(f"timeout must be seconds or a timedelta, not {timeout!r}")

@@ -1,7 +1,14 @@
-"""Moves a sequence between ranks, for the matmuls that produce or consume it.
+"""The all-gather and reduce-scatter inside the sequence-parallel matmuls of `accel.parallel`.
 
-A sequence is a matrix here, with an equal run of rows for each rank: its part. A span is any run of
-its rows. Reducers offer the `Transfers` that suit their transport.
+These terms are used here and in the subclasses of `Transfers`:
+
+- A sequence is a matrix whose rows are divided equally among the ranks.
+- A part is one rank's rows of the sequence. A piece is a range of rows within a part.
+- A span is any range of rows of the sequence.
+- A pass is the forward or the backward of one matmul.
+- A rank's addends are its partial products, which the reduce-scatter sums across the ranks.
+
+Each reducer may offer a subclass of `Transfers` that suits its transport.
 """
 
 import contextlib
@@ -18,23 +25,26 @@ from .communicator import Communicator
 from .dispatch import Reduction
 
 EVERYTHING = slice(None)
-#: A sum in the background has no shorter piece, whose matmul would mostly read the weight.
+#: The fewest rows in a piece that `InBackground.sum` splits off. A matmul over fewer rows would
+#: spend most of its time reading the weight.
 LEAST_ROWS = 256
 
+#: A function that waits for a transfer to finish.
 Wait = Callable[[], object]
-#: Writes this rank's addends for a span into the tensor.
+#: `multiply(span, out)` computes this rank's addends for the span, and writes them to `out`.
 Multiply = Callable[[slice, Tensor], object]
 
 
 class SequenceSpec(NamedTuple):
-    """The forward or the backward of one matmul. All ranks have the same, on their own devices."""
+    """Describes the sequence that one pass moves. Ranks agree on all but `comm` and `device`."""
 
     comm: Communicator
-    #: Of a part.
+    #: The number of rows in one rank's part.
     rows: int
     width: int
     dtype: torch.dtype
     device: torch.device
+    #: Whether the transfers may be fused with the matmuls, instead of being ordinary collectives.
     fuse: bool
 
     @property
@@ -50,27 +60,34 @@ class SequenceSpec(NamedTuple):
         return torch.empty(rows, self.width, dtype=self.dtype, device=self.device)
 
     def span(self, rank: int, piece: slice | None = None) -> slice:
-        """A rank's part, or that piece of it."""
+        """Returns the sequence's rows that hold the part of `rank`, or `piece` of that part."""
         first, piece = rank * self.rows, piece or slice(0, self.rows)
         return slice(first + piece.start, first + piece.stop)
 
     def pieces(self, most_bytes: int) -> list[slice]:
-        """Cuts a part into as few and as equal runs of rows as keep within that size."""
+        """Splits a part into the fewest pieces of at most `most_bytes`, as equal as possible."""
         count = -(-self.rows // (most_bytes // self.row_bytes))
         return [
             slice(self.rows * at // count, self.rows * (at + 1) // count) for at in range(count)
         ]
 
     def steps(self) -> list[tuple[int, int]]:
-        """The rank to give to and the rank to take from. In a turn, no two ranks choose alike."""
+        """Returns (destination, source) for each step of a pairwise exchange.
+
+        Step t sends to rank + t and receives from rank - t, so no two ranks send to the same peer.
+        """
         rank, size = self.comm.rank, self.comm.size
-        return [((rank + turn) % size, (rank - turn) % size) for turn in range(1, size)]
+        return [((rank + step) % size, (rank - step) % size) for step in range(1, size)]
 
 
 class Transfers:
-    """With plain collectives. A pass may gather once and then sum once, within `running`."""
+    """Moves the data of one pass. This base class uses ordinary synchronous collectives.
 
-    #: Whether the pass keeps the group's turn, so that no other comes between its transfers.
+    A pass may call `gather` once and then `sum` once, both inside `with transfers.running(...)`.
+    """
+
+    #: Whether the pass holds the lock of the group's call queue throughout, so that no other call
+    #: runs between its transfers.
     holds_the_queue = True
 
     def __init__(self, spec: SequenceSpec) -> None:
@@ -79,22 +96,28 @@ class Transfers:
 
     @contextlib.contextmanager
     def running(self, results: Sequence[Tensor]) -> Iterator[None]:
-        """`results` are what the pass writes."""
+        """Wraps the whole pass. `results` are the tensors that the pass writes."""
         yield
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        """Begins to gather. Returns the sequence, and its spans as they arrive: take them all."""
+        """Starts the all-gather of `part`. Returns the sequence, and an iterator over its spans.
+
+        A span may be read once the iterator has yielded it. The caller must exhaust the iterator.
+        """
         whole = self.spec.new_sequence()
         self._start(functools.partial(dispatch.all_gather, self.spec.comm), part, whole)
         return whole, iter([EVERYTHING])
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
-        """After the wait, `out` has the sum of all ranks' addends for this rank's part."""
+        """Starts the reduce-scatter of the addends that `multiply` computes.
+
+        Returns a function that waits until `out` holds the sum over all ranks for this rank's part.
+        """
         multiply(EVERYTHING, addends := self.spec.new_sequence())
         return self._start(self._reduce_scatter, addends, out)
 
     def _multiply_piece(self, multiply: Multiply, piece: slice, addends: Tensor) -> None:
-        """That piece of every part."""
+        """Computes the addends for `piece` of every rank's part, into `addends` in rank order."""
         if piece == slice(0, self.spec.rows):
             multiply(EVERYTHING, addends)
             return
@@ -110,7 +133,7 @@ class Transfers:
 
 
 class InBackground(Transfers):
-    """With asynchronous collectives: on a side stream, or on the group's thread."""
+    """Overlaps matmuls with asynchronous collectives, on a side stream or the background thread."""
 
     holds_the_queue = False
 
@@ -134,8 +157,9 @@ class InBackground(Transfers):
         return whole, spans()
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
-        # A sum needs every rank's addend, its own too, so a piece travels while the next is made.
-        # Nothing may hide the last one's transfer, so it is the smaller.
+        # A reduce-scatter needs every rank's addends, including the receiver's own, so the work is
+        # split by piece and not by rank. The first piece is sent while the second is computed. The
+        # second is the smaller, because there may be no matmul left to overlap with its transfer.
         rows, size, room, waits = self.spec.rows, self.spec.comm.size, self.spec.new_sequence(), []
         last = rows // 4 if rows // 4 >= LEAST_ROWS else 0
         for piece in [slice(0, rows - last), slice(rows - last, rows)][: 1 + bool(last)]:
@@ -150,7 +174,10 @@ class InBackground(Transfers):
 
 
 def transfers_for(spec: SequenceSpec) -> Transfers:
-    """Collective. The caller has the turn."""
+    """Returns the first `Transfers` that a reducer offers for `spec`, or else the base class's.
+
+    All ranks must call this together, holding the lock of `comm.queue`.
+    """
     offers = (
         reducer.transfers(spec) for reducer in spec.comm.reducers(spec.device) if spec.part_bytes
     )

@@ -1,4 +1,4 @@
-"""Asynchronous calls, and the `Work` that stands for one."""
+"""Starts asynchronous calls, and implements the `torch.distributed.Work` that they return."""
 
 import contextlib
 import functools
@@ -22,16 +22,22 @@ _NO_LIMIT = timedelta(0)
 
 
 class Plan(NamedTuple):
-    """A call whose arguments have been checked, and whose results have their memory."""
+    """A call that is ready to run: its arguments are checked, and its results are allocated."""
 
-    #: Makes the call and returns its result. It reads no value before it runs.
+    #: Runs the collective and returns its result. No tensor's values are read before this runs, so
+    #: an input may be the output of an earlier call that has not finished.
     job: Job
-    #: All that it reads or writes.
+    #: Every tensor that the job reads or writes.
     tensors: Sequence[torch.Tensor] = ()
 
 
 def start(comm: Communicator, plan: Plan, for_cpp: bool = False) -> dist.Work:
-    """`for_cpp` says that torch's C++ code may be the one to read the future."""
+    """Starts `plan` asynchronously, and returns its `Work`. The `Work` reports the job's errors.
+
+    A call on CPU data goes to the group's call queue, and a call on an accelerator to the group's
+    side stream. On a device without streams, the call runs synchronously. Pass `for_cpp` if torch's
+    C++ code, such as DDP, may read the future.
+    """
     device = next((tensor.device for tensor in plan.tensors if not tensor.is_cpu), None)
     if device is None:
         return _OnHost(comm.submit(plan.job), comm.queue, for_cpp)
@@ -48,6 +54,8 @@ def start(comm: Communicator, plan: Plan, for_cpp: bool = False) -> dist.Work:
 
 
 class Finished(dist.Work):
+    """The `Work` of a call that has already completed."""
+
     def __init__(self, result: Any) -> None:
         super().__init__()
         self._result = result
@@ -68,7 +76,7 @@ class Finished(dist.Work):
 
 
 class _OnDevice(Finished):
-    """As with a vendor's library, to wait is to order the current stream behind the call."""
+    """The `Work` of a call on a side stream. As with NCCL, `wait` blocks a stream, not the host."""
 
     def __init__(self, side: SideStream, result: Any, mark: Mark) -> None:
         super().__init__(result)
@@ -94,6 +102,8 @@ class _OnDevice(Finished):
 
 
 class _OnHost(dist.Work):
+    """The `Work` of a task in the call queue. `wait` blocks the calling thread."""
+
     def __init__(self, task: Task, queue: CallQueue, for_cpp: bool) -> None:
         super().__init__()
         self._task, self._queue, self._for_cpp = task, queue, for_cpp
@@ -107,10 +117,11 @@ class _OnHost(dist.Work):
             raise AccelError("this process was forked from a rank, and cannot wait for its call")
         if not self._queue.wait(self._task, seconds):
             raise CollectiveTimeoutError(
-                f"the call did not finish within {seconds:g} s; it goes on"
+                f"the call did not finish within {seconds:g} s; it is still running"
             )
         if self._future is not None:
-            with contextlib.suppress(Exception):  # it follows the task at once
+            # The future completes just after the task. The task raises any error, below.
+            with contextlib.suppress(Exception):
                 self._future.wait()
         self._task.result()
         return True
@@ -130,24 +141,28 @@ class _OnHost(dist.Work):
 
     @never_traced
     def get_future(self) -> torch.futures.Future[Any]:
-        if self._queue.is_mine():  # in a callback, which would keep the call from its turn
+        # Inside a callback this thread holds the queue's lock, so no other thread can run the task.
+        # Run it now, or waiting on the future would deadlock.
+        if self._queue.is_mine():
             self._queue.wait(self._task)
         if self._future is None:
             future: torch.futures.Future[Any] = torch.futures.Future()
             self._future = future
             if self._for_cpp:
-                # C++ takes what `set_exception` stores for a value. A callback's error it does see.
+                # C++ would mistake an exception stored by `set_exception` for the result. It does
+                # see an error that a callback raises, so chain a callback that raises it again.
                 self._future = future.then(lambda done: done.value())
-                # DDP's hooks chain their callbacks and drop the future. A running callback keeps
-                # it alive, so it is also sealed just before the first of them.
+                # DDP's hooks attach their callbacks and then drop the future, so seal the task when
+                # the future is collected. A running callback keeps the future alive, so also seal
+                # the task just before the first callback runs.
                 seal = functools.partial(self._queue.seal, self._task)
                 weakref.finalize(self._future, seal).atexit = False
                 self._future.add_done_callback(lambda _: seal())
-            self._task.add_done_callback(lambda task: _pass_on(task, future))
+            self._task.add_done_callback(lambda task: _copy_outcome(task, future))
         return self._future
 
 
-def _pass_on(task: futures.Future[Any], future: torch.futures.Future[Any]) -> None:
+def _copy_outcome(task: futures.Future[Any], future: torch.futures.Future[Any]) -> None:
     if (error := task.exception()) is None:
         future.set_result(task.result())
     else:
