@@ -1,4 +1,8 @@
-"""The public collectives."""
+"""The public collectives, such as `accel.all_reduce`.
+
+Most try the fast path first (`comm/fast_path.py`), and otherwise take the general path
+(`plans.py`). Under torch.compile, the out-of-place collectives become the operators in `traced.py`.
+"""
 
 from typing import Any, Literal, TypeVar, overload
 
@@ -36,14 +40,21 @@ def all_reduce(
     deterministic: bool | None = None,
     async_op: bool = False,
 ) -> Any:
-    """Combines `data` across the ranks of `group` and returns the result. `data` is untouched.
+    """Reduces `data` across the ranks of `group`, and returns the result. `data` is not modified.
 
-    `data` is a tensor, a NumPy array, a Python number, or lists, tuples and dicts of them; the
-    result has the same type and shape. The MEAN of integers is float64. Gradients flow through SUM
-    and MEAN. `deterministic` asks for the numeric promise, which the CPU keeps in any case: with
-    it, an accelerator gives the CPU's bits. `codec` is "fp", which keeps the promise too, or one
-    that loses precision to send fewer bytes: "int8", "int6" or "int4". With `async_op`, this and
-    the other collectives return a `Work` whose future holds the result.
+    `data` is a tensor, a NumPy array, a Python number, or nested lists, tuples and dicts of them.
+    The result has the same type and shape, except that the MEAN of integers is float64. Gradients
+    flow through SUM and MEAN.
+
+    `deterministic=True` makes an accelerator give the same bits as the CPU, on every rank and in
+    every run (see docs/numerics.md). The CPU is always deterministic. The default follows
+    `torch.use_deterministic_algorithms`.
+
+    `codec` chooses how the values are sent. "fp" is lossless, and implies `deterministic`. "int8",
+    "int6" and "int4" lose precision in order to send fewer bytes.
+
+    With `async_op=True`, this and the other collectives return a `Work` whose future holds the
+    result.
     """
     if is_dynamo_compiling():
         from . import traced
@@ -74,9 +85,10 @@ def all_reduce_(
     deterministic: bool | None = None,
     async_op: bool = False,
 ) -> Any:
-    """`all_reduce` in place, on a tensor or a NumPy array, which is returned.
+    """Runs `all_reduce` in place on a tensor or a NumPy array, and returns that same object.
 
-    Autograd does not track it, but sees that the tensor has changed.
+    No gradient flows through the call. It increments the tensor's version counter, so autograd
+    still detects that a saved tensor was modified.
     """
     if codec is None and async_op is False:
         comm = communicators.get(id(default_group() if group is None else group))
@@ -101,9 +113,10 @@ def reduce_scatter(
     deterministic: bool | None = None,
     async_op: bool = False,
 ) -> Any:
-    """This rank's slice, along dimension 0, of what `all_reduce` would give.
+    """Returns this rank's slice, along dimension 0, of the result that `all_reduce` would give.
 
-    The group's size must divide that dimension. Gradients flow through SUM and MEAN.
+    The size of that dimension must be a multiple of the group's size. Gradients flow through SUM
+    and MEAN.
     """
     if async_op is False and not is_dynamo_compiling():
         result = fast_path.reduce_scatter(_communicator(group), tensor, op, deterministic)
@@ -122,9 +135,9 @@ def all_gather(tensor: Dense, group: Group = ..., *, async_op: Literal[False] = 
 @overload
 def all_gather(tensor: Dense, group: Group = ..., *, async_op: Literal[True]) -> Work: ...
 def all_gather(tensor: object, group: Group = None, *, async_op: bool = False) -> Any:
-    """Every rank's tensor, in the order of the ranks, concatenated along dimension 0.
+    """Returns all the ranks' tensors, concatenated along dimension 0 in rank order.
 
-    Tensors with no dimension are stacked. Gradients flow through it.
+    Zero-dimensional tensors are stacked. Gradients flow through the call.
     """
     if async_op is False and not is_dynamo_compiling():
         if (result := fast_path.all_gather(_communicator(group), tensor)) is not None:
@@ -148,9 +161,10 @@ def broadcast_(tensor: Dense, *, group_src: int = ..., group: Group = ...,
 def broadcast_(
     tensor: object, *, group_src: int = 0, group: Group = None, async_op: bool = False
 ) -> Any:
-    """Overwrites `tensor` with that of rank `group_src` of the group, and returns it.
+    """Overwrites `tensor` with the tensor of the group's rank `group_src`, and returns it.
 
-    Autograd does not track it, but sees that the tensor has changed.
+    No gradient flows through the call. On the receiving ranks it increments the tensor's version
+    counter, so autograd still detects that a saved tensor was modified.
     """
     is_plain = async_op is False and not is_dynamo_compiling()
     if is_plain and fast_path.broadcast_(_communicator(group), tensor, group_src) is not None:
@@ -163,15 +177,19 @@ def barrier(group: Group = ..., *, async_op: Literal[False] = ...) -> None: ...
 @overload
 def barrier(group: Group = ..., *, async_op: Literal[True]) -> Work: ...
 def barrier(group: Group = None, *, async_op: bool = False) -> Any:
-    """Returns once every rank has called it, and has finished the work on its current stream.
+    """Waits until every rank has called it, and has finished the work on its current stream.
 
-    The ranks meet on the CPU, so on every platform an absent one is named.
+    The barrier itself runs on the CPU, so on every platform the error names a rank that is missing.
     """
     return untraced(_perform)(plans.barrier, group, (), async_op)
 
 
 def _communicator(group: Group) -> Communicator:
-    """The two all-reduces write this out, as a call costs them a few percent."""
+    """Returns the group's communicator.
+
+    `all_reduce` and `all_reduce_` inline the lookup, because one more function call would slow them
+    by a few percent.
+    """
     return communicators.get(id(default_group() if group is None else group)) or communicator_for(
         group
     )

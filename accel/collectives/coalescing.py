@@ -1,4 +1,7 @@
-"""All-reduces several tensors in few calls. No bit depends on how they are packed."""
+"""All-reduces a list of tensors and numbers in few calls, by packing small tensors together.
+
+The packing does not change any bit of the results.
+"""
 
 from collections.abc import Sequence
 
@@ -10,9 +13,9 @@ from ..errors import CollectiveMismatchError
 from ..tensors import codecs, dtypes, flat, nesting
 from ..tensors.scalars import Number
 
-#: A larger tensor goes alone: copying it twice would cost more than a call does.
+#: A larger tensor is not packed, because copying it in and out would cost more than its own call.
 SMALL_BYTES = 512 << 10
-#: Bounds the scratch memory.
+#: The largest size of a pack, which bounds the scratch memory.
 PACK_BYTES = 16 << 20
 _LONGEST_DESCRIPTION = 500
 
@@ -23,16 +26,18 @@ def all_reduce(
     operands: Sequence[torch.Tensor | Number],
     outs: Sequence[torch.Tensor],
 ) -> list[Number]:
-    """Fills `outs`, one for each tensor among `operands`, and returns the numbers' results.
+    """All-reduces `operands`. Writes the tensors' results to `outs`, and returns the numbers'.
 
-    Every exchange carries a digest of the whole, so ranks that differ anywhere stop at the first.
+    `outs` has one entry per tensor in `operands`. `outline` describes their nesting, as from
+    `nesting.outline`. Every call carries a checksum of the whole structure, so ranks whose data
+    differs in structure, dtype or size anywhere raise in the first call.
     """
     description = f"{outline} of {', '.join(map(_describe, operands)) or 'nothing'}"
     parts = (reduction._replace(layout=digest) for digest in nesting.digests(description))
     tensors = [operand for operand in operands if isinstance(operand, torch.Tensor)]
     numbers = [operand for operand in operands if not isinstance(operand, torch.Tensor)]
     try:
-        # An empty list is a call too, which the peers must have made.
+        # An empty list still makes one call, to check that the peers passed an empty list too.
         results = next(parts).of_numbers(numbers) if numbers or not operands else []
         for pack in _packs(tensors, reduction.codec):
             if len(pack) == 1:
@@ -54,7 +59,11 @@ def _describe(operand: torch.Tensor | Number) -> str:
 
 
 def _packs(tensors: Sequence[torch.Tensor], codec: str | None) -> list[list[int]]:
-    """Indices into `tensors`. Within a lossy codec's block, large values would swamp small ones."""
+    """Groups `tensors` into packs of one device and dtype. Returns each pack's indices.
+
+    With a lossy codec, each tensor is sent alone. The codec scales a block of values together, so
+    one tensor's large values would swamp another's small ones.
+    """
     packs: list[list[int]] = []
     filling: dict[tuple[torch.device, torch.dtype], tuple[list[int], int]] = {}
     for index, tensor in enumerate(tensors):
@@ -74,7 +83,7 @@ def _packs(tensors: Sequence[torch.Tensor], codec: str | None) -> list[list[int]
 def _reduce_pack(
     reduction: Reduction, tensors: Sequence[torch.Tensor], outs: Sequence[torch.Tensor]
 ) -> None:
-    # As bytes, which every device can copy and autocast leaves alone.
+    # Concatenate as bytes, because every device can copy those and autocast does not convert them.
     with NotifyPeersOnError(reduction.comm, tensors[0]):
         packed = torch.cat([flat.to_read(tensor, torch.uint8) for tensor in tensors])
         packed = packed.view(tensors[0].dtype)

@@ -1,4 +1,4 @@
-"""Says how a call would run."""
+"""Implements `accel.explain`, which reports the reducer that would run a call."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,7 @@ from . import plans
 
 @dataclass(frozen=True)
 class Explanation:
-    """The reducer that runs a call, and why each better one declined."""
+    """The name of the reducer that would run a call, and why each preferred one declined."""
 
     reducer: str
     declined: dict[str, str]
@@ -37,9 +37,10 @@ def explain(
     deterministic: bool | None = None,
     collective: str = "all_reduce",
 ) -> Explanation:
-    """Which reducer a collective would use for a tensor, array or number, and why not a better one.
+    """Reports which reducer would run a collective on `data`, and why preferred ones declined.
 
-    Like any first use of a group that accel did not make, the first is collective.
+    `data` is one tensor, array or number. The collective is not run. But a group's first use with a
+    device type creates its reducers, so if this is that first use, all ranks must call it together.
     """
     if collective not in METHODS:
         raise ValueError(f"unknown collective {collective!r}: use one of {', '.join(METHODS)}")

@@ -1,4 +1,4 @@
-"""Capturing calls in a device's graphs."""
+"""Implements `accel.graph_capture`, for capturing collectives in a CUDA graph or its equivalent."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,20 +13,24 @@ from ..platforms import registry
 
 @dataclass(frozen=True)
 class GraphCapture:
-    #: The stream to capture on. It is current within the block.
+    #: The stream to capture on. It is current inside the `with graph_capture()` block.
     stream: Any
 
     def check(self) -> None:
-        """Raises if a rank was lost in a replay that has ended. A replay itself cannot raise."""
+        """Raises if any group has failed, such as by losing a rank during a finished replay.
+
+        A replay cannot raise an error itself, so call this after synchronising with it.
+        """
         for comm in list(communicator.communicators.values()):
             comm.check_failure()
 
 
 @contextlib.contextmanager
 def graph_capture(device: torch.device | str | int | None = None) -> Iterator[GraphCapture]:
-    """Moves to a side stream, as warming up and capturing need, in order with the work around it.
+    """Makes a new side stream current, as warming up and capturing a graph require.
 
-    `device` is by default the current one of the current platform.
+    The stream waits for the work that was queued before the block, and later work waits for the
+    stream. `device` defaults to the current device of the current platform.
     """
     if device is None or isinstance(device, int):
         device_type = registry.current_platform().device_type

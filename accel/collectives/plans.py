@@ -1,4 +1,9 @@
-"""For each public collective: checks the arguments, makes room for the result, plans the call."""
+"""The general path of the public collectives.
+
+Each collective has a planner here, with the same name. A planner checks the arguments, allocates
+the result and attaches the backward, without communicating. It returns a `Plan`, which `perform`
+runs.
+"""
 
 import functools
 from collections.abc import Callable
@@ -31,6 +36,11 @@ def perform(
     *options: object,
     for_cpp: bool = False,
 ) -> Any:
+    """Runs the plan from `planner(comm, data, *options)`. Returns its result.
+
+    With `async_op`, it returns a `Work` instead. If the planner raises, the other ranks are told,
+    so they raise instead of waiting. `work.start` explains `for_cpp`.
+    """
     with NotifyPeersOnError(comm, data, async_op):
         arguments.check_async_op(async_op)
         plan = planner(comm, data, *options)
@@ -47,7 +57,7 @@ def all_reduce(
     adjoint = functools.partial(_reduce_gradients, reduction)
     outs = [reduction.new_result(tensor, tensor.shape) for tensor in tensors]
     outs = gradients.attach(tensors, outs, adjoint)
-    # Now, since the caller may refill a list or dict while an asynchronous call waits its turn.
+    # `shell` copies the containers now, as the caller may refill them before a queued call runs.
     shell = nesting.rebuild(data, iter(leaves))
 
     def job() -> object:
@@ -133,13 +143,16 @@ def barrier(comm: Communicator, _: object) -> Plan:
 def reduction_for(
     comm: Communicator, op: OpLike, codec: str | None, deterministic: bool | None
 ) -> Reduction:
+    """Validates the user's options, and returns them as a `Reduction`."""
     op, deterministic = arguments.parse_op(op), arguments.check_deterministic(deterministic)
     codec = arguments.parse_codec(codec, op, deterministic)
     return Reduction(comm, op, deterministic or codec == codecs.LOSSLESS, codec)
 
 
 def operand_for(leaf: object, reduction: Reduction) -> torch.Tensor | scalars.Number:
-    # First, because np.float64 is a float: one rank's np.mean() must meet another's 0.
+    """Checks that `leaf` can be reduced, and returns it as a tensor or a Python number."""
+    # Test for numbers first. np.float64 is a subclass of float and must be reduced as one, so that
+    # np.mean() on one rank matches a plain 0 on another.
     if isinstance(leaf, int | float | complex):
         scalars.check(leaf, reduction.op)
         return leaf
@@ -168,6 +181,8 @@ def _into(
     out: torch.Tensor,
     call: Callable[[torch.Tensor, torch.Tensor], None],
 ) -> Plan:
+    """Returns a plan that runs `call(tensor, out)`, and returns `out` as the type of `data`."""
+
     def job() -> object:
         call(tensor, out)
         return _like(data, out)
@@ -176,6 +191,7 @@ def _into(
 
 
 def _in_place(data: object, tensor: torch.Tensor, call: Callable[[], None]) -> Plan:
+    """Returns a plan for `call`, which overwrites `tensor`, the tensor form of `data`."""
     if isinstance(data, np.ndarray):
         arrays.check_writable(data)
     arguments.check_writable(tensor)
@@ -191,7 +207,7 @@ def _in_place(data: object, tensor: torch.Tensor, call: Callable[[], None]) -> P
 
 
 def _like(leaf: object, result: Any) -> object:
-    """`result` in the type that `leaf` was given in."""
+    """Converts `result` back to NumPy if the user passed `leaf` as a NumPy array or scalar."""
     if not isinstance(leaf, np.ndarray | np.generic):
         return result
     if isinstance(result, torch.Tensor):
@@ -200,6 +216,7 @@ def _like(leaf: object, result: Any) -> object:
 
 
 def _reduce_gradients(reduction: Reduction, *values: torch.Tensor) -> list[torch.Tensor]:
+    """Runs the backward of `all_reduce`, which is the same all-reduce of the gradients."""
     _check_has_gradient(reduction)
     options = reduction.op, reduction.codec, reduction.deterministic
     data = values[0] if len(values) == 1 else values

@@ -1,7 +1,8 @@
-"""The collectives as operators, for torch.compile. Only traced code imports this module.
+"""The collectives as custom operators, for torch.compile. Only traced code imports this module.
 
-An operator's arguments cannot be groups, so a group goes by its name. The operators have ordered
-effects: a compiler that dropped or swapped calls on one rank would pair them wrongly.
+An operator cannot take a process group as an argument, so it takes the group's name. The operators
+are registered as having ordered side effects. Otherwise the compiler could drop or reorder calls on
+one rank, and they would match the wrong calls on the other ranks.
 """
 
 import itertools
@@ -22,20 +23,25 @@ from ..ops import ReduceOp
 from ..tensors import arguments, nesting
 from . import coalescing, plans
 
+#: The name that stands for the default group.
 _WORLD = ""
 
 
-# What the compiler traces.
+# Functions that the compiler traces.
 
 
 def takes(data: object, op: object, group: Any, codec: object, deterministic: object) -> bool:
-    """Otherwise the call is a graph break, and raises as it would without the compiler."""
+    """Returns whether a call with these arguments can be compiled as an operator.
+
+    If not, the call is a graph break: it runs eagerly, and raises any error as it normally would.
+    """
     if not has_name(group):
         return False
     name, leaves = _op_name(op, codec, deterministic), nesting.leaves(data)
     if name is None or not leaves or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
         return False
-    # The backward is traced ahead of time, so one that must raise would do so too early.
+    # MAX and MIN raise in their backward. The compiler traces the backward ahead of time, so the
+    # error would come even if the backward never ran.
     tracks = torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves)
     return name in ("sum", "mean") or not tracks
 
@@ -58,7 +64,11 @@ def all_gather(tensor: torch.Tensor, group: Any) -> Any:
 
 
 def operators() -> Any:
-    """torch cannot recompute an operator with effects, so checkpointed code gets plain twins."""
+    """Returns the namespace of operators to call from the code that is being traced.
+
+    torch cannot recompute an operator that has side effects. So code under activation checkpointing
+    uses copies of the operators that are registered without them.
+    """
     return torch.ops.accel_recomputable if _is_checkpointed() else torch.ops.accel
 
 
@@ -70,16 +80,18 @@ def has_name(group: Any) -> bool:
 
 
 def place(group: ProcessGroup | None) -> tuple[str, int]:
+    """Returns the name and size of `group`, which the operators take in place of the group."""
     if group is not None:
         return group.group_name, group.size()
-    # Read in traced code, so that the compiler notices a new world.
+    # Read the default group in traced code, so that the compiler notices when it is replaced.
     world = dist.group.WORLD
     return _WORLD, world.size() if dist.is_initialized() else 1  # type: ignore[union-attr]
 
 
 def _op_name(op: object, codec: object, deterministic: object) -> str | None:
-    """None if the options are bad."""
-    # By name: to some versions of the compiler, torch's own ops are not constants.
+    """Returns the name of `op`, such as "sum", or None if any of the options is invalid."""
+    # Pass the op by name, because some versions of the compiler do not treat torch's own ReduceOp
+    # values as constants.
     name: str | None = _checked_op_name(getattr(op, "name", op), codec, deterministic)
     return name
 
@@ -94,10 +106,11 @@ def _checked_op_name(op: object, codec: object, deterministic: object) -> str | 
     return parsed.value
 
 
-# The operators.
+# The operators' implementations, which run when the compiled code does.
 
 
 def group_for(name: str, size: int | None = None) -> ProcessGroup | None:
+    """Returns the group that `place` named. Raises if it is gone, or its size is not `size`."""
     group = None if name == _WORLD else torch_internals.group_named(name)
     if (group is None and name != _WORLD) or size not in (None, communicator_for(group).size):
         raise AccelError("this code was compiled for a group that has since been destroyed")
@@ -153,7 +166,7 @@ def _or_general(
     return plans.perform(planner, comm, data, False, *options) if result is None else result
 
 
-# Their results' shapes.
+# The operators' fake implementations, which give the results' shapes and dtypes.
 
 
 def _reduced(tensor: torch.Tensor, op: str, *_: object) -> torch.Tensor:
@@ -165,7 +178,8 @@ def _all_reduced(tensors: list[torch.Tensor], outline: str, op: str, *_: object)
 
 
 def _scattered(tensor: torch.Tensor, op: str, group: str, size: int, *_: object) -> torch.Tensor:
-    # A shape that does not divide is refused when the call runs, where the peers are told.
+    # Do not raise here if the size does not divide the shape. The operator raises when it runs,
+    # where it can tell the other ranks.
     shape = (tensor.shape[0] // size, *tensor.shape[1:]) if tensor.ndim else ()
     return tensor.new_empty(shape, dtype=result_dtype(tensor.dtype, ReduceOp(op)))
 
@@ -174,10 +188,10 @@ def _gathered(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
     return tensor.new_empty(arguments.gathered_shape(tensor.shape, size))
 
 
-# Their gradients.
+# The operators' backward functions.
 
 
-def _keep_options(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
+def _save_options(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
     data, *ctx.options = inputs
     ctx.is_scalar = isinstance(data, torch.Tensor) and data.ndim == 0
     ctx.tracked = [] if isinstance(data, torch.Tensor) else [t.requires_grad for t in data]
@@ -205,8 +219,13 @@ def _all_gather_backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
 
 
 def register(
-    function: Callable[..., Any], fake: Any, backward: Any = None, keep: Any = _keep_options
+    function: Callable[..., Any], fake: Any, backward: Any = None, keep: Any = _save_options
 ) -> None:
+    """Registers `function` as an operator, under its name without the leading underscore.
+
+    The operator goes in both namespaces that `operators` chooses from. `fake` is its fake
+    implementation, and `keep` is the `setup_context` function for `backward`.
+    """
     for namespace in ("accel", "accel_recomputable"):
         name = f"{namespace}::{function.__name__.removeprefix('_')}"
         operator = torch.library.custom_op(name, function, mutates_args=())
