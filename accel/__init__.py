@@ -1,12 +1,17 @@
-"""One all-reduce for PyTorch: fast, the same bits everywhere, and errors that name the rank."""
+"""Collectives for PyTorch: fast, reproducible, and with errors that name the rank at fault.
+
+This module lists the public API. Each name is imported on first use, so `import accel` does not
+import torch. docs/architecture.md is a map of the code.
+"""
 
 import importlib as _importlib
 
-from . import forks as _forks  # noqa: F401 - installs a hook
+from . import forks as _forks  # noqa: F401 - importing it installs a fork hook
 
 __version__ = "0.2.0"
 
-# Importing typing alone would double the time that `import accel` takes.
+# This stands in for typing.TYPE_CHECKING, because importing typing would double the time that
+# `import accel` takes.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from .attn.calls import attention as attention
@@ -50,7 +55,8 @@ if TYPE_CHECKING:
     from .tensors.numerics import pairwise_sum as pairwise_sum
 del TYPE_CHECKING
 
-# Names load on first use, so that `import accel` does not import torch.
+# The public names, by the module from which `__getattr__` imports them. The imports above repeat
+# this list for type checkers.
 _EXPORTS = {
     "attn.calls": "attention select_attention_backend",
     "attn.choice": "register_attention_backend",

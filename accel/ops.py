@@ -1,31 +1,33 @@
-"""The collectives, and the reduction operators."""
+"""Defines the reduction operators, and the list of collectives."""
 
 import enum
 
 
 class ReduceOp(enum.Enum):
-    """How `all_reduce` combines the ranks' values."""
+    """How a reduction, such as `all_reduce`, combines the ranks' values."""
 
     SUM = "sum"
     MEAN = "mean"
     MAX = "max"
     MIN = "min"
 
-    # Enum's own hash is written in Python, and ops are looked up on every call.
+    # Every call looks its op up in a dict, and Enum's own hash is slow because it is in Python.
     __hash__ = object.__hash__
 
 
 class Collective(enum.IntEnum):
-    """Every collective, and what the rest of accel needs to know about it.
+    """Every collective, with the properties that the rest of accel needs to know.
 
-    Ranks send the numbers to each other, and `csrc/channel.cpp` repeats some of them.
+    Ranks send these numbers to each other to compare their calls. `backends/cpu/csrc/channel.cpp`
+    has a copy of some of the numbers, which must match.
     """
 
-    #: The method of `Reducer` that runs it.
+    #: The name of the `Reducer` method that runs the collective. A barrier is an empty all-reduce.
     method: str
-    #: Whether it combines values with a `ReduceOp`. The others only move bytes.
+    #: Whether the collective combines values with a `ReduceOp`. If not, it only moves bytes.
     reduces: bool
-    #: "from" or "to" if the call names a root rank, as error messages put it.
+    #: None if the collective has no root rank. Otherwise "from" or "to", the word that error
+    #: messages put before the root, as in "broadcast from rank 0".
     root: str | None
 
     ALL_REDUCE = 0, "all_reduce", True
