@@ -1,4 +1,4 @@
-"""A communication hook for DistributedDataParallel."""
+"""Provides a communication hook with which DistributedDataParallel reduces through accel."""
 
 from collections.abc import Callable
 
@@ -14,14 +14,16 @@ Hook = Callable[[ProcessGroup | None, GradBucket], torch.futures.Future[torch.Te
 
 
 def ddp_hook(*, codec: str | None = None, deterministic: bool | None = None) -> Hook:
-    """A hook that averages gradients with accel: `model.register_comm_hook(group, ddp_hook())`.
+    """Returns a DDP communication hook that averages the gradients with accel.
 
-    `group` is the model's, or None for the world. The options are those of `all_reduce`.
+    Use it as `model.register_comm_hook(group, ddp_hook())`, where `group` is the model's process
+    group, or None for the default group. `codec` and `deterministic` mean what they do in
+    `accel.all_reduce`.
     """
     arguments.check_deterministic(deterministic)
     arguments.parse_codec(codec, ReduceOp.MEAN, bool(deterministic))
 
-    # DDP insists on these annotations, and on the name `bucket`.
+    # DDP checks the hook's signature: it requires these annotations, and the name `bucket`.
     def accel_hook(
         group: ProcessGroup | None, bucket: GradBucket
     ) -> torch.futures.Future[torch.Tensor]:

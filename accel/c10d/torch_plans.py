@@ -1,6 +1,9 @@
-"""torch.distributed's calls as accel's. Each writes where it is told, and returns that list.
+"""Translates torch.distributed's collective calls into plans that accel can run.
 
-As with gloo, autograd sees nothing: not even a version counter changes.
+Each public function checks one call's arguments and returns a `Plan`. The plan's job writes into
+the caller's output tensors, and returns them as a list, which becomes the result of the `Work`.
+
+As with gloo, these calls are invisible to autograd: they do not even change a version counter.
 """
 
 import functools
@@ -28,7 +31,10 @@ T = TypeVar("T")
 
 
 class _Op:
-    """One of torch's ops on a route."""
+    """A torch reduce op, converted to a deterministic accel `Reduction` on one communicator.
+
+    PREMUL_SUM becomes a local multiplication followed by a SUM.
+    """
 
     def __init__(self, comm: Communicator, op: Any, collective: Collective, root: int = 0) -> None:
         is_premul = op == dist.ReduceOp.PREMUL_SUM
@@ -37,6 +43,7 @@ class _Op:
         self.reduction = Reduction(comm, ours, True, collective=collective, root=root)
 
     def operand(self, tensor: Tensor) -> Tensor:
+        """Checks that `tensor` can be reduced with this op, and returns an alias of it."""
         tensor = _alias(tensor)
         arguments.check_reducible(tensor, self.reduction.op)
         if arguments.is_integer_mean(tensor.dtype, self.reduction.op):
@@ -44,6 +51,7 @@ class _Op:
         return tensor
 
     def scaled(self, tensor: Tensor) -> Tensor:
+        """Returns `tensor` times the factor of PREMUL_SUM, or `tensor` itself for any other op."""
         return tensor if self._factor is None else (tensor * self._factor).to(tensor.dtype)
 
     def into(self, source: Tensor, out: Tensor) -> None:
@@ -53,6 +61,7 @@ class _Op:
 def all_reduce(comm: Communicator, tensors: list[Tensor], op: Any) -> Plan:
     how = _Op(comm, op, Collective.ALL_REDUCE)
     if _only(tensors).is_sparse and op.op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG):
+        # The argument checks take dense tensors, so run them on an empty slice of the values.
         how.operand(tensors[0].coalesce().values()[:0])
         return _plan(tensors, tensors, lambda: sparse.all_reduce_(how.reduction, tensors[0]))
     target = _writable(how.operand(tensors[0]))
@@ -86,7 +95,7 @@ def reduce_scatter(comm: Communicator, outs: list[Tensor], sources: list[Tensor]
 
     def job() -> None:
         for part, whole in zip(parts, wholes, strict=True):
-            how.into(whole.clone() if _straddles(comm, part, whole) else whole, part)
+            how.into(whole.clone() if _overlaps_badly(comm, part, whole) else whole, part)
 
     return _plan(outs, [*wholes, *parts], job)
 
@@ -105,6 +114,7 @@ def reduce_scatter_list(
                 whole = torch.cat([flat.to_read(part, torch.uint8) for part in parts])
             return how.into(whole.view(out.dtype), out)
         with NotifyPeersOnError(comm, out):
+            # The parts differ in size, so all-reduce all of them and keep this rank's.
             results = [part.new_empty(part.shape) for part in parts]
         everywhere = how.reduction._replace(collective=Collective.ALL_REDUCE)
         coalescing.all_reduce(everywhere, "a list", list(map(how.scaled, parts)), results)
@@ -120,7 +130,7 @@ def all_gather(comm: Communicator, outs: list[Tensor], sources: list[Tensor]) ->
 
     def job() -> None:
         for part, whole in zip(parts, wholes, strict=True):
-            source = part.clone() if _straddles(comm, part, whole) else part
+            source = part.clone() if _overlaps_badly(comm, part, whole) else part
             dispatch.all_gather(comm, source, whole)
 
     return _plan(outs, [*wholes, *parts], job)
@@ -143,7 +153,10 @@ def all_gather_list(comm: Communicator, sources: list[Tensor], outs: list[list[T
 
 
 def _gather_unevenly(comm: Communicator, source: Tensor, parts: list[Tensor]) -> None:
-    """Padded, and with the sizes that each rank expects checked first."""
+    """All-gathers tensors whose sizes differ between ranks, by padding them to the largest size.
+
+    An empty all-reduce comes first, to check that all ranks expect the same sizes.
+    """
     sizes = [part.numel() for part in parts]
     coalescing.all_reduce(Reduction(comm, ReduceOp.SUM, True), f"all_gather of {sizes}", [], [])
     padded = source.new_empty(comm.size, max(sizes))
@@ -165,7 +178,7 @@ def barrier(comm: Communicator, _: object, timeout: timedelta | None) -> Plan:
     run_barrier = plans.barrier(comm, None).job
 
     def job() -> None:
-        # torch's options say "none" with a negative time.
+        # torch's options use a negative timeout to mean that none was given.
         token = timeouts.call_timeout.set(timeout if timeout and timeout > timedelta(0) else None)
         try:
             run_barrier()
@@ -176,17 +189,25 @@ def barrier(comm: Communicator, _: object, timeout: timedelta | None) -> Plan:
 
 
 def _plan(result: list[Tensor], tensors: Sequence[Tensor], job: Callable[[], object]) -> Plan:
+    """Returns a plan that runs `job` and returns `result`. `job` reads or writes `tensors`."""
     result = list(result)
     return Plan(lambda: (job(), result)[1], tensors)
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """The same memory, with a version counter of its own."""
+    """Returns a tensor that shares the memory of `tensor`, but has its own version counter.
+
+    A wrapper, such as a DTensor, is returned unchanged, so that the argument checks reject it.
+    """
     tensor = torch_internals.settled(tensor)
     return tensor if torch_internals.is_wrapper(tensor) else tensor.data
 
 
 def _movable(tensor: Tensor) -> Tensor:
+    """Checks that `tensor` can be gathered or broadcast, and returns an alias of it.
+
+    Such calls only copy bytes, so a dtype that accel does not know is viewed as integers.
+    """
     tensor = _alias(tensor)
     if tensor.dtype not in dtypes.NAMES and not tensor.is_quantized:
         tensor = tensor.view(dtypes.SIGNED_OF_SIZE[tensor.itemsize])
@@ -206,6 +227,7 @@ def _only(items: Sequence[T]) -> T:
 
 
 def _check_parts(comm: Communicator, parts: Sequence[Tensor], wholes: Sequence[Tensor]) -> None:
+    """Checks that each tensor in `wholes` holds one tensor like its part for every rank."""
     for part, whole in zip(parts, wholes, strict=True):
         _check_alike(part, whole)
         if whole.numel() != comm.size * part.numel():
@@ -216,6 +238,7 @@ def _check_parts(comm: Communicator, parts: Sequence[Tensor], wholes: Sequence[T
 
 
 def _check_list(comm: Communicator, parts: Sequence[Tensor], own: Tensor) -> None:
+    """Checks that `parts` has one tensor per rank, and that this rank's is the size of `own`."""
     if len(parts) != comm.size:
         raise ValueError(f"the list must have a tensor for each of {comm.size} ranks: {len(parts)}")
     for part in parts:
@@ -235,7 +258,11 @@ def _check_alike(one: Tensor, other: Tensor) -> None:
         )
 
 
-def _straddles(comm: Communicator, part: Tensor, whole: Tensor) -> bool:
-    """Whether `part` lies in `whole` other than as this rank's own. Strided ones get copied."""
+def _overlaps_badly(comm: Communicator, part: Tensor, whole: Tensor) -> bool:
+    """Returns whether `part` overlaps `whole` without being exactly this rank's slice of it.
+
+    Reducers support no other overlap, so the caller must then copy its input. Strides are ignored
+    here, because a non-contiguous tensor is copied anyway.
+    """
     offset = part.data_ptr() - whole.data_ptr()
     return -part.nbytes < offset < whole.nbytes and offset != comm.rank * part.nbytes
