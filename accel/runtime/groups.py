@@ -1,4 +1,8 @@
-"""Groups outside torch's world, and the end of any group."""
+"""Creates stateless groups, and destroys groups of any kind.
+
+A stateless group is a ProcessGroup that exists outside torch.distributed's global state. Its
+members need not belong to the same job, or have a default group at all.
+"""
 
 from datetime import timedelta
 
@@ -27,9 +31,11 @@ def stateless_group(
     *,
     timeout: float | timedelta = DEFAULT_TIMEOUT,
 ) -> ProcessGroup:
-    """Makes a group of any processes, without touching torch's default one.
+    """Creates a process group of any processes, independent of torch's default group.
 
-    Rank 0 listens at `host:port`. `backend` is by default the current platform's.
+    All `world_size` processes must call this. Rank 0 listens at `host:port`, and the others connect
+    to it. `backend` defaults to the current platform's `select_backend()`. This function does not
+    select a device.
     """
     if not isinstance(host, str) or not host:
         raise TypeError(f"host must be a name or an address, not {host!r}")
@@ -52,25 +58,28 @@ def stateless_group(
             group = _create(platform, name, store, Members(rank, world_size, None), limit)
         torch_internals.name_group(group)
         comm = communicator.communicator_for(group)
-        # An accelerator's reducers wait for the first call, which shows the device that is meant.
+        # On an accelerator, the reducers are created by the first collective instead, because only
+        # its tensor shows which device the group is for.
         if platform.is_cpu():
             comm.reducers(torch.device("cpu"))
         comm.store_server = server
     finally:
-        # A traceback would keep the port taken, and a retry would fail.
+        # An exception's traceback would keep `server` alive and its port in use, so a retry would
+        # fail.
         del server
     return group
 
 
 def destroy_group(group: ProcessGroup) -> None:
-    """Frees a group and what accel holds for it, as `shutdown` does the world.
+    """Finishes the group's pending calls, then destroys it and frees accel's resources for it.
 
-    Destroying a group twice, or on a process that is not in it, does nothing.
+    Does nothing if the group is already destroyed, or if this process is not a member of it. To
+    destroy the default group, use `shutdown`.
     """
     if group is dist.GroupMember.NON_GROUP_MEMBER:  # type: ignore[comparison-overlap]
         return
     if group is None:
-        raise TypeError("destroy_group needs a group; accel.shutdown() ends the world")
+        raise TypeError("destroy_group needs a group; for the default group, use accel.shutdown()")
     comm = communicator.communicator_for(group)
     comm.close()
     torch_internals.disassemble_group(group)
@@ -82,18 +91,21 @@ def destroy_group(group: ProcessGroup) -> None:
 def _create(
     platform: Platform, name: str | None, store: dist.Store, members: Members, limit: timedelta
 ) -> ProcessGroup:
-    name, place = name or platform.select_backend(), (store, members.rank, members.size, limit)
+    """Creates the backend `name`, and wraps it in a ProcessGroup unless it already is one."""
+    name, args = name or platform.select_backend(), (store, members.rank, members.size, limit)
     if name == platform.dist_backend:
-        backend = platform.create_backend(*place)
+        backend = platform.create_backend(*args)
     else:
-        backend = torch_internals.create_registered_backend(name, *place)
+        backend = torch_internals.create_registered_backend(name, *args)
     if isinstance(backend, ProcessGroup):
         return backend
     return torch_internals.assemble_group(store, backend, name, platform.device_type)
 
 
 def _check_peers(platform: Platform, store: dist.Store, members: Members, limit: timedelta) -> None:
-    # Unlike gloo, a vendor's library chooses its interface once for the whole process.
+    """Raises on all ranks if their platforms differ, or their library could not connect them."""
+    # Unlike gloo, a vendor's library chooses its network interface once per process. If `init` has
+    # restricted it to loopback, it cannot reach another host for this group either.
     pinned = (
         [] if platform.is_cpu() else filter(network.is_confining, platform.loopback_environment)
     )

@@ -1,4 +1,7 @@
-"""Starting and ending a process's part in a job."""
+"""Implements `accel.init` and `accel.shutdown`, with which a process joins and leaves a job.
+
+"The world" is torch's default process group. `init` creates it, or adopts one that already exists.
+"""
 
 import atexit
 import os
@@ -19,7 +22,7 @@ from . import world
 
 @dataclass(frozen=True)
 class Context:
-    """This process's place in the job."""
+    """The result of `accel.init`: this process's rank in the job, and the device that it uses."""
 
     rank: int
     world_size: int
@@ -30,12 +33,16 @@ class Context:
 
 @dataclass
 class _State:
+    """What `init` has set up. It is kept until `shutdown`, or until the world is destroyed."""
+
     context: Context
+    #: Whether `init` created the world, so that `shutdown` must destroy it.
     owns_world: bool
-    #: False if that is not known.
+    #: Whether all ranks are known to be on one host. It is False for an adopted world.
     one_host: bool
     #: The rendezvous store, on the rank that serves it.
     server: dist.TCPStore | None
+    #: The process that called `init`. A forked child must not shut the job down when it exits.
     pid: int
 
 
@@ -43,11 +50,13 @@ _state: _State | None = None
 
 
 def init(timeout: float | timedelta | None = None) -> Context:
-    """Joins the job that the launcher describes, or a job of one if there is none.
+    """Joins the job that the launcher describes, or starts a one-rank job if there is no launcher.
 
-    Picks the device, and makes torch's default process group or adopts the one that exists.
-    `timeout` is how long a rank waits for another: by default 600 seconds, or an adopted group's
-    own. A second call returns the same context.
+    Selects this rank's device. Creates torch's default process group, or adopts it if it already
+    exists. A second call returns the same context, and only applies its `timeout`.
+
+    `timeout` is how long a rank waits for another. It defaults to 600 seconds, or to an adopted
+    group's own timeout.
     """
     global _state
     limit = None if timeout is None else parse_timeout(timeout)
@@ -67,10 +76,10 @@ def init(timeout: float | timedelta | None = None) -> Context:
 
 
 def shutdown() -> None:
-    """Frees what accel holds for the world and its subgroups. Stateless groups are left alone.
+    """Frees accel's resources for the default group and its subgroups, but not stateless groups.
 
-    Destroys the world if `init` made it. Only unfinished asynchronous calls, and work on a device,
-    may wait for other ranks then.
+    Also destroys the default group if `init` created it. This waits for other ranks only if
+    asynchronous calls, or work queued on a device, have not finished.
     """
     if _state is not None and _state.owns_world:
         dist.destroy_process_group()
@@ -79,6 +88,7 @@ def shutdown() -> None:
 
 
 def _forget() -> None:
+    """Resets the global state that `init` set, including the loopback environment variables."""
     global _state
     _state = timeouts.job_timeout = None
     network.confine({})
@@ -91,6 +101,7 @@ def _apply_timeout(timeout: timedelta | None) -> None:
 
 
 def _start(timeout: timedelta | None) -> _State:
+    """Selects the device, and creates the world or adopts the existing one."""
     platform = current_platform()
     adopted = dist.is_initialized()
     server = None
@@ -111,31 +122,41 @@ def _start(timeout: timedelta | None) -> _State:
 
 
 def _device_chosen_by_user(platform: Platform) -> int | None:
+    """Returns the index of the device that the user selected before `init`, or None."""
     bound = torch_internals.default_group().bound_device_id
     if bound is not None and bound.type == platform.device_type:
         return int(bound.index)
     module = None if platform.is_cpu() else getattr(torch, platform.device_type, None)
     if module is None or not getattr(module, "is_initialized", bool)():
         return None
-    return module.current_device() or None  # device 0 is current without anyone choosing it
+    # Device 0 is current by default, so it does not count as a choice.
+    return module.current_device() or None
 
 
 def _set_device(platform: Platform, local_rank: int) -> torch.device:
-    """Ranks take the visible devices in turn. A scheduler may show each rank only its own."""
+    """Selects this rank's device, assigning the visible devices to local ranks round-robin.
+
+    There may be fewer visible devices than ranks, as when a scheduler shows each rank only its own.
+    """
     count = 0 if platform.is_cpu() else platform.device_count()
     return platform.set_device(local_rank % count if count else local_rank)
 
 
 def _set_up_reducers(state: _State, comm: communicator.Communicator) -> None:
-    """Now, while all ranks are here: later, explain() works on one rank alone."""
+    """Creates the world's reducers now, while all ranks are known to be in `init`.
+
+    Creating them is collective. Once they exist, one rank can call `accel.explain` on its own.
+    """
     with comm.queue:
         comm.reducers(state.context.device)
-        # Between hosts gloo may need settings that a job with no CPU data should not have to make.
+        # Between hosts, gloo may need network settings. A job that never reduces CPU data should
+        # not have to provide them, so there the CPU reducers are created on first use.
         if state.one_host or _world_serves_cpu():
             comm.reducers(torch.device("cpu"))
 
 
 def _world_serves_cpu() -> bool:
+    """Returns whether the world has a backend for CPU tensors."""
     return torch_internals.backend_of(torch_internals.default_group(), "cpu") is not None
 
 
@@ -144,7 +165,8 @@ def _shut_down_at_exit() -> None:
     communicator.end_asynchronous_calls()
     if _state is None or _state.pid != os.getpid():
         return
-    # Ending a vendor's communicator may wait for the other ranks. If this one is failing, they
-    # will not come, and the launcher would never hear of it.
+    # Do not destroy a world that only has an accelerator backend. Destroying a vendor's
+    # communicator may wait for the other ranks. If this rank is exiting with an error, they never
+    # arrive, so it would hang and the launcher would not see the failure.
     _state.owns_world = _state.owns_world and _world_serves_cpu()
     shutdown()

@@ -1,4 +1,4 @@
-"""Running a function on several ranks of this host."""
+"""Implements `accel.spawn`, which runs a function on several new ranks on this host."""
 
 import contextlib
 import io
@@ -26,27 +26,32 @@ from . import rendezvous
 
 T = TypeVar("T")
 
-# After one rank fails, how long the others have to report. One of them may be the cause.
+# How long the other ranks have to report after one has failed. The first failure to arrive may only
+# be a consequence of another rank's.
 _GRACE_SECONDS = 1.0
 
 
 @dataclass
 class _Failure:
+    """The outcome of a rank that raised an exception, or exited without a result."""
+
+    #: The rest of a sentence that starts with "rank N".
     summary: str
     pickled_error: bytes = b""
-    #: Whether the rank only reports another's failure.
+    #: Whether the error may only be a consequence of another rank's failure. See `is_secondary`.
     secondary: bool = False
 
 
 def spawn(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
-    """Runs `fn(ctx, *args)` in `world_size` new, initialised processes.
+    """Runs `fn(ctx, *args)` in `world_size` new processes, and returns the results in rank order.
 
-    Returns their results by rank. `fn`, `args` and the results must be picklable. If a rank fails,
-    the others are ended and an AccelError carries its traceback.
+    Each process first calls `accel.init()`, which gives `ctx`. `fn`, `args` and the results must be
+    picklable. If a rank fails, this kills the others and raises an AccelError that contains the
+    failed rank's traceback.
     """
     check_whole_number("world_size", world_size, 1)
     if not callable(fn):
-        raise TypeError(f"spawn takes a function first, not {fn!r}")
+        raise TypeError(f"spawn's first argument must be a function, not {fn!r}")
     try:
         job = dump_tensors((fn, args))
     except Exception as error:
@@ -54,7 +59,8 @@ def spawn(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
             f"spawn needs a module-level function and picklable arguments: {error}"
         ) from error
 
-    # Served from here, on a port that the system picks, so that no other job can take it.
+    # The parent serves the store, on a port that the system picks. If it only chose a port for rank
+    # 0 to bind later, another job could take the port in between.
     server = rendezvous.serve(network.LOOPBACK, 0)
     starter = multiprocessing.get_context("spawn")
     processes: list[BaseProcess] = []
@@ -68,7 +74,8 @@ def spawn(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
             with theirs:
                 process.start()
             processes.append(process)
-        # Not as an argument: start() would block for ever on a large one if the rank died early.
+        # The job goes through the pipe instead of being an argument of the process. With a large
+        # argument, `start()` would block forever if the rank died before reading it.
         for pipe in pipes:
             with contextlib.suppress(OSError):
                 pipe.send_bytes(job)
@@ -86,6 +93,10 @@ def spawn(fn: Callable[..., T], world_size: int, *args: Any) -> list[T]:
 
 
 def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> list[Any]:
+    """Waits for the ranks, and returns their results. Raises AccelError if any rank fails.
+
+    The error names the first rank to fail, preferring one whose failure is not secondary.
+    """
     outcomes: dict[int, Any] = {}
     failures: dict[int, _Failure] = {}
     deadline = float("inf")
@@ -93,7 +104,7 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> l
         waiting = [rank for rank in range(len(pipes)) if rank not in outcomes]
         wait([pipes[rank] for rank in waiting], timeout=0.1)
         for rank in waiting:
-            # A dead rank's own children may be holding its pipe open.
+            # Check the process as well as the pipe: a dead rank's children may keep the pipe open.
             if not processes[rank].is_alive() or pipes[rank].poll():
                 outcomes[rank] = _receive(processes[rank], pipes[rank])
                 if isinstance(outcomes[rank], _Failure):
@@ -110,6 +121,7 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> l
 
 
 def _receive(process: BaseProcess, pipe: Connection) -> Any:
+    """Returns the outcome that a rank sent, or a `_Failure` if it exited without sending one."""
     with contextlib.suppress(EOFError, OSError):
         if pipe.poll():
             return load_tensors(pipe.recv_bytes())
@@ -118,17 +130,19 @@ def _receive(process: BaseProcess, pipe: Connection) -> Any:
 
 
 def describe_exit(code: int | None) -> str:
+    """Describes a process's exit code, in words that can follow "rank N"."""
     if code is not None and code < 0:
         return f"was killed by signal {-code} ({signal.strsignal(-code)})"
     return f"exited with code {code}"
 
 
 def is_secondary(error: BaseException | None) -> bool:
-    """Whether it may only report what another rank did."""
+    """Returns whether `error` may be only a consequence of what another rank did."""
     return isinstance(error, CollectiveMismatchError | CollectiveTimeoutError | PeerLostError)
 
 
 def _run_rank(environment: Mapping[str, str], pipe: Connection) -> None:
+    """Runs in each new process: receives the function, calls it, and sends back the outcome."""
     os.environ.update(environment)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     if "OMP_NUM_THREADS" not in os.environ:
@@ -141,7 +155,7 @@ def _run_rank(environment: Mapping[str, str], pipe: Connection) -> None:
         with contextlib.suppress(Exception):
             failure.pickled_error = dump_tensors(error)
         outcome = dump_tensors(failure)
-    # The parent may end this process as soon as it hears of a failure.
+    # Flush first, because the parent may kill this process as soon as it receives a failure.
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(outcome)
@@ -149,18 +163,26 @@ def _run_rank(environment: Mapping[str, str], pipe: Connection) -> None:
 
 
 def dump_tensors(value: object) -> bytes:
-    """multiprocessing would only lend a tensor's memory, and plain pickle fails on float8."""
+    """Serialises `value` with `torch.save`, which copies the data of any tensors in it.
+
+    multiprocessing's pickler would only share a tensor's memory, which requires the sender to stay
+    alive. Plain pickle fails on float8 tensors.
+    """
     buffer = io.BytesIO()
     torch.save(value, buffer)
     return buffer.getvalue()
 
 
 def load_tensors(data: bytes) -> Any:
-    """Only ever given what a parent and its own children send each other."""
+    """Deserialises the result of `dump_tensors`.
+
+    Unpickling can run arbitrary code, so use this only between a parent and its own children.
+    """
     return torch.load(io.BytesIO(data), weights_only=False)
 
 
 def _exit_with_parent() -> None:
+    """Waits for the parent process to die and then exits, so that no rank is left orphaned."""
     parent = multiprocessing.parent_process()
     if parent is not None:
         parent.join()

@@ -1,4 +1,4 @@
-"""Makes torch's default process group from what the launcher says."""
+"""Creates torch's default process group (the world) from the launcher's environment variables."""
 
 import collections
 import itertools
@@ -16,18 +16,24 @@ from ..platforms.platform import Platform
 from ..platforms.sharing import device_fingerprint, ranks_that_share
 from . import rendezvous
 
-# A launcher's store outlives a shutdown, so each new world needs keys of its own.
+# A store that the launcher serves outlives `shutdown`, so each new world needs its own key prefix.
 _generations = itertools.count()
 
 
 def is_on_one_host(launch: LaunchInfo) -> bool:
+    """Returns whether all ranks of the job are known to be on this host."""
     if launch.world_size == 1 or launch.local_world_size is not None:
         return launch.world_size in (1, launch.local_world_size)
     return network.is_loopback(launch.master_addr or "")
 
 
 def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.TCPStore | None:
-    """Returns the rendezvous store on the rank that serves it. The device is already set."""
+    """Creates the world. The caller must already have selected this rank's device.
+
+    Returns the store server on the rank that started one, which must keep it alive, and None on the
+    other ranks. If any ranks share a device, the world uses gloo, because libraries such as NCCL
+    reject such ranks.
+    """
     rank, size, one_host = launch.rank, launch.world_size, is_on_one_host(launch)
     server = None
     store: dist.Store
@@ -54,22 +60,29 @@ def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.T
         network.confine(variables)
         return server
     finally:
-        # A traceback would keep the port taken, and a retry would fail.
+        # An exception's traceback would keep `server` alive and its port in use, so a retry would
+        # fail.
         del server
 
 
 def loopback_variables(platform: Platform) -> dict[str, str]:
-    """The CPU's too: a group of any platform may carry CPU data."""
+    """Returns the environment variables that keep a group's sockets on the loopback interface.
+
+    They include the CPU platform's, because a group of any platform may also carry CPU data.
+    """
     return {**registry.get_platform("cpu").loopback_environment, **platform.loopback_environment}
 
 
 def check_same_platform(names: list[str], members: Members) -> None:
-    """Ranks with different backends would wait for each other until the timeout."""
+    """Raises PlatformError unless all ranks have the same platform. `names` is in rank order.
+
+    Ranks with different backends would otherwise wait for each other until the timeout.
+    """
     usual = collections.Counter(names).most_common(1)[0][0]
     if odd := [rank for rank, name in enumerate(names) if name != usual]:
         raise PlatformError(
             f"ranks found different platforms ({members.summarise(names)}):"
-            " `accel doctor` on each host says why",
+            " run `accel doctor` on each host to see why",
             odd,
         )
 
@@ -77,7 +90,7 @@ def check_same_platform(names: list[str], members: Members) -> None:
 def _compare_devices(
     platform: Platform, store: dist.Store, members: Members, timeout: timedelta
 ) -> bool:
-    """Whether any ranks share a device."""
+    """Checks that all ranks have the same platform, and returns whether any share a device."""
     offer = platform.name, device_fingerprint(platform)
     offers = store_gather.gather(store, "name a device", members, offer, timeout.total_seconds())
     check_same_platform([name for name, _ in offers], members)
@@ -88,10 +101,11 @@ def _serve(host: str, port: int) -> dist.TCPStore:
     try:
         return rendezvous.serve(host, port)
     except AccelError as error:
-        raise AccelError(f"{error}; set MASTER_PORT to a free one") from error.__cause__
+        raise AccelError(f"{error}; set MASTER_PORT to a free port") from error.__cause__
 
 
 def _master(launch: LaunchInfo) -> tuple[str, int]:
+    """Returns MASTER_ADDR and MASTER_PORT. Raises if one is missing, or the port is invalid."""
     if launch.master_addr is None or launch.master_port is None:
         missing = "MASTER_ADDR" if launch.master_addr is None else "MASTER_PORT"
         raise AccelError(
