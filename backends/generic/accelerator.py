@@ -1,4 +1,8 @@
-"""Collectives over a vendor's library, with the meaning that they have on the CPU."""
+"""Implements the defaults of `Platform.reducers` and `Platform.create_backend`.
+
+The reducers use the vendor's library, such as NCCL, but give each op the meaning that it has on the
+CPU.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -16,6 +20,7 @@ from .library import LibraryReducer
 from .lossy import LibraryExchange, LossyReducer
 from .through_host import HostReducer
 
+#: Creates one reducer for a group.
 Maker = Callable[[GroupConfig], Reducer]
 
 
@@ -25,7 +30,12 @@ def reducers(
     before: Sequence[Maker] = (),
     after: Sequence[Maker] = (),
 ) -> list[Reducer]:
-    """The library wherever it is right, a vendor's own reducers around it, and last the CPU's."""
+    """Creates the reducers for an accelerator's `group`, best first. All ranks call this together.
+
+    The order is: the platform's `before` reducers, the lossy codecs, the vendor's library, the
+    platform's `after` reducers, and last the fallback through host memory. The library declines the
+    calls for which it would give a wrong result.
+    """
     config = agree(platform, group)
     host = HostReducer(config)
     chain = [*(make(config) for make in (*before, _lossy, LibraryReducer, *after)), host]

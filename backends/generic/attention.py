@@ -1,4 +1,4 @@
-"""torch's attention in plain operations, which any device can run."""
+"""Provides the fallback attention backend: torch's "math" kernel, which runs on any device."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class MathAttention(AttentionBackend):
 
         q, k, v, is_causal, scale, *_ = call
         run = torch_internals.attention_kernel("attention_math")
-        # It computes in float32, which autocast would undo.
+        # The kernel computes in float32. Autocast would lower that precision, so turn it off.
         with torch.autocast(q.device.type, enabled=False):
             found: Tensor = run(q, k, v, is_causal=is_causal, scale=scale, enable_gqa=True)[0]
         return found

@@ -1,4 +1,4 @@
-"""ACCEL_CHECK_CALLS: the hosts compare each call before the devices begin it."""
+"""Implements ACCEL_CHECK_CALLS: ranks compare each call on the CPU before the device runs it."""
 
 import torch
 
@@ -9,7 +9,11 @@ from accel.tensors.norm import Norm
 
 
 class Checked(Reducer):
-    """An empty reduction on the CPU carries the signature, and names a dead or absent rank too."""
+    """Wraps a reducer, and checks that all ranks made the same call before running it.
+
+    The check is an empty all-reduce on `host`, the reducer that goes through the CPU. That call
+    carries only the signature. Like any CPU collective, it also names a dead or absent rank.
+    """
 
     def __init__(self, reducer: Reducer, host: Reducer) -> None:
         self.name, self.collectives = reducer.name, reducer.collectives
@@ -25,6 +29,8 @@ class Checked(Reducer):
         return self._reducer.declines(call)
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+        # This rank failed before its call, and only has to tell its peers. Nothing runs on the
+        # device.
         if call.signature == LOCAL_ERROR:
             return announce(LOCAL_ERROR, [self._host])
         self._compare(call)

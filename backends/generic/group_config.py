@@ -1,4 +1,4 @@
-"""Ranks agree, once per group, on how its device tensors are reduced."""
+"""Lets the ranks agree, once per group, on how the group's accelerator tensors are reduced."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -17,32 +17,44 @@ from accel.platforms.sharing import device_fingerprint, ranks_that_share
 
 @dataclass(frozen=True)
 class GroupConfig:
+    """The agreed settings and the handles from which a group's accelerator reducers are built."""
+
     platform: Platform
     comm: communicator.Communicator
-    #: The group's backend for the device. Calling it directly saves microseconds.
+    #: The group's torch.distributed backend for the device, or None if it has none. Calling the
+    #: backend directly, instead of through the group, saves microseconds.
     backend: Any
     #: Why the vendor's library cannot be used on this group, or None if it can.
     unusable_reason: str | None
+    #: Whether any rank has set ACCEL_CHECK_CALLS.
     checks_calls: bool
+    #: The quick-reduce settings. They say "off" if the ranks' settings differ.
     quick_reduce: settings.QuickReduce
     members: Members
-    #: In seconds.
+    #: Returns the current timeout, in seconds.
     timeout: Callable[[], float]
-    #: `gather(action, value)` gives every rank's value, through the store.
+    #: `gather(action, value)` returns every rank's `value`, exchanged through the store. `action`
+    #: completes "rank 1 did not ..." in the error for a missing rank.
     gather: Callable[[str, object], list[Any]]
 
 
 class _Offer(NamedTuple):
+    """One rank's settings and device fingerprint. It is sent to the other ranks as JSON."""
+
     checks_calls: bool
     device: str | None
     quick_reduce: Sequence[Any]
 
 
 def agree(platform: Platform, group: ProcessGroup) -> GroupConfig:
-    """Through the store: the library would hang on a missing rank, or fail on a shared device."""
+    """Exchanges the ranks' settings, and returns the group's config. All ranks call this together.
+
+    The exchange uses the store, because the vendor's library would hang if a rank were missing, and
+    fail if two ranks shared a device.
+    """
     members, store = Members.of(group), torch_internals.store_of(group)
-    clock = torch_internals.any_backend_of(group, platform.device_type)
-    timeout = functools.partial(timeouts.timeout_seconds, clock)
+    timeout_source = torch_internals.any_backend_of(group, platform.device_type)
+    timeout = functools.partial(timeouts.timeout_seconds, timeout_source)
 
     def gather(action: str, value: object) -> list[Any]:
         return store_gather.gather(store, action, members, value, timeout())
@@ -69,18 +81,20 @@ def agree(platform: Platform, group: ProcessGroup) -> GroupConfig:
 
 
 def _common_quick_reduce(members: Members, offers: Sequence[_Offer]) -> settings.QuickReduce:
+    """Returns the ranks' quick-reduce settings, or warns and returns "off" if they differ."""
     chosen = [settings.QuickReduce(*offer.quick_reduce) for offer in offers]
     if len(set(chosen)) == 1:
         return chosen[0]
     reason = f"its settings differ between ranks: {members.summarise(list(map(str, chosen)))}"
     if members.rank == 0:
-        log.warn_once(f"accel does without quick-reduce: {reason}")
+        log.warn_once(f"accel is not using quick-reduce: {reason}")
     return chosen[0]._replace(codec=None, why_off=reason)
 
 
 def _unusable_reason(
     platform: Platform, backend: Any, members: Members, offers: Sequence[_Offer]
 ) -> str | None:
+    """Returns and logs why the group cannot use the vendor's library, or returns None if it can."""
     library = platform.dist_backend
     if sharing := ranks_that_share([offer.device for offer in offers]):
         unusable_reason = f"{members.name(sharing)} share a device, which {library} does not allow"

@@ -1,4 +1,8 @@
-"""The vendor's own collectives, and the little that makes them mean what the CPU's do."""
+"""Runs collectives with the vendor's library, such as NCCL, with the same meaning as on the CPU.
+
+Used as it is, a library drops NaN from MAX and MIN, and may overflow in a float16 MEAN. So some
+values are converted to another dtype, called the carrier, which the library reduces in their place.
+"""
 
 from typing import Any
 
@@ -18,6 +22,8 @@ from .ordered import OrderedReducer
 
 
 class LibraryReducer(Reducer):
+    """Calls the group's torch.distributed backend, and declines what that would get wrong."""
+
     collectives = METHODS
 
     def __init__(self, config: GroupConfig) -> None:
@@ -30,12 +36,14 @@ class LibraryReducer(Reducer):
         )
         self._device_type, self._ordered = platform.device_type, OrderedReducer(config)
         self._options = {op: torch_internals.all_reduce_options(TORCH_OPS[op]) for op in ReduceOp}
-        # AVG multiplies by a reciprocal, and only a power of two has an exact one.
+        # The library's AVG multiplies by 1 / size, which is exact only if the size is a power of
+        # two. For other sizes, or without AVG, MEAN is a SUM followed by a division here.
         self._divides = not platform.library_averages or size.bit_count() > 1
         if self._divides:
             self._options[ReduceOp.MEAN] = self._options[ReduceOp.SUM]
 
         reducible = {getattr(torch, name) for name in platform.library_dtypes}
+        #: The carrier dtype for each (dtype, op) that the library can reduce.
         self._carriers = {
             (dtype, op): carrier
             for dtype in reducible
@@ -43,20 +51,21 @@ class LibraryReducer(Reducer):
             if (carrier := _carrier(dtype, op)) in reducible and not is_integer_mean(dtype, op)
         }
         if config.unusable_reason is None:
-            self.fast_path = self._run_if_plain
+            self.fast_path = self._fast_path
 
     def declines(self, call: Call) -> str | None:
         if self._unusable_reason or not call.numel or not call.collective.reduces:
             return self._unusable_reason
         if (call.dtype, call.op) not in self._carriers:
-            return f"it has no exact {call.op.name} of {dtypes.PLAIN_NAMES[call.dtype]}"
+            return f"it cannot compute a correct {call.op.name} of {dtypes.PLAIN_NAMES[call.dtype]}"
         if call.deterministic and call.dtype.is_floating_point:
-            return "its order and rounding are its own, and the call is deterministic"
+            return "the call is deterministic, but the library chooses its own order and rounding"
         return None
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         if call.numel:
-            # Inference mode lets this write to any tensor, as the CPU's reducers do.
+            # Inference mode allows writing to any tensor, even an inference tensor, as the CPU's
+            # reducers can.
             with torch.inference_mode():
                 self._reduce(source, call.op, self._carriers[call.dtype, call.op], out)
 
@@ -87,9 +96,13 @@ class LibraryReducer(Reducer):
         serves = self._unusable_reason is None and (spec.dtype, ReduceOp.SUM) in self._carriers
         return library_transfers(spec, self._ordered) if serves else None
 
-    def _run_if_plain(
+    def _fast_path(
         self, data: Any, spelling: object, deterministic: object, in_place: bool
     ) -> torch.Tensor | None:
+        """Runs a plain, non-deterministic all-reduce. Returns None for any other call.
+
+        `spelling` is the op as the user passed it. See `Reducer.fast_path`.
+        """
         op = plain_op(data, spelling, in_place, self._device_type)
         if op is None or (carrier := self._carriers.get((data.dtype, op))) is None:
             return None
@@ -107,7 +120,7 @@ class LibraryReducer(Reducer):
     def _reduce(
         self, source: torch.Tensor, op: ReduceOp, carrier: torch.dtype, out: torch.Tensor | None
     ) -> torch.Tensor:
-        """Into `out`, or else a new tensor."""
+        """All-reduces `source` into `out`, or into a new tensor if `out` is None. Returns it."""
         dtype = source.dtype
         if carrier is dtype:
             if out is not source:
@@ -127,19 +140,24 @@ class LibraryReducer(Reducer):
 
 
 def _carrier(dtype: torch.dtype, op: ReduceOp) -> torch.dtype:
-    """The dtype in which the library is given the values."""
+    """Returns the dtype in which the library should reduce values of `dtype` with `op`."""
     if not dtype.is_floating_point or op is ReduceOp.SUM:
         return dtype
     wide = dtypes.accumulator(dtype)
     if op is ReduceOp.MEAN:
-        # The sum must not overflow where the mean would not. bfloat16 has float32's range.
+        # Widen, so that the sum does not overflow when the mean would fit. bfloat16 already has the
+        # range of float32.
         return dtype if dtype is torch.bfloat16 else wide
-    # Libraries drop NaN from a maximum of floats, so they compare integers.
+    # Libraries ignore NaN in a float MAX or MIN, so they are given integer keys to compare instead.
     return dtypes.SIGNED_OF_SIZE[wide.itemsize]
 
 
 def _carry(values: torch.Tensor, op: ReduceOp, carrier: torch.dtype) -> torch.Tensor:
-    """`values` in the carrier's dtype: a new tensor, unless that is their own."""
+    """Converts `values` to the dtype `carrier`. Returns `values` itself if it has that dtype.
+
+    For MAX and MIN, floats become integer keys that sort in the same order. NaN becomes the key
+    that wins every comparison, so it reaches the result.
+    """
     if carrier is values.dtype:
         return values
     wide = values.to(dtypes.accumulator(values.dtype))
@@ -150,11 +168,17 @@ def _carry(values: torch.Tensor, op: ReduceOp, carrier: torch.dtype) -> torch.Te
 
 
 def _restore(carried: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Undoes `_carry` for floats, but for the rounding to `dtype`."""
+    """Converts integer keys from `_carry` back to floats, and returns floats unchanged.
+
+    The result may be wider than `dtype`. The caller rounds it.
+    """
     is_keys = not carried.is_floating_point()
     return _reorder(carried).view(dtypes.accumulator(dtype)) if is_keys else carried
 
 
 def _reorder(bits: torch.Tensor) -> torch.Tensor:
-    """Between floats' bits and integers in the floats' order, either way. Both ends are NaN."""
+    """Maps the bits of floats to integers that sort like the floats. It is its own inverse.
+
+    The smallest and the largest integer both correspond to a NaN.
+    """
     return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)

@@ -1,4 +1,7 @@
-"""Sequences that the vendor's library moves. Its own sums have no fixed order, so it adds none."""
+"""Moves the data of sequence-parallel matmuls with the vendor's library.
+
+The library's own sums have no fixed order, so it only moves bytes, and `OrderedReducer` adds them.
+"""
 
 from torch import Tensor
 
@@ -6,11 +9,14 @@ from accel.comm.transfers import InBackground, SequenceSpec, Transfers
 
 from .ordered import OrderedReducer
 
-#: For a smaller part, handing it to another stream costs more than it can hide.
+#: The smallest per-rank part of a sequence that is sent on a side stream. Below it, switching
+#: streams costs more time than the overlap saves.
 LEAST_BYTES = 1 << 20
 
 
 class LibraryTransfers(Transfers):
+    """Runs the transfers on the caller's stream, without overlapping the matmuls."""
+
     def __init__(self, spec: SequenceSpec, ordered: OrderedReducer) -> None:
         super().__init__(spec)
         self._ordered = ordered
@@ -20,7 +26,7 @@ class LibraryTransfers(Transfers):
 
 
 class OnSideStream(LibraryTransfers, InBackground):
-    pass
+    """Runs the transfers on a side stream, so that they overlap the matmuls."""
 
 
 def library_transfers(spec: SequenceSpec, ordered: OrderedReducer) -> Transfers:

@@ -1,4 +1,7 @@
-"""all_reduce with a lossy codec, over anything that moves bytes. It is quick-reduce's reference."""
+"""Implements all-reduce with a lossy codec in plain torch, over any transport that moves bytes.
+
+This is also the reference implementation for quick-reduce's lossy kernels.
+"""
 
 import abc
 import contextlib
@@ -12,14 +15,14 @@ from accel.tensors import codecs, numerics
 
 from .group_config import GroupConfig
 
-#: How many values of a tensor are worked on at once, which bounds the scratch memory.
-PIECE = {True: 1 << 19, False: 1 << 23}  # by whether it is on the CPU
+#: How many values are processed at once, which bounds the scratch memory. The key is `is_cpu`.
+PIECE = {True: 1 << 19, False: 1 << 23}
 
 
 class Exchange(abc.ABC):
-    """Moves the encoded bytes. `rows` and `out` have one row for each rank."""
+    """Moves encoded bytes between the ranks. `rows` and `out` have one row for each rank."""
 
-    #: Why it cannot be used on this group, or None if it can.
+    #: Why this exchange cannot be used on the group, or None if it can.
     unusable_reason: str | None = None
 
     @abc.abstractmethod
@@ -50,7 +53,12 @@ class LibraryExchange(Exchange):
 
 
 class LossyReducer(Reducer):
-    """Every span goes to its owner, encoded. The owner adds, encodes and sends to all."""
+    """Runs the all-reduces that name a lossy codec, as a reduce-scatter and then an all-gather.
+
+    The tensor is cut into spans of `codecs.SPAN` values, which are assigned to the ranks
+    round-robin. Every rank encodes each span and sends it to the span's owner. The owner adds the
+    decoded spans to its own unencoded values, encodes the sum, and sends it to all ranks.
+    """
 
     name = "codec"
     leaves_plain_calls = True
@@ -75,7 +83,8 @@ class LossyReducer(Reducer):
         assert call.codec is not None
         cycle = self._size * codecs.SPAN
         piece = max(1, PIECE[source.is_cpu] // cycle) * cycle
-        # Inference mode lets this write to any tensor, as the other reducers do.
+        # Inference mode allows writing to any tensor, even an inference tensor, as the other
+        # reducers can.
         with self._exchange.begin(call), torch.inference_mode():
             for start in range(0, call.numel, piece):
                 part = source[start : start + piece]
@@ -84,8 +93,10 @@ class LossyReducer(Reducer):
                 out[start : start + piece] = part
 
     def _reduce(self, values: torch.Tensor, op: ReduceOp, bits: int) -> torch.Tensor:
+        """Returns the all-reduce of one piece of the tensor, sent with `bits` bits per value."""
         rank, size, count = self._rank, self._size, values.numel()
-        # A short last block is filled with the last value, which does not widen its range.
+        # Pad so that every rank owns the same number of whole spans. Repeating the last value does
+        # not widen the range that the last block's quantisation must cover.
         wide = values.float()
         filled = torch.cat([wide, wide[-1:].expand(-count % (size * codecs.SPAN))])
         by_owner = filled.view(-1, size, codecs.SPAN).transpose(0, 1).reshape(size, -1)
@@ -94,8 +105,8 @@ class LossyReducer(Reducer):
         incoming = torch.empty_like(outgoing)
         self._exchange.all_to_all(incoming, outgoing)
         total = by_owner[rank]
-        for turn in range(1, size):
-            total = total + codecs.decode(incoming[(rank + turn) % size], bits)
+        for step in range(1, size):
+            total = total + codecs.decode(incoming[(rank + step) % size], bits)
         if op is ReduceOp.MEAN:
             total = total / numerics.divisor(size, total)
 

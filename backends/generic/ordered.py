@@ -1,4 +1,7 @@
-"""The CPU's bits, worked out on the device. The vendor's library only moves bytes."""
+"""Reduces on the device in the canonical order, which gives the same bits as on the CPU.
+
+The vendor's library only moves bytes. The arithmetic uses plain torch operations.
+"""
 
 import torch
 
@@ -11,15 +14,17 @@ from .group_config import GroupConfig
 
 #: A tensor is reduced in pieces of this size, which bounds the scratch memory.
 PIECE_BYTES = 64 << 20
-#: While all ranks' tensors together are this small, one exchange beats two.
+#: If all ranks' tensors together are at most this size, a single all-gather is faster than an
+#: all-to-all followed by an all-gather.
 GATHER_BYTES = 4 << 20
 _ALIGNMENT_BYTES = 16
 
 
 class OrderedReducer(Reducer):
-    """Each rank reduces one span of every rank's tensor in the canonical order, and shares it.
+    """Runs the reductions that the vendor's library declines, such as deterministic ones.
 
-    That sends as many bytes as a ring does.
+    In an all-reduce, each rank receives one span of every rank's tensor, reduces those in the
+    canonical order, and sends the result to all ranks. That sends as many bytes as a ring does.
     """
 
     name = "ordered"
@@ -39,6 +44,7 @@ class OrderedReducer(Reducer):
         itemsize = call.dtype.itemsize
         unit = self._size * _ALIGNMENT_BYTES // itemsize
         piece = max(1, PIECE_BYTES // itemsize // unit) * unit
+        # The first `divisible` elements split into equal, aligned spans. The rest are all-gathered.
         divisible = 0 if self._size * out.nbytes <= GATHER_BYTES else call.numel // unit * unit
         with torch.inference_mode():
             for start in range(0, divisible, piece):
@@ -59,6 +65,7 @@ class OrderedReducer(Reducer):
                 self._reduce_rows(call.op, incoming, mine)
 
     def _by_spans(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
+        """All-reduces with an all-to-all, a local reduction of one span, and an all-gather."""
         spans = source.new_empty(source.nbytes, dtype=torch.uint8)
         torch_internals.all_to_all(self._backend, spans, source.view(torch.uint8))
         mine = out.new_empty(out.numel() // self._size)
@@ -66,14 +73,20 @@ class OrderedReducer(Reducer):
         torch_internals.all_gather(self._backend, out.view(torch.uint8), mine.view(torch.uint8))
 
     def _by_gathering(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
+        """All-reduces by gathering every rank's values, and reducing all of them on each rank."""
         everyone = source.new_empty(self._size * source.nbytes, dtype=torch.uint8)
         torch_internals.all_gather(self._backend, everyone, source.view(torch.uint8))
         self._reduce_rows(op, everyone, out)
 
     def _reduce_rows(self, op: ReduceOp, by_rank: torch.Tensor, out: torch.Tensor) -> None:
-        """A level of the tree at a time, so that the kernels launched grow with its depth only."""
+        """Reduces `by_rank`, which holds the bytes of one row per rank, into `out`.
+
+        Each step combines a whole level of the tree, so the number of kernel launches grows only
+        with the logarithm of the group's size.
+        """
         rows = by_rank.view(out.dtype).view(self._size, -1).to(dtypes.accumulator(out.dtype))
-        # A row left over at some level is the sum of ranks to the right of all that remain.
+        # A level with an odd number of rows leaves its last row unpaired. That row covers higher
+        # ranks than all the remaining rows, so it is combined later as a right operand.
         left_over = []
         while len(rows) > 1:
             if len(rows) % 2:

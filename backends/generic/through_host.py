@@ -1,4 +1,4 @@
-"""The reducer of last resort: it asks nothing of a device but to copy bytes."""
+"""Provides the fallback reducer, which needs a device only to be able to copy bytes."""
 
 import torch
 
@@ -8,6 +8,8 @@ from .group_config import GroupConfig
 
 
 class HostReducer(Reducer):
+    """Copies a tensor to the CPU, runs the collective there, and copies the result back."""
+
     name = "host"
     collectives = METHODS
 
@@ -21,7 +23,8 @@ class HostReducer(Reducer):
         return call.codec if call.is_lossy else None
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        # Set up only now: most jobs never come here, and need no connections between hosts for it.
+        # The CPU reducers are created on first use. Most jobs never reach this fallback, and so do
+        # not need its gloo connections between hosts.
         reducer, _ = choose(call, self._comm.cpu_reducers())
         if source.is_cpu:
             return reducer.run(call, source, out)
