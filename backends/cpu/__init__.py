@@ -1,4 +1,4 @@
-"""The CPU platform. Importing it does not import torch."""
+"""Defines the CPU platform. Importing this module does not import torch."""
 
 from __future__ import annotations
 
@@ -61,7 +61,8 @@ class CpuPlatform(Platform):
     def add_rms_norm(self, total: Tensor, norm: Norm) -> tuple[Tensor, Tensor]:
         from .kernels import extension
 
-        instruction_set = extension.pick_instruction_set("auto")  # all give the same bits
+        # ACCEL_CPU_ISA can be ignored here, because every instruction set gives the same bits.
+        instruction_set = extension.pick_instruction_set("auto")
         if instruction_set is None:
             return norm.apply(total)
         from .kernels import native_norm
@@ -69,7 +70,7 @@ class CpuPlatform(Platform):
         return native_norm.add_rms_norm(instruction_set, total, norm)
 
     def select_backend(self) -> str:
-        # By name, because the torch.distributed front end is a layer above the backends.
+        # Import by name, because accel/c10d is a layer that the backends may not import.
         return str(pkgutil.resolve_name("accel.c10d.process_group:register")())
 
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
@@ -88,7 +89,7 @@ class CpuPlatform(Platform):
 
         details = {"cores": str(len(host.usable_cores()))}
         if extension.missing_reason:
-            cure = "Reinstall accel with a C++17 compiler at hand. Until then it uses gloo."
+            cure = "Install a C++17 compiler and reinstall accel. Until then, accel uses gloo."
             return details | {"extension": Problem(extension.missing_reason, cure)}
         instruction_set = extension.pick_instruction_set(settings.cpu().isa)
         return details | {"extension": "loaded", "instruction set": str(instruction_set)}

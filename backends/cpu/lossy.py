@@ -1,6 +1,7 @@
-"""Moves the bytes of the lossy codecs over gloo.
+"""Moves the encoded bytes of the lossy codecs over gloo.
 
-They go over gloo even within a host, where a codec costs more time than it saves.
+gloo is used even within one host. A shared-memory version would not be worthwhile, because there a
+codec costs more time than it saves.
 """
 
 import torch
@@ -14,7 +15,7 @@ from .gloo.link import Link, Tag
 
 class GlooExchange(Exchange):
     def __init__(self, link: Link, checker: Reducer) -> None:
-        """`checker` is the group's lossless reducer, which compares the ranks' calls."""
+        """Takes as `checker` the group's lossless reducer, which compares the ranks' calls."""
         self._link, self._checker = link, checker
 
     def begin(self, call: Call) -> Link:
@@ -32,6 +33,7 @@ class GlooExchange(Exchange):
         self._link.rest()
 
     def _swap(self, out: torch.Tensor, rows: torch.Tensor, tag: Tag) -> None:
+        """Sends `rows[peer]` to each peer, and receives that peer's message into `out[peer]`."""
         link, peers = self._link, self._link.members.peers
         receives = [link.recv(out[peer], peer, tag) for peer in peers]
         link.wait(receives + [link.send(rows[peer], peer, tag) for peer in peers])

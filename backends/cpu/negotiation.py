@@ -1,4 +1,9 @@
-"""Ranks agree, once per group, on which CPU reducers they all can run."""
+"""Lets the ranks agree, once per group, on the CPU reducers that all of them can run.
+
+Each rank sends the others an `Offer` over gloo. The group uses shared memory if all ranks are on
+one host, shared memory plus gloo if some ranks share a host, and gloo alone if none do or shared
+memory is unavailable.
+"""
 
 import functools
 import logging
@@ -28,29 +33,35 @@ _warned = False
 
 
 class Offer(NamedTuple):
-    """What one rank brings. It travels as JSON."""
+    """One rank's settings, location and resources. It is sent to the other ranks as JSON."""
 
-    #: Why it cannot use shared memory.
+    #: Why this rank cannot use shared memory, or None if it can.
     obstacle: str | None
+    #: The values of ACCEL_CPU_TRANSPORT and ACCEL_CPU_CHUNK_BYTES.
     transport: str
     chunk_bytes: int | None
-    #: The kernel that it runs on, and its network there. Ranks that differ in either are apart.
+    #: Ids of the rank's kernel and of its network namespace. Ranks that differ in either count as
+    #: being on different hosts. With ACCEL_CPU_TRANSPORT=shm, only `machine` is compared.
     machine: str
     network: str
     pid: int
-    #: The cores it may run on, as a hexadecimal mask.
+    #: The cores that this rank may run on, as a hexadecimal bit mask.
     cores: str
-    #: Used if it turns out to be its host's first rank.
+    #: A shared-memory segment that this rank created. Only that of each host's first rank is used.
     segment: Address | None
 
 
 class _Fallback(NamedTuple):
+    """The decision not to use the shared-memory reducer, with the reason for it."""
+
     reason: str
-    #: Whether the user is losing speed that they could have.
+    #: Whether the user could fix the cause and gain speed. Only then does accel warn.
     avoidable: bool
 
 
 class _Unavailable(Reducer):
+    """Stands in for an unusable reducer, so that `accel.explain` can report the reason."""
+
     collectives = METHODS
 
     def __init__(self, name: str, reason: str) -> None:
@@ -63,28 +74,34 @@ class _Unavailable(Reducer):
         raise AccelError(self._reason)
 
 
-class _Impasse(AccelError):
-    """Raised by all ranks at the same point, so that they stay in step."""
+class _JointError(AccelError):
+    """An error that all ranks raise at the same point, so the group remains usable."""
 
 
 def negotiate(group: ProcessGroup) -> list[Reducer]:
+    """Creates the CPU reducers for `group`, best first. All ranks call this together."""
     link = Link.of(group)
     with link:
         try:
             outcome: list[Reducer] | AccelError = _agree(link)
-        except _Impasse as impasse:
-            outcome = AccelError(str(impasse), impasse.ranks)
+        except _JointError as error:
+            # Raise it after `with link`, because an exception inside would fail the group.
+            outcome = AccelError(str(error), error.ranks)
     link.rest()
     if isinstance(outcome, AccelError):
         raise outcome
     if isinstance(outcome[-1], LinkReducer):
-        # Whatever still holds the group would keep its connections open, and the peers waiting.
+        # Close the connections as soon as the group is destroyed. Otherwise any remaining reference
+        # to the group would keep them open, and the peers would keep waiting for this rank.
         link.comm.on_destroy.append(link.close)
     return [LossyReducer(GlooExchange(link, outcome[-1]), group.rank(), group.size()), *outcome]
 
 
 def _agree(link: Link) -> list[Reducer]:
-    """Every decision is made from all ranks' offers, so all ranks make the same one."""
+    """Exchanges the ranks' offers, and creates the lossless reducers.
+
+    Every decision depends only on data that all ranks have, so all ranks make the same one.
+    """
     members, segment = link.members, None
 
     def make_offer() -> Offer:
@@ -93,7 +110,7 @@ def _agree(link: Link) -> list[Reducer]:
         return offer
 
     offers = [
-        Offer(*offer) for offer in run_on_all_ranks(members, link.gather, make_offer, _Impasse)
+        Offer(*offer) for offer in run_on_all_ranks(members, link.gather, make_offer, _JointError)
     ]
     instruction_set = extension.pick_instruction_set(settings.cpu().isa)
     chunk_bytes = min((offer.chunk_bytes for offer in offers if offer.chunk_bytes), default=None)
@@ -114,7 +131,7 @@ def _agree(link: Link) -> list[Reducer]:
     if isinstance(outcome, Reducer):
         return [outcome]
     if insisting:
-        raise _Impasse(
+        raise _JointError(
             f"ACCEL_CPU_TRANSPORT=shm is set on {members.name(insisting)}, but shared memory"
             f" cannot be used: {outcome.reason}"
         )
@@ -124,8 +141,10 @@ def _agree(link: Link) -> list[Reducer]:
 
 
 def _make_offer() -> tuple[Offer, Segment | None]:
+    """Returns this rank's offer and its segment. The caller must keep the segment alive."""
     chosen, segment, obstacle = settings.cpu(), None, extension.missing_reason
-    extension.pick_instruction_set(chosen.isa)  # raises here, where the peers hear of it
+    # Validate ACCEL_CPU_ISA now, because an error in this function is reported to all ranks.
+    extension.pick_instruction_set(chosen.isa)
     if not obstacle and chosen.transport != "gloo":
         try:
             segment = Segment.create()
@@ -145,11 +164,13 @@ def _make_offer() -> tuple[Offer, Segment | None]:
 
 
 def _cores_per_rank(offers: Sequence[Offer], machine: str) -> float:
+    """Returns the number of cores that the ranks on `machine` may use, divided among them."""
     masks = [int(offer.cores, 16) for offer in offers if offer.machine == machine]
     return functools.reduce(operator.or_, masks).bit_count() / len(masks)
 
 
 def _rule_out_shm(offers: Sequence[Offer], members: Members) -> _Fallback | None:
+    """Returns a fallback if any rank asks for gloo or cannot use shared memory, or else None."""
     if asking := [rank for rank, offer in enumerate(offers) if offer.transport == "gloo"]:
         return _Fallback(f"ACCEL_CPU_TRANSPORT=gloo is set on {members.name(asking)}", False)
     if obstacles := members.summarise([offer.obstacle for offer in offers]):
@@ -166,6 +187,10 @@ def _try_shm(
     cores: float,
     instruction_set: str,
 ) -> Reducer | _Fallback:
+    """Maps this host's segment, and creates the reducer that uses it.
+
+    All ranks call this together. If any rank cannot map its segment, all return a fallback.
+    """
     from .net.intra_node import IntraNodeBuffer  # these need the extension
     from .shm.reducer import ShmReducer, Watcher
 
@@ -196,7 +221,11 @@ def _try_shm(
 
 
 def _report(fallback: _Fallback, members: Members) -> None:
-    """Warns once, from the group's first rank. Every other time is logged as information."""
+    """Logs that the group falls back to gloo.
+
+    A process's first avoidable fallback is a warning on the group's rank 0. Everything else is
+    logged at the INFO level.
+    """
     global _warned
     warn = fallback.avoidable and members.rank == 0 and not _warned
     _warned |= fallback.avoidable

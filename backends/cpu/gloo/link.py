@@ -1,4 +1,9 @@
-"""Messages over a group's gloo connections, with waits that end and failures that name a rank."""
+"""Sends point-to-point messages over a group's gloo connections.
+
+Unlike gloo's own waits, a wait here can be interrupted with Ctrl-C, and a failure raises an error
+that names the rank at fault. To allow that, gloo's blocking waits run on a helper thread while the
+caller checks for timeouts and for failure notices from peers (see `failure_detector.py`).
+"""
 
 import contextlib
 import enum
@@ -26,7 +31,7 @@ from .sentinel import Sentinel
 
 
 class Tag(enum.IntEnum):
-    """gloo matches messages by tag, so these keep accel's apart from the user's."""
+    """The gloo message tags that keep accel's messages apart from each other and the user's."""
 
     NOTICE = 0x7ACCE100
     PROBE = enum.auto()
@@ -36,31 +41,49 @@ class Tag(enum.IntEnum):
     COLLECT = enum.auto()
 
 
-# When a wait of gloo's times out it closes every connection, before anyone can be told why.
+# The timeout for gloo's waits on the helper thread. They must never time out, because gloo would
+# then close every connection before this rank could tell its peers why.
 _NEVER = timedelta(days=3650)
+# gloo takes zero to mean the group's own timeout.
 _GROUP_TIMEOUT = timedelta(0)
 _SECONDS_BEFORE_PROBE = 0.5
+# The largest JSON message that a rank can send in `Link.gather`.
 _RECORD_BYTES = 8192
 
 
 class Transfer(NamedTuple):
+    """A send or receive in flight. If it has a `sentinel`, its completion can be polled for."""
+
     work: Any
     peer: int
     sentinel: Sentinel | None = None
 
 
 class Failed(Exception):
-    """What this rank saw. `fault` is None if all it saw was another rank's notice."""
+    """Reports that a transfer with `peer` failed. `Link.__exit__` converts it to an AccelError.
+
+    `fault` is what this rank observed, or None if it only received another rank's failure notice.
+    """
 
     def __init__(self, fault: Fault | None, peer: int) -> None:
         self.fault, self.peer = fault, peer
 
 
 class Link:
-    """One per group. Use it within `with link:`, where any exception fails the group."""
+    """One group's point-to-point messaging over gloo.
+
+    Only one collective may use a link at a time, and must do so inside `with link:`. Any exception
+    that leaves that block fails the group permanently: the link notifies the peers, finds the rank
+    at fault, and disconnects.
+    """
 
     @staticmethod
     def of(group: ProcessGroup) -> "Link":
+        """Returns the group's link, creating it on first use.
+
+        If the group has no gloo backend, creating the link connects a separate one, which is
+        collective.
+        """
         comm = communicator_for(group)
         if comm.link is None:
             members, own = Members.of(group), torch_internals.any_backend_of(group, "cpu")
@@ -81,8 +104,10 @@ class Link:
         self.comm, self._backend = comm, backend
         self._helper = HelperThread()
         self._failure_detector = FailureDetector(backend, members, Tag.NOTICE)
-        #: True during a collective, and for good after one has failed.
+        #: True during a collective, and permanently after one has failed.
         self._busy = False
+        #: The transfer that the helper thread is waiting for. `join` reads it on the caller's
+        #: thread.
         self._awaited: Transfer | None = None
         self._ticks_waited = 0
         self._probe = torch.zeros(1, dtype=torch.uint8, device="cpu")
@@ -101,7 +126,7 @@ class Link:
         seen = error if isinstance(error, Failed) else None
         me = self.members.rank
         fault, peer = (seen.fault, seen.peer) if seen else (Fault.INTERRUPTED, me)
-        failure = Fault.INTERRUPTED, [me]  # stands if the diagnosis is interrupted too
+        failure = Fault.INTERRUPTED, [me]  # used if `diagnose` is itself interrupted
         try:
             failure = self._failure_detector.diagnose(fault, peer, self._ticks_waited)
         finally:
@@ -117,9 +142,12 @@ class Link:
             raise Failed(Fault.LOST, peer) from error
 
     def recv(self, buffer: torch.Tensor, peer: int, tag: Tag, expected_bytes: int = 0) -> Transfer:
-        """The message may be shorter than `buffer`. If it is longer, gloo aborts the process.
+        """Starts receiving a message from `peer` into `buffer`.
 
-        With `expected_bytes`, the buffer may be written at once, and `wait` is quicker.
+        The message may be shorter than `buffer`. If it is longer, gloo aborts the process.
+
+        Pass the message's size as `expected_bytes` to make `wait` faster. This method then writes a
+        sentinel into `buffer` immediately, so the buffer must not hold data that is still needed.
         """
         sentinel = None
         if expected_bytes >= Sentinel.BYTES:
@@ -130,20 +158,28 @@ class Link:
             raise Failed(Fault.LOST, peer) from error
 
     def wait(self, transfers: Sequence[Transfer]) -> None:
+        """Waits for all `transfers`, polling their sentinels before using the helper thread."""
         for done, transfer in enumerate(transfers):
             if transfer.sentinel is None or not transfer.sentinel.changes_within(self.spin_seconds):
                 return self.join(self.wait_in_background(transfers[done:]))
             self.settle(transfer)
 
     def settle(self, transfer: Transfer, limit: timedelta = _GROUP_TIMEOUT) -> None:
-        """gloo's own wait: for a transfer that is known to need nothing more from the peer."""
+        """Calls gloo's own wait, which cannot be interrupted.
+
+        Outside the helper thread, use it only for a transfer that needs nothing more from the peer,
+        or with a short `limit`.
+        """
         try:
             transfer.work.wait(limit)
         except RuntimeError as error:
             raise Failed(Fault.LOST, transfer.peer) from error
 
     def wait_in_background(self, transfers: Iterable[Transfer]) -> Job:
-        """A generator runs on the helper thread too."""
+        """Starts waiting for `transfers` on the helper thread, and returns a job for `join`.
+
+        If `transfers` is a generator, its code also runs on the helper thread.
+        """
 
         def block() -> None:
             for transfer in transfers:
@@ -154,7 +190,10 @@ class Link:
         return self._helper.submit(block)
 
     def join(self, job: Job) -> None:
-        """Waits for a background wait, and gives up on Ctrl-C, a notice or the deadline."""
+        """Waits for a job from `wait_in_background`.
+
+        Raises on Ctrl-C, on a peer's failure notice, or if any one transfer exceeds the timeout.
+        """
         watched, since, next_probe = None, 0.0, 0.0
 
         def tick() -> None:
@@ -168,15 +207,20 @@ class Link:
             waited = time.monotonic() - since
             self.check_progress(awaited.peer, waited)
             if waited > next_probe:
-                # gloo does not wake a wait whose connection closes in the middle of its message,
-                # but it does refuse a new receive. Each probe stays posted, so they thin out.
+                # gloo does not wake a wait whose connection closes in the middle of a message, but
+                # it does reject a new receive on that connection. So post one as a probe. Probes
+                # cannot be cancelled, so the interval between them doubles.
                 self.recv(self._probe, awaited.peer, Tag.PROBE)
                 next_probe *= 2
 
         job.wait(tick, self.spin_seconds)
 
     def check_progress(self, peer: int, seconds_waited: float) -> None:
-        """Call regularly in a wait for `peer`. Ends it on a notice, or at the deadline."""
+        """Raises `Failed` if a wait for `peer` should end. Call it regularly during the wait.
+
+        A wait ends on a peer's failure notice, at the timeout, or once a host has been unreachable
+        for half the timeout.
+        """
         self._ticks_waited = int(seconds_waited / TICK_SECONDS)
         if self._failure_detector.has_notice():
             raise Failed(None, peer)
@@ -187,7 +231,7 @@ class Link:
             raise Failed(Fault.TIMED_OUT, peer)
 
     def gather(self, value: object) -> list[Any]:
-        """Every rank's `value`, by way of JSON."""
+        """Sends `value` to all ranks as JSON, and returns every rank's value in rank order."""
         record = bytearray(json.dumps(value).encode())
         assert len(record) <= _RECORD_BYTES
         outgoing = torch.frombuffer(record, dtype=torch.uint8)
@@ -199,19 +243,20 @@ class Link:
         return [json.loads(row.numpy().tobytes().rstrip(b"\0")) for row in inbox]
 
     def rest(self) -> None:
-        """Ends the helper thread until it is next needed."""
+        """Stops the helper thread. It starts again when it is next needed."""
         self._helper.stop()
 
     def close(self) -> None:
-        """`disconnect`, once the peers have what was sent to them."""
+        """Disconnects, after waiting for sent data to arrive unless the link is busy or failed."""
         if not self._busy:
             sockets.drain()
         self.disconnect()
 
     def disconnect(self) -> None:
-        """Closes every connection, so that peers notice and nothing more is written to any tensor.
+        """Closes every connection, so that the peers notice and gloo writes to no more tensors.
 
-        gloo has no call for that, but does it when a wait times out.
+        gloo has no method for this, but it closes its connections when a wait times out. So this
+        waits briefly for a message that no peer ever sends.
         """
         for peer in self.members.peers:
             with contextlib.suppress(Failed):

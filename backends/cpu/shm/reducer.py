@@ -1,4 +1,8 @@
-"""The shared-memory reducer. The algorithms are in csrc/all_reduce.cpp and csrc/one_way.cpp."""
+"""Defines the reducer for ranks on one host, which exchanges data through shared memory.
+
+This module only passes calls to the C++ extension. The algorithms are in csrc/all_reduce.cpp and
+csrc/one_way.cpp.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -21,25 +25,35 @@ from ..kernels import native, native_norm
 from .segment import Segment
 from .transfers import SharedSequences
 
+# The chunk size for an all-reduce whose cores are busy with other work. It needs fewer barriers.
 _LONG_STEP_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)
 class Watcher:
-    """Looks after a channel's long waits, and words its errors."""
+    """The callbacks with which the C++ channel detects dead or late ranks, and raises errors.
+
+    csrc/channel.cpp calls these methods by name.
+    """
 
     segment: Segment
     members: Members
-    #: The ranks whose death shows. A process cannot see its own locks, so threads are left out.
+    #: The ranks whose death can be detected. Ranks that are threads of this process are left out,
+    #: because a process cannot detect its own file locks.
     other_processes: Sequence[int]
     timeout: Callable[[], float]
     comm: Communicator
 
     def tick(self, channel: _native.Channel, seconds_waited: float) -> None:
+        """Fails the channel if a rank has died or timed out. C++ calls this regularly in a wait.
+
+        C++ also calls it between the rounds of a long collective, with `seconds_waited` 0.
+        """
         if not seconds_waited:
             return
         gone = [rank for rank in self.other_processes if not self.segment.is_held_by(rank)]
-        # Asked second: a rank that leaves once this barrier is complete has done no harm.
+        # Check the barrier after the locks. A rank may exit once the barrier is complete, and that
+        # is not a failure.
         absent = channel.absent()
         if absent and gone:
             channel.fail(Fault.LOST, gone)
@@ -47,10 +61,12 @@ class Watcher:
             channel.fail(Fault.TIMED_OUT, absent)
 
     def raise_mismatch(self, channel: _native.Channel) -> None:
+        """Raises the error for ranks that made different calls, listing each rank's call."""
         signatures = [channel.signature(rank) for rank in range(self.members.size)]
         raise mismatch_error(self.members, signatures)
 
     def raise_fault(self, channel: _native.Channel) -> None:
+        """Marks the group as failed with the channel's recorded fault, and raises the error."""
         fault, culprits = channel.failure()
         self.comm.fail(fault_error(Fault(fault), culprits, self.members, self.timeout()))
         self.comm.check_failure()
@@ -63,7 +79,7 @@ class ShmReducer(Reducer):
     def __init__(
         self, watcher: Watcher, chunk_bytes: int | None, cores: float, instruction_set: str
     ) -> None:
-        """`cores` is per rank. Raises OSError if the memory cannot be had."""
+        """Maps the shared memory, or raises OSError. `cores` is the number of cores per rank."""
         rank, size = watcher.members.rank, watcher.members.size
         self._cores, crowded = cores, cores < 1
         usual = chunk_bytes or _default_chunk_bytes(size, crowded)
@@ -82,7 +98,8 @@ class ShmReducer(Reducer):
         self.fast_path_norm = self._norms.fast_path
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        # As in DDP's backward, where torch's threads hold every core meanwhile.
+        # A background call competes for cores if torch's threads can fill them all, as in DDP's
+        # backward pass. The channel then uses larger chunks.
         shares_cores = call_queue.is_background() and torch.get_num_threads() >= self._cores
         self.channel.all_reduce(self._reduction(call, source, out), shares_cores)
 
@@ -101,8 +118,8 @@ class ShmReducer(Reducer):
     def all_reduce_rms_norm(
         self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
     ) -> None:
-        then = native_norm.job(self._instruction_set, norm, out, total)
-        self.channel.sum_and_norm(self._reduction(call, source, total), then)
+        norm_job = native_norm.job(self._instruction_set, norm, out, total)
+        self.channel.sum_and_norm(self._reduction(call, source, total), norm_job)
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
         self._sequences = self._sequences or SharedSequences(
@@ -115,6 +132,7 @@ class ShmReducer(Reducer):
         self._sequences = None
 
     def _reduction(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
+        """Describes a reduction in the form that the C++ channel takes."""
         kernel = native.kernel(self._instruction_set, call.dtype, call.op)
         return call.signature.pack(), kernel, source.data_ptr(), out.data_ptr(), out.nbytes
 
@@ -128,6 +146,7 @@ def _fast_path_into(
     source: torch.Tensor,
     out: torch.Tensor,
 ) -> bool:
+    """Implements `Reducer.fast_path_into`: runs the call if it can, and returns whether it did."""
     plan = native.plan(instruction_set, collective, op, root, source.dtype)
     if plan is None or out.dtype is not source.dtype:
         return False
@@ -135,12 +154,14 @@ def _fast_path_into(
 
 
 def _movement(call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":
+    """Describes an all-gather or a broadcast in the form that the C++ channel takes."""
     return call.signature.pack(), None, source.data_ptr(), out.data_ptr(), source.nbytes
 
 
 def _default_chunk_bytes(size: int, crowded: bool) -> int:
-    # Measured. Several chunks are live at once and should stay in a core's own cache. When ranks
-    # share cores, each barrier costs a round of context switches, and fewer barriers matter more.
+    # These sizes come from measurements. Several chunks are in use at once, and should fit in a
+    # core's private cache. If there are more ranks than cores (`crowded`), each barrier costs a
+    # round of context switches, so it matters more to have few barriers.
     if crowded:
         return 1 << 20
     return 256 << 10 if size < 4 else max(128 << 10, size * 4096)
