@@ -1,4 +1,9 @@
-"""Ranks map each other's buffers and try the kernels. If any rank fails, all do, for one reason."""
+"""Sets up the GPU buffers that the ranks of one host map from each other.
+
+Each rank allocates a buffer, maps its peers' buffers, and runs a self-test of the kernels. If a
+step fails on any rank, all ranks raise `Unavailable` with the same reason, so they fall back
+together.
+"""
 
 from __future__ import annotations
 
@@ -25,14 +30,17 @@ from .watchdog import Process, Watchdog, this_process
 if TYPE_CHECKING:
     from .device import Device
 
+# The group sizes that the kernels support.
 _SIZES = range(2, 9)
 
 
 class Unavailable(AccelError):
-    """Raised on all ranks at the same point."""
+    """Reports that the group cannot use peer memory. All ranks raise it at the same point."""
 
 
 class _Offer(NamedTuple):
+    """One rank's host, process, GPU UUID and SM count. It is sent to the other ranks as JSON."""
+
     host: str
     process: Process
     device: str
@@ -40,7 +48,13 @@ class _Offer(NamedTuple):
 
 
 class Connection(abc.ABC):
-    #: What the buffers are for.
+    """One rank's buffer, its mappings of the peers' buffers, and the watchdog for their kernels.
+
+    The constructor is collective, and raises `Unavailable` on all ranks if set-up fails on any. A
+    subclass provides the buffer's size and the kernels that use it.
+    """
+
+    #: What the buffers are for, such as "quick-reduce". It appears in messages and in store keys.
     purpose: ClassVar[str]
     watchdog: Watchdog
 
@@ -48,10 +62,10 @@ class Connection(abc.ABC):
         if (size := config.members.size) not in _SIZES:
             raise Unavailable(f"it serves {_SIZES[0]} to {_SIZES[-1]} ranks, not {size}")
         self._config, self._pid = config, os.getpid()
-        self._undo = contextlib.ExitStack()
+        self._cleanup = contextlib.ExitStack()
         try:
             with contextlib.ExitStack() as aside:
-                offers = self._together("offer a GPU", lambda: self._offer(open_device, aside))
+                offers = self._on_all_ranks("offer a GPU", lambda: self._offer(open_device, aside))
                 self._connect([_Offer(*offer) for offer in offers])
         except BaseException:
             self.close()
@@ -65,9 +79,14 @@ class Connection(abc.ABC):
     def _open(
         self, buffers: Sequence[int], status: StatusWords, hardware: Hardware
     ) -> Callable[[], bool]:
-        """Takes up the buffers, which are zero. Returns a self-test whose kernels are loaded."""
+        """Creates the object that uses `buffers`, which are zeroed and listed in rank order.
+
+        Returns a function that runs the self-test and returns whether it passed. The test's kernels
+        must already be loaded, because loading one blocks while another waits for peers.
+        """
 
     def check_device(self, device: torch.device) -> None:
+        """Raises ValueError unless `device` is the GPU that holds this rank's buffer."""
         if device != self.device.where:
             raise ValueError(
                 f"this group's peer memory for {self.purpose} is on {self.device.where},"
@@ -75,15 +94,18 @@ class Connection(abc.ABC):
             )
 
     def close(self) -> None:
-        """Waits for the work that is queued on the GPU, which may be using the buffers."""
-        # A forked child cannot use the GPU, and a rank that is crashing must not wait for peers.
+        """Waits for the queued GPU work, which may be using the buffers, and then frees them."""
+        # Skip the clean-up in a forked child, which cannot use the GPU, and in a crashing rank,
+        # which must not wait for its peers. A tiny timeout then ends the waits of its running
+        # kernels.
         if os.getpid() == self._pid and not _is_crashing():
-            self._undo.close()
+            self._cleanup.close()
         elif hasattr(self, "watchdog"):
             self.watchdog.timeout = 0.001
-        self._undo.pop_all()
+        self._cleanup.pop_all()
 
     def _offer(self, open_device: Callable[[], Device], aside: contextlib.ExitStack) -> _Offer:
+        """Opens the device, enters its set-up stream on `aside`, and returns this rank's offer."""
         self.device = open_device()
         aside.enter_context(self.device.aside())
         return _Offer(host.identity(), this_process(), self.device.uuid, self.device.processors)
@@ -91,54 +113,61 @@ class Connection(abc.ABC):
     def _connect(self, offers: Sequence[_Offer]) -> None:
         if (hosts := len({offer.host for offer in offers})) > 1:
             raise Unavailable(f"the ranks are on {hosts} hosts")
-        handles = self._together("allocate a buffer", lambda: self._allocate(offers))
-        self._together("map the buffers", lambda: self._map(offers, handles))
-        self._together("try the kernels", self._try)
+        handles = self._on_all_ranks("allocate a buffer", lambda: self._allocate(offers))
+        self._on_all_ranks("map the buffers", lambda: self._map(offers, handles))
+        self._on_all_ranks("try the kernels", self._run_self_test)
         self.watchdog.end_self_test()
         del self._self_test
 
     def _allocate(self, offers: Sequence[_Offer]) -> str:
+        """Allocates and zeroes this rank's buffer, and returns its IPC handle in hexadecimal."""
         device = self.device
         for rank, offer in enumerate(offers):
             if not device.can_reach(offer.device):
                 raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
-        # Half, to leave room for other streams.
+        # Use at most half of the SMs, to leave room for the kernels of other streams.
         processors = min(offer.processors for offer in offers) / 2
         self._hardware = Hardware(device.memory.target, processors, device.starts_early)
         nbytes = self._buffer_bytes(len(offers), self._hardware)
         self._buffer = device.memory.allocate(nbytes)
-        self._undo.callback(device.while_current, device.memory.free, self._buffer)
+        self._cleanup.callback(device.while_current, device.memory.free, self._buffer)
         device.zero(self._buffer, nbytes)
         return device.memory.export(self._buffer).hex()
 
     def _map(self, offers: Sequence[_Offer], handles: Sequence[str]) -> None:
+        """Maps the peers' buffers, starts the watchdog, and prepares the self-test."""
         device, members = self.device, self._config.members
         buffers = [self._buffer] * members.size
         for peer in members.peers:
             buffers[peer] = device.memory.open(bytes.fromhex(handles[peer]))
-            self._undo.callback(device.while_current, device.memory.close, buffers[peer])
+            self._cleanup.callback(device.while_current, device.memory.close, buffers[peer])
         self._status = StatusWords(pinned=device.where.type != "cpu")
         processes = [offer.process for offer in offers]
         self.watchdog = Watchdog(self._config, self._status, processes, self.purpose)
-        self._undo.callback(self.watchdog.stop)
-        self._undo.callback(device.synchronize)
+        self._cleanup.callback(self.watchdog.stop)
+        self._cleanup.callback(device.synchronize)
         self._self_test = self._open(buffers, self._status, self._hardware)
 
-    def _try(self) -> None:
-        """Some hosts offer peer access that loses or delays writes."""
+    def _run_self_test(self) -> None:
+        """Raises if the self-test fails, as on hosts whose peer access loses or delays writes."""
         is_right = self._self_test()
         if self._status.failure():
             raise PlatformError("in the self-test, a peer's writes did not arrive")
         if not is_right:
             raise PlatformError("the self-test gave a wrong result")
 
-    def _together(self, action: str, step: Callable[[], object]) -> list[Any]:
-        """Returns every rank's result of `step`. If any rank fails, all raise Unavailable."""
+    def _on_all_ranks(self, action: str, step: Callable[[], object]) -> list[Any]:
+        """Runs `step`, and returns every rank's result. If any rank fails, all raise Unavailable.
+
+        `action` completes "rank 1 did not ..." in the error for a missing rank.
+        """
         gather = functools.partial(self._config.gather, f"{action} for {self.purpose}")
-        # A tensor that is made in inference mode could not be written outside it.
+        # Leave inference mode, because a tensor created in it could not be written outside it
+        # later.
         with torch.inference_mode(False):
             return run_on_all_ranks(self._config.members, gather, step, Unavailable)
 
 
 def _is_crashing() -> bool:
+    """Returns whether the interpreter is exiting because of an unhandled exception."""
     return hasattr(sys, "last_value") and not threading.main_thread().is_alive()

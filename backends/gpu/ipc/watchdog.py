@@ -1,4 +1,8 @@
-"""A thread that tells the kernels of time and of deaths, and tells the group when they give up."""
+"""Runs the thread that keeps GPU kernels from waiting forever for a peer.
+
+A kernel cannot see the host's clock or processes. So the thread publishes the time, the timeout and
+the dead ranks in the status words. When a kernel gives up, the thread marks the group as failed.
+"""
 
 import os
 import threading
@@ -13,7 +17,7 @@ from .status_words import StatusWords
 SELF_TEST_SECONDS = 30
 _TICK_SECONDS = 0.05
 
-#: A namespace of process ids, an id in it, and when that process started.
+#: Identifies a process by its PID namespace, its pid and its start time.
 Process = tuple[str, int, str | None]
 
 
@@ -22,14 +26,21 @@ def this_process() -> Process:
 
 
 class Watchdog:
+    """Updates one connection's status words from a background thread, until `stop` is called.
+
+    `report` runs both on that thread and on the threads that call collectives. `processes` lists
+    every rank's process, in rank order.
+    """
+
     def __init__(
         self, config: GroupConfig, status: StatusWords, processes: Sequence[Process], purpose: str
     ) -> None:
         self._config, self._status, self._purpose = config, status, purpose
-        #: Seconds that a kernel waits, in place of the group's timeout.
+        #: How many seconds a kernel waits for a peer, or None to use the group's timeout.
         self.timeout: float | None = SELF_TEST_SECONDS
         self._is_self_testing = True
-        # One that cannot be seen from here is missed only at the timeout.
+        # The ranks whose processes this one can see in /proc. The death of any other rank is
+        # detected only by the timeout.
         self._visible = {
             rank: (pid, start)
             for rank, (namespace, pid, start) in enumerate(processes)
@@ -41,23 +52,24 @@ class Watchdog:
         self._thread.start()
 
     def end_self_test(self) -> None:
-        """Until now a kernel could fail without harm to the group."""
+        """Switches to the group's timeout. From now on, a kernel that gives up fails the group."""
         self.timeout, self._is_self_testing = None, False
         self._tick()
 
     def report(self) -> None:
-        """Makes the group refuse further calls, if a kernel has given up."""
+        """Marks the group as failed if a kernel has given up, so that later calls raise."""
         config, failure = self._config, self._status.failure()
         if failure and not self._is_self_testing:
             error = fault_error(*failure, config.members, config.timeout())
             if config.comm.fail(error):
                 log.logger.error(
-                    "NaN stands in place of the results of %s: %s", self._purpose, error
+                    "accel filled the results of %s with NaN: %s", self._purpose, error
                 )
 
     def stop(self) -> None:
         self._stopping.set()
-        if threading.current_thread() is not self._thread:  # garbage is collected anywhere
+        # Garbage collection can call this on any thread, including the watchdog's own.
+        if threading.current_thread() is not self._thread:
             self._thread.join()
         self.report()
 
@@ -74,5 +86,5 @@ class Watchdog:
 def _has_ended(pid: int, start: str) -> bool:
     try:
         return host.process_start(pid) != start
-    except OSError:  # this process may be out of file descriptors
+    except OSError:  # assume it is alive: this process may just be out of file descriptors
         return False

@@ -1,4 +1,4 @@
-"""Which calls quick-reduce takes, and with which codec."""
+"""Decides which calls run on quick-reduce, and with which codec."""
 
 from __future__ import annotations
 
@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 
 
 class ChannelConnection(Connection):
+    """The peer-mapped buffers for quick-reduce, and the `Channel` that launches its kernels."""
+
     purpose = "quick-reduce"
     channel: Channel
 
@@ -48,7 +50,12 @@ class ChannelConnection(Connection):
 
 
 class QuickReducer(Reducer):
-    """Connects at once if ACCEL_QUICK_REDUCE is on, and else at the first call with a codec."""
+    """Runs all-reduces with accel's own kernels, for 2 to 8 GPUs on one host.
+
+    The peer buffers are set up in the constructor if ACCEL_QUICK_REDUCE or ACCEL_CHECK_CALLS is on.
+    Otherwise they are set up by the first call that needs them: one that names a codec, or a fused
+    norm. This reducer also provides the peer-memory transfers for sequence-parallel matmuls.
+    """
 
     name = "quick-reduce"
 
@@ -59,7 +66,8 @@ class QuickReducer(Reducer):
         self._unusable_reason: str | None = None
         self.leaves_plain_calls = self._settings.codec is None or self._unavailable() is not None
         if config.checks_calls:
-            # Now: within a call, it would come before the check, and wait for ranks that differ.
+            # Connect now. Inside a call, connecting would come before the ranks compare their
+            # calls, so it would wait for a rank that made a different call instead of reporting it.
             self._connect()
 
     def concerns(self, call: Call) -> bool:
@@ -71,7 +79,8 @@ class QuickReducer(Reducer):
             return chosen.why_off
         if call.dtype not in codecs.DTYPES:
             return f"it does not take {dtypes.PLAIN_NAMES[call.dtype]}"
-        # The alternative for a deterministic call is slower at any size.
+        # The size limits do not apply to a deterministic call, because its fallback,
+        # `OrderedReducer`, is slower at every size.
         if call.codec is None and not call.deterministic:
             nbytes = call.numel * call.dtype.itemsize
             if nbytes < chosen.min_bytes:
@@ -81,13 +90,18 @@ class QuickReducer(Reducer):
         return self._unavailable()
 
     def codec_for(self, call: Call) -> str:
+        """Returns the call's own codec, or else ACCEL_QUICK_REDUCE's if the call may be lossy.
+
+        Any other call uses the lossless codec.
+        """
         if call.codec is not None:
             return call.codec
         is_large = call.numel * call.dtype.itemsize >= self._settings.lossy_bytes
-        may_lose = call.op in (ReduceOp.SUM, ReduceOp.MEAN) and not call.deterministic
-        may_lose &= call.signature.kind == dtypes.NAMES[call.dtype]  # not complex values' parts
-        may_lose &= not call.is_packed
-        return (is_large and may_lose and self._settings.codec) or codecs.LOSSLESS
+        may_be_lossy = call.op in (ReduceOp.SUM, ReduceOp.MEAN) and not call.deterministic
+        # Complex values arrive as pairs of reals, under their own dtype's name, and stay lossless.
+        may_be_lossy &= call.signature.kind == dtypes.NAMES[call.dtype]
+        may_be_lossy &= not call.is_packed
+        return (is_large and may_be_lossy and self._settings.codec) or codecs.LOSSLESS
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         codec = self.codec_for(call)
@@ -106,6 +120,7 @@ class QuickReducer(Reducer):
         def launch(channel: Channel) -> None:
             if norm.scale is None or fp8.is_native(self._config.platform, out.device, out.dtype):
                 return channel.norm_launch(source, norm, out, total).run()
+            # This GPU does not support the float8 dtype natively, so quantise in a separate step.
             normed = torch.empty_like(source)
             channel.norm_launch(source, norm._replace(scale=None), normed, total).run()
             out.copy_(norm.quantize(normed))
@@ -121,6 +136,7 @@ class QuickReducer(Reducer):
             self._connection.close()
 
     def _launch(self, source: torch.Tensor, launch: Callable[[Channel], None]) -> None:
+        """Calls `launch` after the previous collective on the GPU. Fails the group if it raises."""
         connection = self._connection
         assert connection is not None
         connection.check_device(source.device)
@@ -128,21 +144,25 @@ class QuickReducer(Reducer):
             with connection.device.after_last_call():
                 launch(connection.channel)
         except BaseException:
-            # This rank is now a launch behind, and its next call would meet its peers' last.
+            # This rank is now one launch behind, so its next call would be paired with its peers'
+            # current one.
             members = self._config.members
             self._config.comm.fail(fault_error(Fault.INTERRUPTED, [members.rank], members, 0))
             raise
 
     def _unavailable(self) -> str | None:
-        """For when it is wanted: why it cannot be had, which the user should hear once."""
+        """Connects if necessary, and returns why quick-reduce cannot be used, or None if it can.
+
+        Call this only when quick-reduce is wanted, because rank 0 warns once about the reason.
+        """
         self._connect()
         members = self._config.members
         if self._unusable_reason and members.size > 1 and members.rank == 0:
-            log.warn_once(f"accel does without quick-reduce: {self._unusable_reason}")
+            log.warn_once(f"accel is not using quick-reduce: {self._unusable_reason}")
         return self._unusable_reason
 
     def _connect(self) -> None:
-        """All ranks try together, once."""
+        """Sets up the peer buffers, unless that was already tried. All ranks call this together."""
         if self._connection or self._unusable_reason:
             return
         try:

@@ -1,10 +1,12 @@
-"""Parts of a sequence that the GPUs copy from each other's windows, while the matmuls go on.
+"""Moves the data of sequence-parallel matmuls by direct GPU copies that overlap the matmuls.
 
-The cell with a rank's own number has what it offers to all, and each other cell the addends for
-that rank. A round fills each cell at most once, and begins when all have emptied them.
+Each rank has a window with one cell per rank (see `window.py`). In rank r's window, cell r holds
+the rows that all peers gather from r. Any other cell p holds r's addends for rank p: its
+contribution to the sum that p receives. Data moves in rounds. A round writes each cell at most
+once, and begins only when all ranks have finished reading the previous round's cells.
 
-Ranks wait for each other between matmuls, on the matmuls' stream. The side stream only copies, so
-no waiting kernel takes a processor from a matmul.
+The barriers run between the matmuls, on the matmuls' own stream. The side stream only copies, so a
+waiting kernel never takes an SM away from a matmul.
 """
 
 from __future__ import annotations
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
 
 
 class WindowConnection(Connection):
+    """The peer-mapped buffers for sequence-parallel matmuls, and this rank's `Window` on them."""
+
     purpose = "sequence-parallel matmuls"
     window: Window
 
@@ -50,7 +54,7 @@ class WindowConnection(Connection):
 
 
 class Windows:
-    """Connects at the first pass that would gain."""
+    """Provides a group's peer-memory transfers. The first matmul that would gain sets them up."""
 
     def __init__(self, config: GroupConfig, open_device: Callable[[], Device]) -> None:
         self._config, self._open_device = config, open_device
@@ -58,7 +62,12 @@ class Windows:
         self._has_tried = False
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
-        # Without the library, the other way is through the host, which is slower at any size.
+        """Returns transfers through peer memory, or None if they are unavailable or would not pay.
+
+        All ranks must call this together.
+        """
+        # Small parts are left to the vendor's library. If that is unusable, they would go through
+        # the host, which is slower than peer memory at every size.
         is_small = (
             spec.part_bytes < library_transfers.LEAST_BYTES and not self._config.unusable_reason
         )
@@ -80,13 +89,20 @@ class Windows:
 
 
 class PeerTransfers(Transfers):
+    """Runs the transfers of one forward or backward pass through the ranks' windows.
+
+    Each rank's part of the sequence is cut into pieces that fit in a cell. A round moves one piece.
+    """
+
     def __init__(self, spec: SequenceSpec, connection: WindowConnection) -> None:
         super().__init__(spec)
         self._connection, self._window = connection, connection.window
         self._pieces = spec.pieces(self._window.cell_bytes)
-        #: Of the gather: the pieces that no round has taken yet, and the spans under way.
+        #: The gather's state: the pieces that no round has sent yet, each with the tensor that it
+        #: is gathered into, and the spans that are being copied, each with its wait function.
         self._unsent: collections.deque[tuple[slice, Tensor]] = collections.deque()
         self._arriving: collections.deque[tuple[slice, Wait]] = collections.deque()
+        #: Makes the current stream wait for the latest copy, and so for all earlier copies.
         self._last_copy: Wait = lambda: None
         self._has_begun = False
 
@@ -124,13 +140,14 @@ class PeerTransfers(Transfers):
         spec, rank, window = self.spec, self.spec.comm.rank, self._window
         addends = spec.new_sequence()
         for piece in self._pieces:
-            if piece.start or not self._has_begun:  # else it joins the gather's round
+            # The first piece shares the gather's round, if there is one: they use different cells.
+            if piece.start or not self._has_begun:
                 self._begin_round()
             own = addends[spec.span(rank, piece)]
-            for taker, giver in spec.steps():
-                multiply(spec.span(taker, piece), window.cell(taker, own))
+            for receiver, sender in spec.steps():
+                multiply(spec.span(receiver, piece), window.cell(receiver, own))
                 window.barrier()
-                self._fetch(giver, rank, addends[spec.span(giver, piece)])
+                self._fetch(sender, rank, addends[spec.span(sender, piece)])
             multiply(spec.span(rank, piece), own)
 
         def wait() -> None:
@@ -140,7 +157,7 @@ class PeerTransfers(Transfers):
         return wait
 
     def _begin_round(self) -> None:
-        """With the gather's next piece, if it has one."""
+        """Waits until all ranks have read the cells, then sends the gather's next piece, if any."""
         spec, rank, window = self.spec, self.spec.comm.rank, self._window
         self._last_copy()
         window.barrier()
@@ -152,10 +169,11 @@ class PeerTransfers(Transfers):
         window.cell(rank, own).copy_(own)
         window.barrier()
         self._arriving.append((spec.span(rank, piece), lambda: None))
-        for _, giver in spec.steps():
-            span = spec.span(giver, piece)
-            self._arriving.append((span, self._fetch(giver, giver, whole[span])))
+        for _, sender in spec.steps():
+            span = spec.span(sender, piece)
+            self._arriving.append((span, self._fetch(sender, sender, whole[span])))
 
     def _fetch(self, peer: int, cell: int, out: Tensor) -> Wait:
+        """Starts copying a cell of `peer`'s window into `out`, and returns its wait function."""
         self._last_copy = self._window.fetch(peer, cell, out)
         return self._last_copy
