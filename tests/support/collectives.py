@@ -13,11 +13,17 @@ from accel.testing.conformance import reference
 
 
 def on_device(tensor):
+    """Returns `tensor` on the default device. It is not copied if it is already there."""
     return tensor.to(torch.get_default_device())
 
 
 def check_all(rank, seed, rows, dtype, ops=None, group=None):
-    """Every collective on `rows` values per rank and part, against the reference."""
+    """Checks reduce_scatter, all_reduce, all_gather and broadcast_ against the reference's bits.
+
+    All ranks of `group` must call this, and `rank` is the rank within that group. A rank's input
+    has `rows` values for the all-gather, and `rows` times the group's size for the other
+    collectives. `ops` defaults to every op that `dtype` supports.
+    """
     size = dist.get_world_size(group)
     with torch.device("cpu"):
         wholes = reference.random_tensors(seed, size, size * rows, dtype)
@@ -37,12 +43,17 @@ def check_all(rank, seed, rows, dtype, ops=None, group=None):
 
 
 def still_works(rank):
+    """Checks that the world group can still all-reduce. Returns 1 + 2 + ... + the world size."""
     large = accel.all_reduce(torch.full((100_000,), rank + 1))
     assert (large == accel.all_reduce(torch.tensor(rank + 1))).all()
     return large[0].item()
 
 
 def reduce_expecting_mismatch(rank, calls):
+    """Runs an all-reduce whose arguments differ between ranks, and returns the mismatch error.
+
+    `calls` has one (numel, dtype, op) per rank. The failed call must leave the tensor unchanged.
+    """
     numel, dtype, op = calls[rank]
     tensor = (torch.arange(numel) + rank).to(dtype)
     before, version = tensor.clone(), tensor._version
@@ -53,10 +64,16 @@ def reduce_expecting_mismatch(rank, calls):
     return caught.value
 
 
+#: The (numel, dtype, op) that the ranks in the majority pass in a test of mismatched calls.
 USUAL = (1000, torch.float32, "sum")
 
 
 def reduce_in_a_strange_float_mode(rank, deterministic=None):
+    """Checks that results stay exact while the CPU rounds upward and flushes subnormals to zero.
+
+    Also checks that accel restores the caller's rounding mode. It needs exactly three ranks. Use
+    fresh ones, because torch's worker threads keep the changed mode.
+    """
     libc = ctypes.CDLL(None)
     upward = {"x86_64": 0x800, "aarch64": 0x400000}[platform.machine()]
     cases = [
@@ -87,7 +104,11 @@ def reduce_in_a_strange_float_mode(rank, deterministic=None):
 
 @contextlib.contextmanager
 def watching_gloo():
-    """Yields a set that ends up with the collectives that gloo itself was given in the block."""
+    """Yields a set that, after the block, holds the names of gloo's own collectives that ran.
+
+    Sends and receives are left out, because accel builds its collectives from them. So an empty set
+    shows that accel ran every collective itself.
+    """
     ran = set()
     with torch.autograd.profiler.profile() as profile:
         yield ran

@@ -13,17 +13,24 @@ FP8 = torch.float8_e4m3fn
 
 
 def hf_norm(x, weight, eps=1e-5):
+    """Computes RMSNorm as Hugging Face's Llama does, rounding to x's dtype before the weight."""
     wide = x.to(torch.float32)
     wide = wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + eps)
     return weight * wide.to(x.dtype)
 
 
 def quantize(x, scale, most=448):
+    """Divides `x` by `scale`, clamps it to [-most, most], and converts it to float8."""
     return (x.float() / scale).clamp(-most, most).to(FP8)
 
 
 def assert_same(found, right):
-    """A few values in a hundred may be a step apart. The other rounding would move a quarter."""
+    """Asserts that two lists of tensors are equal, up to the last bits of a float32 computation.
+
+    For dtypes narrower than float32, fewer than 3% of the values may differ at all. That catches a
+    norm that rounds at the wrong point, before rather than after the weight or the reverse, which
+    would change about a quarter of them.
+    """
     for ours, theirs in zip(found, right, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         is_wide = ours.dtype is torch.float32
@@ -33,7 +40,11 @@ def assert_same(found, right):
 
 
 def rewritten(function, *calls, compare=assert_same, **switches):
-    """The pass and its graph's code, having compared the graph's results with the function's."""
+    """Compiles `function` with the fusion pass. Returns the `Pass` and the rewritten graphs' code.
+
+    Each of `calls` is a sequence of arguments. For each, `compare` checks the compiled results
+    against the eager ones. `switches` are passed to `accel.fusion.Pass`.
+    """
     ours, codes = accel.fusion.Pass(**switches), []
 
     def compiler(module, _):
@@ -52,4 +63,5 @@ def rewritten(function, *calls, compare=assert_same, **switches):
 
 
 def torch_attention(q, k, v, **options):
+    """Calls torch's own attention, allowing k and v to have fewer heads than q."""
     return scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)

@@ -1,4 +1,8 @@
-"""A platform whose "GPUs" are Triton's interpreter, and whose peer memory is the host's."""
+"""A platform that runs accel's GPU kernels on the CPU, under Triton's interpreter.
+
+Shared mappings of host memory stand in for the GPU memory that peers map from each other. Call
+`install` on each rank before `accel.init`.
+"""
 
 import contextlib
 import ctypes
@@ -19,13 +23,16 @@ from accel.backends.gpu.attention import fused
 from accel.backends.gpu.quick.reducer import QuickReducer
 from support import patches
 
-#: What `Device` does wrong on this rank, if anything.
+#: The fault to simulate on this rank: "has no peer access", "refuses to map", "loses writes" or
+#: None.
 defect = None
-#: The mappings that are open, by address.
+#: This rank's open mappings, by address. Tests check that none is left after a shutdown.
 mappings = {}
 
 
 class Memory:
+    """A stand-in for `PeerMemory`. The buffer is a temporary file, and its handle a /proc path."""
+
     target = "interpreter"
 
     def allocate(self, nbytes):
@@ -57,6 +64,8 @@ class Memory:
 
 
 class Device:
+    """A stand-in for `accel.backends.gpu.ipc.device.Device`, whose methods it mirrors."""
+
     where, uuid, processors = torch.device("cpu"), "", 0.5
     starts_early = False
     aside = after_last_call = contextlib.nullcontext
@@ -81,7 +90,11 @@ class Device:
         return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
 
     def copy_aside(self, out, address):
-        """A side stream may copy at any time until it is waited for. A change meanwhile is NaN."""
+        """Queues a copy from `address` to `out`, and returns a function that waits for it.
+
+        A real side stream may copy at any time before the wait. So if the source changes in
+        between, which would be a race on a GPU, `out` is filled with NaN.
+        """
         self._copies.append(copy := (out, address, ctypes.string_at(address, out.nbytes)))
 
         def wait():
@@ -96,6 +109,8 @@ class Device:
 
 
 class Platform(accel.Platform):
+    """Offers quick-reduce and the Triton attention kernels for CPU tensors."""
+
     name, device_type, dist_backend = "interpreted", "cpu", "gloo"
 
     def unusable_reason(self):
@@ -118,9 +133,13 @@ class Platform(accel.Platform):
 
 
 def install():
-    """Shrinks the sizes, so that small tensors take several programs and rounds."""
+    """Switches Triton to its interpreter, and registers the platform "interpreted".
+
+    It also shrinks the kernels' sizes, so that small tensors take several programs and rounds. None
+    of this can be undone, so call it only on a rank that is not reused.
+    """
     os.environ["TRITON_INTERPRET"] = "1"
-    # The workers' parent has imported Triton, for torch's compiler, without the interpreter.
+    # The fork server has already imported Triton, for torch's compiler, without the interpreter.
     for name in [name for name in sys.modules if name.partition(".")[0] == "triton"]:
         if not name.startswith("triton._C"):
             del sys.modules[name]
@@ -134,7 +153,11 @@ def install():
 
 
 def _run_side_by_side(kernel):
-    """The interpreter runs one program after another, but this kernel's wait for each other."""
+    """Makes the interpreter run each of `kernel`'s programs on a thread of its own.
+
+    The interpreter normally runs one program after another. That would deadlock a kernel whose
+    programs wait for each other.
+    """
     from triton.runtime import interpreter
 
     body, builder, place = kernel.rewrite(), interpreter.interpreter_builder, threading.local()
@@ -157,7 +180,7 @@ def _run_side_by_side(kernel):
 
 
 def _mend_the_interpreter():
-    """Where it does not compute what a GPU does, or takes a Python call for each value."""
+    """Patches the interpreter where its results differ from a GPU's, or where it is too slow."""
     import numpy as np
     import triton.language as tl
     from triton.runtime import interpreter
@@ -183,25 +206,26 @@ def _mend_the_interpreter():
         return fp_to_fp(self, source, kind, rounding)
 
     def dot_of_bfloat16(self, a, b, *others):
-        """It would multiply their bits."""
+        """Widens bfloat16 operands first. The interpreter would multiply their bit patterns."""
         a, b = (cast_to_nearest(self, t, tl.float32) for t in (a, b))
         return dot(self, a, b, *others)
 
     def splat_as_it_is(self, kind, value):
-        """It takes the result of comparing two scalars for one of their own type."""
+        """Keeps a comparison of two scalars boolean. The interpreter gives it the scalars' type."""
         return splat(self, kind, handle(value.data, tl.int1) if value.data.dtype == bool else value)
 
     def fused_multiply_add(self, x, y, z):
         return handle((x.data.astype(np.float64) * y.data + z.data).astype(np.float32), tl.float32)
 
     def reduce_at_once(self, inputs):
+        """Finds a minimum or maximum in NumPy. The interpreter makes a Python call per value."""
         ufunc = {"_least": np.minimum, "_greatest": np.maximum}.get(self.combine_fn.fn.__name__)
         if ufunc is None:
             return reduce(self, inputs)
         return self.to_tensor(ufunc.reduce(inputs[0].handle.data, self.axis), inputs[0].dtype)
 
     def with_index_of_one_value(tensor, scope, patch=interpreter._patch_lang_tensor):
-        """Triton 3.6 calls `int` on an array, which NumPy 2.4 refuses."""
+        """Fixes `__index__`. Triton 3.6 calls `int` on an array, which NumPy 2.4 rejects."""
         patch(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 

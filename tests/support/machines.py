@@ -1,4 +1,4 @@
-"""Machines that we do not have: their torch build, their kernel's files and their NVML."""
+"""Simulates machines for tests of detection: the torch build, /sys, /proc and /dev, and NVML."""
 
 import ctypes
 import os
@@ -12,6 +12,8 @@ from accel.base import host
 
 
 class Card(NamedTuple):
+    """One simulated NVIDIA GPU. If `permitted` is false, NVML denies access to it."""
+
     uuid: str
     name: str = "NVIDIA H100"
     capability: tuple = (9, 0)
@@ -20,11 +22,17 @@ class Card(NamedTuple):
 
 
 class Machine:
-    """At first: a CPU build of torch, and no accelerator."""
+    """A simulated machine, which tests get from the `machine` fixture.
+
+    It starts with a CPU build of torch, no accelerator and no variable that masks devices. accel
+    reads system files from under `root`. Any torch call that could initialise the driver raises
+    SystemExit, because detection must be safe before a fork.
+    """
 
     def __init__(self, monkeypatch, root):
         self._patch, self.root, self._libraries = monkeypatch, root, {}
-        #: What torch would say in a child process. None if asking is an error.
+        #: The answer when accel lists the GPUs in a child process: a list of `torch_view.Gpu`, or
+        #: an error message. While this is None, starting such a child fails the test.
         self.torch_sees = None
         monkeypatch.setattr(host, "ROOT", root)
         monkeypatch.setattr(ctypes, "CDLL", self._open)
@@ -38,22 +46,32 @@ class Machine:
         self.build()
 
     def build(self, cuda=None, hip=None):
+        """Sets the CUDA or HIP version that torch was built for. The default is a CPU build."""
         self._patch.setattr(torch.version, "cuda", cuda)
         self._patch.setattr(torch.version, "hip", hip)
 
     def set(self, **variables):
+        """Sets environment variables until the end of the test."""
         for name, value in variables.items():
             self._patch.setenv(name, value)
 
     def write(self, path, text=""):
+        """Creates a file at `path`, which is relative to the simulated root directory."""
         (self.root / path).parent.mkdir(parents=True, exist_ok=True)
         (self.root / path).write_text(text)
 
     def plug_in(self, vendor, pci_class):
+        """Lists a device on the PCI bus, without installing a driver. Both ids are hex strings."""
         self.write("sys/bus/pci/devices/0000:18:00.0/vendor", f"{vendor}\n")
         self.write("sys/bus/pci/devices/0000:18:00.0/class", f"{pci_class}\n")
 
     def install_nvidia(self, *cards, cuda=13000, error=0, libcuda=True):
+        """Installs NVIDIA's driver, with one GPU for each `Card`.
+
+        `cuda` is the newest CUDA version that the driver supports, such as 12040 for 12.4. `error`
+        is the status with which NVML initialises. Pass None as the only card to leave out NVML, and
+        `libcuda=False` to leave out libcuda.
+        """
         self.plug_in("0x10de", "0x030200")
         if libcuda:
             self._libraries["libcuda.so.1"] = object()
@@ -61,7 +79,10 @@ class Machine:
             self._libraries["libnvidia-ml.so.1"] = _Nvml(cards, cuda, error)
 
     def install_amd(self, *targets):
-        """Two processors, and then a GPU for each `gfx_target_version`."""
+        """Installs AMD's kernel driver, with one GPU for each target, such as 90402 for gfx942.
+
+        As on a real two-socket host, the driver's topology lists two CPUs before the GPUs.
+        """
         self.write("dev/kfd")
         nodes = "sys/class/kfd/kfd/topology/nodes"
         for node in range(2):
@@ -76,7 +97,7 @@ class Machine:
             self.write(f"{card}/mem_info_vram_total", f"{192 << 30}\n")
 
     def start_runtime(self, *properties):
-        """From now on torch answers for itself."""
+        """Makes torch.cuda report that it is initialised, with one GPU per item of `properties`."""
         self._patch.setattr(torch.cuda, "is_initialized", lambda: True)
         self._patch.setattr(torch.cuda, "is_available", lambda: True)
         self._patch.setattr(torch.cuda, "init", lambda: None)
@@ -99,6 +120,8 @@ def _starts_the_driver():
 
 
 class _Nvml:
+    """A stand-in for libnvidia-ml, with the functions that accel calls through ctypes."""
+
     def __init__(self, cards, cuda, error):
         def card(handle):
             return cards[handle.value - 1]
@@ -129,5 +152,6 @@ class _Nvml:
 
 
 def _store(out, value):
+    """Writes `value` to a ctypes output argument, and returns NVML's status for success."""
     getattr(out, "_obj", out).value = value.encode() if isinstance(value, str) else value
     return 0

@@ -1,4 +1,11 @@
-"""What torchrun runs for test_namespaces.py. The two sides talk through files in one folder."""
+"""The script that torchrun runs on each rank for test_namespaces.py.
+
+Usage: namespaces_rank.py FOLDER NUMEL [DTYPE ...]
+
+The ranks and the test communicate through files in FOLDER. A rank reports a digest of its results.
+Then, for each DTYPE, it runs one all-reduce whose traffic the test measures. Finally it all-reduces
+NUMEL elements in a loop until the test causes a failure, and reports the error.
+"""
 
 import hashlib
 import json
@@ -13,13 +20,18 @@ import torch.distributed as dist
 import accel
 from accel.testing.conformance import reference
 
+#: The timeout, in seconds, of the group in which the failure happens.
 TIMEOUT = 6
 DTYPES = ("float32", "bfloat16")
+#: The size of the tensor whose network traffic the test measures.
 MEASURED_BYTES = 16 << 20
 
 
 def digest_of_everything(rank):
-    """Of this rank's results of every collective, each checked against the reference."""
+    """Runs each collective, and returns a SHA-256 digest of this rank's results.
+
+    The SUM all-reduce is also checked against the reference.
+    """
     size, digest = dist.get_world_size(), hashlib.sha256()
     for dtype in DTYPES:
         for rows in (3, 80_000):
@@ -39,12 +51,14 @@ def digest_of_everything(rank):
 
 
 def report(name, value):
+    """Sends `value` to the test as JSON. The rename keeps the test from reading half a file."""
     draft = folder / f"draft.{rank}"
     draft.write_text(json.dumps(value))
     draft.rename(folder / f"{name}.{rank}")
 
 
 def await_go(name):
+    """Blocks until the test creates the file `name`."""
     while not (folder / name).exists():
         time.sleep(0.02)
 

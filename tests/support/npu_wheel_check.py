@@ -1,4 +1,8 @@
-"""The part of test_npu_wheel.py that runs with the real torch_npu loaded."""
+"""The script that test_npu_wheel.py runs with the real torch_npu loaded.
+
+Its argument is the folder that holds the stand-in for torch_npu. It prints the name of each check
+that passes.
+"""
 
 import contextlib
 import inspect
@@ -22,6 +26,7 @@ from accel.platforms.attention import AttentionCall  # noqa: E402
 
 
 def detection():
+    """Checks that accel detects the NPUs without initialising their runtime."""
     assert (npu.name, npu.device_count(), accel.is_torch_npu_available()) == ("npu", 8, True)
     assert npu.details()["torch_npu"] == torch_npu.__version__.partition("+")[0]
     assert torch.device(npu.device_type).type == "npu"
@@ -29,6 +34,7 @@ def detection():
 
 
 def masks():
+    """Checks that accel and torch_npu read ASCEND_RT_VISIBLE_DEVICES in the same way."""
     for mask in ("0", "2,5", "3,9", "0,", "0, 1", "1,2x,3", "-1", "", ",1", "0,,1"):
         os.environ[MASK] = mask
         listed = [number for number in torch.npu._parse_visible_devices() if number < 8]
@@ -41,7 +47,10 @@ def masks():
 
 
 def names():
-    """accel's tests pass on the stand-in, so its names are all that accel uses."""
+    """Checks that the real torch_npu has every public name and signature that the stand-in has.
+
+    accel's tests pass on the stand-in, so these are all the names that accel uses.
+    """
     double = runpy.run_path(f"{sys.argv[1]}/torch_npu/npu.py")
     public = {name: value for name, value in double.items() if not name.startswith("_")}
     assert {"set_device", "device", "get_device_properties"} < set(public)
@@ -61,7 +70,7 @@ def names():
 
 
 def attention():
-    """accel's own call, on tensors that have only shapes."""
+    """Checks that the real attention operator accepts accel's call, using meta tensors."""
     double = runpy.run_path(f"{sys.argv[1]}/torch_npu/npu.py")
     schema = torch._C.parse_schema(double["_ATTENTION"])
     assert torch.ops.npu.npu_fusion_attention.default._schema == schema
@@ -69,13 +78,14 @@ def attention():
     shapes = sys.modules["torch_npu.op_plugin.meta._meta_registrations"]
     for is_causal in (False, True):
         call = AttentionCall(q, k, k, is_causal, 0.125, None, q.dtype, False)
-        # To word a warning, torch_npu asks the runtime which chip it has.
+        # torch_npu asks the runtime for the chip's version, only to write a warning.
         with mock.patch.object(shapes, "get_soc_version", int):
             found = npu.attention_backends()[0].run(call)
         assert (found.shape, found.dtype) == (q.shape, q.dtype)
 
 
 def backend():
+    """Checks that accel can create the real HCCL backend, and calls it with the right signature."""
     assert dist.Backend.default_device_backend_map["npu"] == accel.select_backend()
     group = accel.stateless_group("localhost", accel.find_available_port(), 0, 1, timeout=77)
     hccl = torch_internals.backend_of(group, "npu")
@@ -83,7 +93,8 @@ def backend():
     assert torch_internals.timeout_of(hccl) == (timedelta(seconds=77), False)
     assert hccl.options.global_ranks_in_group == [0]
     assert hccl.options.group_id.startswith("accel-")
-    with contextlib.suppress(RuntimeError):  # for the CPU tensor; a wrong signature is a TypeError
+    # HCCL rejects the CPU tensor with a RuntimeError. A wrong signature would be a TypeError.
+    with contextlib.suppress(RuntimeError):
         hccl.allreduce([torch.ones(1)], torch_internals.all_reduce_options(dist.ReduceOp.SUM))
     assert accel.all_reduce(2.5, group=group) == 2.5
     accel.destroy_group(group)

@@ -35,10 +35,16 @@ def _replace(target, value, monkeypatch=None):
 
 
 def shrink_codec_chunks(numel):
+    """Makes the plain-torch codecs work on about `numel` values at a time, on every device."""
     _replace(f"{_GENERIC}.lossy.PIECE", {True: numel, False: numel})
 
 
 def shrink_ordered_chunks(nbytes):
+    """Makes the "ordered" reducer split tensors into pieces of about `nbytes`.
+
+    It also lowers the size up to which that reducer uses a single all-gather, so that small tensors
+    cover both of its algorithms.
+    """
     _replace(f"{_GENERIC}.ordered.PIECE_BYTES", nbytes)
     _replace(f"{_GENERIC}.ordered.GATHER_BYTES", nbytes // 4)
 
@@ -66,13 +72,16 @@ def shorten_self_test():
 
 
 def norm_in_two_exchanges():
-    """Returns a context in which the fused norm kernel treats every tensor as large."""
+    """Returns a context in which the fused norm kernel treats every tensor as large.
+
+    With more than two ranks, the kernel then uses its two-shot all-reduce.
+    """
     target = f"{_GPU}.quick.norm_plan"
     return mock.patch.multiple(target, _MOST_DIRECT_BYTES=0, _MOST_QUIET_BYTES=0)
 
 
 def fuse_at_any_size(monkeypatch=None):
-    """Removes the least sizes at which the sequence-parallel matmuls overlap their transfers."""
+    """Makes the sequence-parallel matmuls overlap their transfers, however small the tensors."""
     _replace("accel.comm.transfers.LEAST_ROWS", 1, monkeypatch)
     _replace(f"{_CPU}.net.reducers.LEAST_BACKGROUND_BYTES", 0, monkeypatch)
     _replace(f"{_CPU}.net.gloo_transfers.LEAST_BYTES", 0, monkeypatch)
@@ -82,20 +91,26 @@ def fuse_at_any_size(monkeypatch=None):
 
 
 def set_hidden_per_row(ratio, monkeypatch):
-    """Sets the ratio of hidden size to rows above which a rank multiplies all parts at once."""
+    """Sets the ratio of hidden size to rows above which a rank multiplies all rows at once.
+
+    At or below that ratio, a sequence-parallel matmul runs one matmul per range of rows, so that
+    the matmuls overlap with the transfers.
+    """
     _replace("accel.parallel.products.HIDDEN_PER_ROW", ratio, monkeypatch)
 
 
 def limit_shm_transfers(nbytes, monkeypatch):
+    """Limits each of the sequence-parallel matmuls' shared buffers to `nbytes` per rank."""
     _replace(f"{_CPU}.shm.transfers.MOST_BYTES", nbytes, monkeypatch)
 
 
 def limit_gloo_scratch(nbytes, monkeypatch):
+    """Makes the gloo transfers keep their buffers only for sequences of at most `nbytes`."""
     _replace(f"{_CPU}.net.gloo_transfers.MOST_KEPT_BYTES", nbytes, monkeypatch)
 
 
 def spin_before_sleeping():
-    """Makes this rank spin briefly when it waits on the world's gloo link."""
+    """Makes this rank spin briefly before it sleeps, when it waits for gloo in the world group."""
     from accel.backends.cpu.gloo.link import Link
 
     pytest.MonkeyPatch().setattr(Link.of(dist.group.WORLD), "spin_seconds", 0.0005)
@@ -105,7 +120,11 @@ def spin_before_sleeping():
 
 
 def record_transfers(monkeypatch=None):
-    """Returns a set that collects the class name of each sequence-parallel pass's transfers."""
+    """Returns a set that collects the names of the `Transfers` classes used from now on.
+
+    Each forward or backward pass of a sequence-parallel matmul chooses one such class to move its
+    data.
+    """
     from accel.comm import transfers
 
     names = set()
@@ -136,7 +155,7 @@ def cpu_reducer_activity(group):
 
 
 def recording_gloo_sends():
-    """Returns a context that yields a mock, which records every message sent over a gloo link."""
+    """Returns a context that yields a mock, which records each message that accel sends by gloo."""
     from accel.backends.cpu.gloo.link import Link
 
     return mock.patch.object(Link, "send", autospec=True, side_effect=Link.send)
@@ -151,7 +170,11 @@ def recording_triton_attention():
 
 @contextlib.contextmanager
 def counting_fused_calls(group=None):
-    """Yields a Counter of the fused all-reduce and norm calls, by the name of the reducer."""
+    """Yields a Counter of the group's fused all-reduce and norm calls, by the reducer's name.
+
+    A call that the fast path fuses counts as "shm". A call that falls back to a separate all-reduce
+    and norm is not counted.
+    """
     counts = collections.Counter()
 
     def counted(reducer, run, *arguments):
@@ -183,11 +206,15 @@ def move_to_host(name, monkeypatch=None):
 
 
 def move_to_container(name):
-    """Makes this rank report that it numbers its devices in the container `name`."""
+    """Makes this rank report that it runs in the container `name`.
+
+    accel does not compare device numbers between containers, since each may have its own device 0.
+    """
     _replace("accel.base.host.device_namespace", lambda: name)
 
 
 def set_core_count(count, monkeypatch):
+    """Makes this rank report that it may run on `count` CPU cores."""
     _replace("accel.base.host.usable_cores", functools.partial(range, count), monkeypatch)
 
 

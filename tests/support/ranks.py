@@ -1,7 +1,11 @@
-"""Ranks on a chosen transport, for the `rank` fixture and for tests that must direct them.
+"""Starts ranks on a chosen transport, and lets a test control them one step at a time.
 
-Most tests are `pytest.mark.distributed`. Those that stop or kill a rank, or hold one back, or
-compare several jobs, use `Ranks`: the plugin's own workers, driven a step at a time.
+A transport is "shm" or "gloo" on the CPU, an accelerator from `support.accelerators.PLATFORMS`, or
+None to let accel choose.
+
+Most tests use `pytest.mark.distributed` with the `rank` fixture, and run their whole body on every
+rank. A test that stops, kills or delays a rank, or that compares several jobs, uses `Ranks`
+instead. Its body runs in pytest's process, and sends functions to the pytest plugin's workers.
 """
 
 import itertools
@@ -20,34 +24,41 @@ import accel
 from accel.testing import failures, modules, plugin, steps
 from support import accelerators, patches
 
+#: How many seconds a test waits for a rank before it treats the rank as hung.
 PATIENCE = 120
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+# Numbers the calls of `gathered`, so that each has its own keys in the store.
 _meetings = itertools.count()
 
 
 def on(*transports):
-    """Each is "shm", "gloo", an accelerator, or None for whatever accel picks."""
+    """Returns a mark that runs a test once on each of `transports`."""
     return pytest.mark.parametrize("transport", transports)
 
 
 def given(**variables):
-    """Environment variables for a distributed test's ranks."""
+    """Returns a mark that sets environment variables on the ranks of a test that uses `rank`."""
     return pytest.mark.parametrize("variables", [variables], ids=["set"])
 
 
 def clean_environment():
+    """Returns a copy of the environment without accel's settings or any launcher's variables."""
     unwanted = ("ACCEL_", "SLURM_", "OMPI_COMM_", "PMI_", "PMIX_", *_LAUNCHERS)
     return {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
 
 
 def variables_for(transport):
+    """Returns the environment variables that make a rank use `transport`."""
     if transport in accelerators.PLATFORMS:
         return accelerators.environment(transport)
     return {"ACCEL_CPU_TRANSPORT": transport} if transport else {}
 
 
 def take_up(transport):
-    """On a rank that has its group."""
+    """Prepares this rank for a test on `transport`, and asserts that accel really uses it.
+
+    It limits torch to one thread. On an accelerator, it also makes the rank's device the default.
+    """
     ctx = accel.init()
     torch.set_num_threads(1)
     if transport in accelerators.PLATFORMS:
@@ -57,12 +68,16 @@ def take_up(transport):
     elif transport:
         assert accel.explain(torch.zeros(1)).reducer == transport
     if transport == "gloo" and ctx.rank % 2 == 0:
-        # Ranks spin only where cores are plenty. Half of them always do, so both ways are tested.
+        # accel spins in a wait only if there are spare cores. Making the even ranks spin on any
+        # machine tests that path too.
         patches.spin_before_sleeping()
 
 
 def gathered(value):
-    """Every rank's `value`, by way of the launcher's store rather than of accel."""
+    """Returns every rank's `value`, in rank order. All ranks must call this, so it is a barrier.
+
+    The values go through the launcher's store, so this does not depend on the code under test.
+    """
     launch, meeting = accel.launch_info(), next(_meetings)
     store = dist.TCPStore("127.0.0.1", launch.master_port, timeout=timedelta(seconds=PATIENCE))
     store.set(f"tests/{meeting}/{launch.rank}", pickle.dumps(value))
@@ -70,19 +85,28 @@ def gathered(value):
 
 
 def assert_ranks_agree(value):
+    """Asserts that all ranks passed an equal `value`. All ranks must call this."""
     assert [theirs == value for theirs in gathered(value)] == [True] * dist.get_world_size()
 
 
 def shared_port():
+    """Returns a free port, the same on every rank. All ranks must call this."""
     return gathered(accel.find_available_port())[0]
 
 
 class Ranks:
-    """`size` workers, which by default have called `accel.init` and taken up `transport`.
+    """A job of `size` new worker processes, which a test controls from pytest's process.
 
-    On an accelerator, tensors in a function's arguments are then moved to the device.
+    Use it as a context manager, which kills the workers at the end. A step is a call of `fn(rank,
+    *args)` on the ranks listed in `on`, by default all. On an accelerator, tensors in the arguments
+    are moved to the device, and tensors in the result back to the CPU.
+
+    `env` adds environment variables. `hosts` gives each rank a simulated host, such as "aabb" for
+    two hosts of two ranks. Unless `init` is false, the ranks have called
+    `accel.init(timeout=timeout)` and `take_up(transport)`.
     """
 
+    #: pytest's configuration, which conftest.py sets.
     config = None
 
     def __init__(self, size, transport=None, *, env=None, init=True, timeout=60, hosts=None):
@@ -101,11 +125,16 @@ class Ranks:
             raise
 
     def start(self, fn, *args, on=None):
-        """Begins `fn(rank, *args)` on the ranks `on`, by default all."""
+        """Starts a step on idle ranks, without waiting. `outcomes` collects the results."""
         for rank in self._select(on):
             self._team.start(_call, fn, (rank, *args), on=[rank])
 
     def outcomes(self, on=None):
+        """Waits for the running step, and returns each rank's `Outcome`: its value or its error.
+
+        If a rank dies or takes more than PATIENCE seconds, this fails the test and shows its
+        stacks.
+        """
         found = self._team.gather(on, seconds=PATIENCE)
         lost = [r for r in self._select(on) if r not in found or found[r].exit_code is not None]
         if lost:
@@ -116,7 +145,7 @@ class Ranks:
         return [found[rank] for rank in self._select(on)]
 
     def run(self, fn, *args, on=None):
-        """Each rank's result. Fails if any rank raised."""
+        """Runs a step, and returns each rank's result. Fails the test if any rank raises."""
         self.start(fn, *args, on=on)
         outcomes = dict(zip(self._select(on), self.outcomes(on), strict=True))
         raised = failures.sections((r, "raised", o.trace) for r, o in outcomes.items() if o.trace)
@@ -124,7 +153,7 @@ class Ranks:
         return [outcome.value for outcome in outcomes.values()]
 
     def errors(self, fn, *args, on=None):
-        """What each rank raised, or None."""
+        """Runs a step, and returns each rank's exception, or None for a rank that returned."""
         self.start(fn, *args, on=on)
         return [outcome.error for outcome in self.outcomes(on)]
 
@@ -132,7 +161,7 @@ class Ranks:
         os.kill(self.pids[rank], number)
 
     def interrupt(self, rank):
-        """Presses Ctrl-C on a busy rank, and returns the seconds until it was raised there."""
+        """Sends SIGINT to a busy rank. Returns the seconds until it raised KeyboardInterrupt."""
         pressed = time.monotonic()
         self.signal(rank, signal.SIGINT)
         (outcome,) = self.outcomes([rank])
@@ -140,6 +169,7 @@ class Ranks:
         return outcome.ended - pressed
 
     def close(self):
+        """Prints the ranks' output, for pytest to capture, and kills them."""
         for rank in self._team.ranks:
             print(rank.stdout.read() + rank.stderr.read(), end="")
         self._team.close()

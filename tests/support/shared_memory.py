@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def segments(pid="self"):
-    """The size of each of accel's mappings in a process, by name."""
+    """Returns the size in bytes of each of accel's shared mappings in a process, by name."""
     found = {}
     for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
         if "memfd:accel" in line:
@@ -16,11 +16,14 @@ def segments(pid="self"):
 
 
 def descriptors(pid="self"):
+    """Returns the /proc paths of a process's open file descriptors for accel's shared memory."""
     paths = list(Path(f"/proc/{pid}/fd").iterdir())
     return [path for path in paths if path.exists() and "memfd:accel" in os.readlink(path)]
 
 
 def run_out_of_memory(rank):
+    """Makes this rank fail with ENOMEM whenever it maps a shared segment. This is not undone."""
+
     def fail(*_):
         raise OSError(errno.ENOMEM, "Cannot allocate memory")
 

@@ -1,6 +1,7 @@
-"""A stand-in for torch_npu. Importing it changes the process for good, so only workers do.
+"""A stand-in for torch_npu, Huawei's torch extension for Ascend devices.
 
-Its tensors are plain tensors on the device "npu", over the host's memory.
+Its tensors are ordinary tensors on the device "npu", stored in host memory. Importing it changes
+torch irreversibly, so never import it in pytest's own process.
 """
 
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend

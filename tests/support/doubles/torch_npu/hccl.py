@@ -1,4 +1,8 @@
-"""The backend "hccl": gloo carries the bytes, and the limits and the rounding are a vendor's."""
+"""A stand-in for HCCL, Ascend's collective library, registered as the backend "hccl".
+
+gloo moves the bytes. Like a vendor's library, this backend reduces only some dtypes, adds in an
+order that is not accel's, drops NaN in MAX and MIN, and rejects ranks that share a device.
+"""
 
 import functools
 import os
@@ -9,11 +13,12 @@ import torch.distributed as dist
 from .kernels import on_host
 from .npu import current_device
 
+#: The dtypes that the backend can reduce.
 reducible = {
     *(torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32),
 }
-#: The dtype of each all-reduce that was run.
+#: The dtype of each all-reduce and reduce-scatter that has run on this rank.
 log = []
 
 _COMBINE = {"SUM": torch.add, "MAX": torch.fmax, "MIN": torch.fmin}  # these drop NaN
@@ -50,6 +55,7 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         on_host(out).copy_(spans[:, self.rank()].reshape(-1))
 
     def _gather(self, tensor):
+        """Checks `tensor` as HCCL would, and returns all ranks' tensors, stacked on the CPU."""
         if tensor.is_cpu or not tensor.is_contiguous():
             raise RuntimeError("HCCL: tensors must be contiguous and on the device")
         if not self._has_own_devices:
@@ -73,11 +79,12 @@ def _create(options, _):
     assert options.group_id
     place = options.group_rank, options.group_size
     _backends.append(ProcessGroupHCCL(options.store, *place, options.timeout))
-    return _backends[-1]  # kept, or torch would later hand back its base class
+    # Without a reference to the Python object, torch would later return a plain ProcessGroupGloo.
+    return _backends[-1]
 
 
 def _all_reduce_on_group(group, tensors, options, in_torch=dist.ProcessGroup.allreduce):
-    """torch's own would go straight to gloo, past the methods above."""
+    """Replaces `ProcessGroup.allreduce`, which would call gloo's C++ method, not the override."""
     if tensors[0].is_cpu:
         return in_torch(group, tensors, options)
     return group._get_backend(tensors[0].device).allreduce(tensors, options)

@@ -1,4 +1,4 @@
-"""Runs torch's operators on "npu" tensors with the CPU's kernels, within a device's limits."""
+"""Runs torch's operators on "npu" tensors with the CPU's kernels, but with a device's limits."""
 
 import ctypes
 
@@ -10,14 +10,15 @@ from . import npu
 
 aten = torch.ops.aten
 
-#: These can be stored and copied, and no more.
+#: The dtypes that the device can store and copy, but not cast or compute with.
 storage_only = {
     *(torch.float64, torch.complex128, torch.uint16, torch.uint32, torch.uint64),
     *(torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz),
 }
-#: Addresses of tensors in a private memory format, for which a change of shape is a copy.
+#: The addresses of tensors to treat as having one of Ascend's private memory formats. `as_strided`
+#: copies such a tensor instead of returning a view.
 private_format = set()
-#: The dtype of each call of npu_add_rms_norm.
+#: The input dtype of each call of npu_add_rms_norm on this rank.
 normed = []
 
 _CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
@@ -28,6 +29,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 def _allocate(size, stride, dtype=None, layout=None, device=None, pin_memory=None):
+    """Returns an "npu" tensor in host memory, by changing the device in a DLPack capsule."""
     like = torch.empty_strided(size, stride, dtype=dtype, device="cpu")
     nbytes = max(16, like.untyped_storage().nbytes())
     capsule = dlpack.to_dlpack(torch.empty(nbytes, dtype=torch.uint8, device="cpu"))
@@ -43,7 +45,10 @@ def _empty(size, dtype=None, layout=None, device=None, pin_memory=None, memory_f
 
 
 def on_host(value):
-    """A CPU tensor over the same memory."""
+    """Returns a CPU tensor that shares an "npu" tensor's memory.
+
+    Given a device, it returns the CPU. Any other value is returned as it is.
+    """
     if isinstance(value, torch.device):
         return torch.device("cpu")
     if not isinstance(value, torch.Tensor) or value.is_cpu:
@@ -83,6 +88,7 @@ def _resize(tensor, size, memory_format=None):
 
 
 def _fall_back(operator, *arguments, **options):
+    """Runs any operator that has no kernel above, on CPU views of its arguments."""
     if operator.is_view:
         return operator.redispatch(_CPU, *arguments, **options)
     tensors = [leaf for leaf in tree_leaves((arguments, options)) if isinstance(leaf, torch.Tensor)]
@@ -92,7 +98,7 @@ def _fall_back(operator, *arguments, **options):
     if operator not in (aten._local_scalar_dense.default, aten.fill_.Scalar, aten.zero_.default):
         _check_dtypes(operator, ours)
     if operator is aten.div.out and getattr(arguments[1], "is_cpu", True):
-        # As GPUs do, and not exactly.
+        # Divide by a scalar as GPUs do: multiply by its reciprocal, which is not exact.
         operator, arguments = aten.mul.out, (arguments[0], 1 / float(arguments[1]))
 
     arguments = [
@@ -104,7 +110,7 @@ def _fall_back(operator, *arguments, **options):
     aliases = {id(tensor): on_host(tensor) for tensor in ours}
     on_cpu = tree_map(lambda leaf: aliases.get(id(leaf), on_host(leaf)), (arguments, options))
     out = options.get("out")
-    if out is not None and not out.numel():  # it may have to grow
+    if out is not None and not out.numel():  # the operator may have to resize it
         on_cpu[1]["out"] = torch.empty(0, dtype=out.dtype, device="cpu")
         result = operator(*on_cpu[0], **on_cpu[1])
         return _copy(result, _resize(out, result.shape))
@@ -125,10 +131,12 @@ _operators.impl("empty.memory_format", _empty)
 _operators.impl("_copy_from", _copy)
 _operators.impl("as_strided", _as_strided)
 _operators.impl("resize_", _resize)
-torch.Tensor.record_stream = lambda tensor, stream: None  # torch's takes only its own streams
+# The real `record_stream` would reject the stand-in's streams.
+torch.Tensor.record_stream = lambda tensor, stream: None
 _everything_else = torch.library.Library("_", "IMPL")
 _everything_else.fallback(_fall_back, "PrivateUse1")
-# torch would resolve these flags by copying, which comes back here.
+# torch's copy resolves a lazy conjugation or negation by copying, which would recurse. `_copy`
+# handles both flags itself.
 _flags = [torch.library.Library("aten", "IMPL", key) for key in ("Conjugate", "Negative")]
 for _library in _flags:
     _library.impl("_copy_from", torch.library.fallthrough_kernel)
@@ -147,7 +155,10 @@ _own.impl("npu_add_rms_norm", _add_rms_norm, "PrivateUse1")
 
 
 def _attention(q, k, v, heads, layout, pse=None, padding=None, mask=None, scale=1.0, *others):
-    """As torch_npu documents it. Trailing arguments that have their defaults do not come."""
+    """Implements npu_fusion_attention as torch_npu documents it, for the calls that accel makes.
+
+    torch's dispatcher omits trailing arguments that have their default values.
+    """
     assert (heads, layout, pse, padding) == (q.shape[1], "BNSD", None, None)
     assert others == (() if mask is None else (1, 2**31 - 1, 2**31 - 1, 0, None, None, None, 2))
     device, dtype, (q, k, v) = q.device, q.dtype, (on_host(t).float() for t in (q, k, v))

@@ -1,4 +1,9 @@
-"""`torch.npu`: only the public names that accel may use. test_npu_wheel.py checks each one."""
+"""A stand-in for `torch.npu`, with only the public names that accel may use.
+
+test_npu_wheel.py checks each of them against the real torch_npu, so every other name here, even an
+import, starts with an underscore. DOUBLE_NPUS sets the number of devices, and DOUBLE_UUID their
+UUID.
+"""
 
 import contextlib as _contextlib
 import os as _os
@@ -71,7 +76,7 @@ def synchronize():
 
 
 class Stream:
-    """Runs everything at once, and keeps a log of what it was told to wait for."""
+    """A stream whose work runs immediately. `awaited` lists the streams that it has waited for."""
 
     def __init__(self, device=None):
         self.awaited = []
@@ -106,11 +111,12 @@ def stream(stream):
 
 
 def _start():
+    """Marks the runtime as initialised, so that a test can check that detection has not done so."""
     global _started
     _started = True
 
 
-# For torch, which asks these of any device.
+# torch requires these functions of every device module.
 
 
 def is_available():
