@@ -1,4 +1,4 @@
-"""accel.attention on every backend, against the formula in float64, and the choice of one."""
+"""Tests accel.attention on every backend against a float64 reference, and the choice of backend."""
 
 import itertools
 import math
@@ -29,6 +29,7 @@ SHAPES = (
 
 
 def formula(q, k, v, is_causal=False, scale=None):
+    """Computes the reference result, softmax(q @ k.T * scale) @ v, in float64 on the CPU."""
     q, k, v = (t.cpu().double() for t in (q, k, v))
     k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
     scores = q @ k.mT * (scale or 1 / math.sqrt(q.shape[3]))
@@ -42,12 +43,14 @@ def assert_near(found, right):
 
 
 def steps_apart(found, right):
+    """Returns the largest difference between two float8 tensors, in units in the last place."""
     codes = [t.cpu().view(torch.uint8).int() for t in (found, right)]
     first, second = (torch.where(code < 128, code, 128 - code) for code in codes)
     return int((first - second).abs().max())
 
 
 def check(backend, shape, dtype, is_causal, float8=FP8):
+    """Checks a backend's result against `formula`, and its `float8` output unless that is None."""
     q, k, v = attention_operands(shape, dtype)
     options = {"is_causal": is_causal, "scale": 0.05 if shape[0] == 2 else None}
     found = accel.attention(q, k, v, backend=backend, **options)
@@ -68,7 +71,10 @@ def check(backend, shape, dtype, is_causal, float8=FP8):
 
 
 def check_extreme_scales(backend="triton"):
-    """With one key, the result is its value."""
+    """Checks quantisation with zero, tiny, huge, infinite and negative output scales.
+
+    There is only one key, so attention returns `v` itself, and the result must be exact.
+    """
     q, k, v = attention_operands((1, 1, 1, 1, 1, 64), torch.bfloat16)
     for size, scale in (
         (1, 0),
@@ -85,7 +91,7 @@ def check_extreme_scales(backend="triton"):
 
 
 def check_all(backend, kinds, float8=FP8):
-    """Returns those that it declines."""
+    """Runs `check` on all SHAPES and `kinds` of dtype. Returns each declined (shape, is_causal)."""
     declined = []
     for shape, dtype, is_causal in itertools.product(SHAPES, kinds, (False, True)):
         try:
@@ -109,7 +115,8 @@ def test_the_cpus_backends(backend):
 def test_the_gpus_backends(rank, backend):
     wide = [torch.float32] * (backend in ("efficient", "math", "auto"))
     for (*_, length, keys, _), is_causal in check_all(backend, [torch.bfloat16, torch.half, *wide]):
-        # torch's flash kernel aligns a causal mask otherwise, and cuDNN needs two keys.
+        # torch's flash kernel aligns a causal mask to the bottom right, unlike accel, and cuDNN
+        # needs at least two keys.
         refusals = {"flash": is_causal and length != keys, "cudnn": keys == 1}
         assert refusals.get(backend), (length, keys, is_causal)
     check(backend, (2, 8, 2, 1025, 1025, 128), torch.bfloat16, True)
@@ -131,7 +138,8 @@ def test_the_gpus_kernels_under_the_interpreter(rank):
     shapes = (2, 2, 2, 37, 37, 64), (1, 3, 1, 75, 75, 128), *SHAPES[3:], (1, 8, 2, 1, 301, 128)
     for turn, shape in enumerate(shapes):
         check("triton", shape, (torch.bfloat16, torch.float16)[turn % 2], turn not in (0, 5))
-    check("math", (2, 3, 1, 9, 9, 80), torch.float32, False)  # with the kernel that only quantises
+    # The math backend's result goes through the separate quantisation kernel.
+    check("math", (2, 3, 1, 9, 9, 80), torch.float32, False)
 
     q, k, v = attention_operands(SHAPES[3], torch.bfloat16)
     v[0, 0, 0, :2] = torch.tensor([math.nan, -math.inf])
@@ -220,6 +228,8 @@ def test_the_choice_is_explained_and_can_be_forced(monkeypatch):
 
 
 class Zeros(accel.AttentionBackend):
+    """A third party's backend, which returns zeros."""
+
     name = "zeros"
 
     def declines(self, call):
