@@ -31,16 +31,19 @@ void require(bool condition, const char* what, int rank, long call) {
   std::_Exit(1);
 }
 
+// Lets a wait last up to a minute, so that a deadlock fails the run instead of hanging it.
 struct Patient final : Monitor {
   bool tick(double seconds_waited) override { return seconds_waited < 60; }
 };
 
+// Returns a rank's input at `index`. It is a hash of the arguments, so any rank can compute it.
 float value_of(long call, int rank, size_t index) {
   uint64_t x = (call * 1000003 + rank) * 0x9E3779B97F4A7C15u + index * 0xD1B54A32D192ED03u;
   x = (x ^ x >> 29) * 0xBF58476D1CE4E5B9u;
   return static_cast<float>(static_cast<int32_t>(x >> 32)) / static_cast<float>(1 << (x >> 8 & 15));
 }
 
+// Adds all ranks' inputs at `index` in the canonical order. `level` is scratch, one float per rank.
 float expected_sum(long call, size_t index, std::vector<float>& level) {
   for (size_t rank = 0; rank < level.size(); ++rank) level[rank] = value_of(call, rank, index);
   for (size_t gap = 1; gap < level.size(); gap *= 2) {
@@ -54,6 +57,7 @@ enum Kind : uint64_t { kAllReduce, kReduceScatter, kAllGather, kBroadcast, kSumA
 constexpr Team::Chunks kChunks{3000, 11000};
 constexpr Fault kGaveUp = 3;
 
+// Runs and checks one rank's calls, then checks that a failure on rank 0 reaches this rank.
 void run_rank(void* segment, int rank, int size, long calls) {
   const auto sets = usable_instruction_sets();
   const InstructionSet& set = *sets[rank % sets.size()];
@@ -62,6 +66,7 @@ void run_rank(void* segment, int rank, int size, long calls) {
   const ReduceFn sum = set.find_reduce("float32", Op::kSum);
   const NormFn norm = set.find_norm("float32", "float32");
   Patient monitor;
+  // `shared` gives the same numbers on every rank, and chooses the call. `own` differs by rank.
   std::mt19937 shared(1), own(rank + 2);
   std::vector<float> level(size);
 
@@ -71,12 +76,13 @@ void run_rank(void* segment, int rank, int size, long calls) {
     const int root = shared() % size;
     const bool has_parts = kind == kReduceScatter || kind == kAllGather;
     size_t count = shared() % limit / (has_parts ? size : 1);
+    // In about one call in 64, rank `odd_one` passes a different count. All ranks must detect it.
     const int odd_one = size > 1 && shared() % 64 == 0 ? static_cast<int>(shared() % size) : -1;
     const size_t width = kind == kSumAndNorm ? 1 + shared() % 300 : 1;
     if (kind == kSumAndNorm) count = (count / width + 1) * width;
     if (rank == odd_one) count += (1 + own() % 3000 / width) * width;
 
-    // Exactly sized, so that AddressSanitizer sees one byte too many.
+    // The buffers have no spare room, so that AddressSanitizer catches even a one-byte overrun.
     std::vector<float> in(count * (kind == kReduceScatter ? size : 1));
     std::vector<float> separate(count * (kind == kAllGather ? size : 1));
     for (size_t i = 0; i < in.size(); ++i) in[i] = value_of(call, rank, i);
@@ -143,7 +149,8 @@ void run_calls(int size, long calls) {
   std::printf("%ld calls on %d ranks were right\n", calls, size);
 }
 
-// Bytes near 0x40 make moderate values of every dtype. One row in four has any bytes.
+// Returns a digest of the norm kernels' results. Most rows are made of bytes near 0x40, with either
+// sign, which give moderate values in every dtype. One row in four has arbitrary bytes.
 uint64_t digest_of_norms(const InstructionSet& set) {
   std::mt19937 random(1);
   uint64_t digest = 0;
@@ -178,6 +185,7 @@ uint64_t digest_of_norms(const InstructionSet& set) {
   return digest;
 }
 
+// Returns a digest of the results of all of an instruction set's kernels, on fixed random inputs.
 uint64_t digest_of(const InstructionSet& set) {
   std::mt19937 random(1);
   uint64_t digest = digest_of_norms(set);

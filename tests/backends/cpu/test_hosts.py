@@ -1,4 +1,7 @@
-"""Groups that span hosts, with ranks that only believe so. test_namespaces.py has real borders."""
+"""Tests groups that span hosts, which are simulated by giving the ranks different host names.
+
+test_namespaces.py tests hosts that really have separate networks and memory.
+"""
 
 import os
 import signal
@@ -27,20 +30,24 @@ from support.faults import (
 from support.ranks import Ranks, given, on
 from support.shared_memory import descriptors, run_out_of_memory, segments
 
+#: Each string has one letter per rank, which names that rank's host.
 PLACEMENTS = ["aab", "abb", "aaab", "abab", "aabbc", "aaabbb", "aaaabbc", "abbacc", "abcdea"]
 
 
 def join(rank, hosts):
+    """Initialises accel, with this rank on the simulated host `hosts[rank]`."""
     patches.move_to_host(hosts[rank])
     accel.init(timeout=60)
 
 
 def check_everything(rank, sizes, dtypes):
+    """Checks that the group uses "shm+gloo", and that its collectives give the reference's bits."""
     explanation = accel.explain(torch.ones(1))
     assert (explanation.reducer, list(explanation.declined)) == ("shm+gloo", ["shm"])
     for seed, (rows, dtype) in enumerate((rows, dtype) for rows in sizes for dtype in dtypes):
         check_all(rank, seed, rows, dtype, reference.ops_for(dtype)[seed % 2 :: 2])
-        # The last spans are short or empty.
+        # An all-reduce splits the tensor into one span per rank. At this size, the last spans can
+        # be short or empty.
         tensors = reference.random_tensors(seed, dist.get_world_size(), rows + 1, dtype)
         result = accel.all_reduce_(tensors[rank].clone())
         reference.assert_same_bits(result, reference.reduce(tensors))
@@ -148,6 +155,7 @@ def test_dataloader_workers_hide_no_death_from_another_host():
 
 
 def start(rank, transport="auto"):
+    """Initialises accel on `transport`, checks the collectives, and returns `explain`'s text."""
     os.environ["ACCEL_CPU_TRANSPORT"] = transport
     accel.init(timeout=60)
     check_all(rank, 0, 20_000, torch.bfloat16, ["mean"])

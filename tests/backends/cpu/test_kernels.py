@@ -1,4 +1,4 @@
-"""Every instruction set, and the torch fallback, gives the reference's bits."""
+"""Tests that every instruction set's kernels, and the torch fallback, give the reference's bits."""
 
 import pytest
 import torch
@@ -15,6 +15,7 @@ IMPLEMENTATIONS = [*_native.instruction_sets(), None]
 
 
 def check_everywhere(parts, op):
+    """Checks that all IMPLEMENTATIONS reduce `parts` to the same, correct bits."""
     expected = reference.reduce(parts, op)
     results = set()
     for instruction_set in IMPLEMENTATIONS:

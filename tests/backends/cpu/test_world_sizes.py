@@ -1,4 +1,4 @@
-"""Both reducers equal the reference, bit for bit, at every world size."""
+"""Tests that the shm and gloo reducers give the reference's bits at many world sizes."""
 
 import hashlib
 import math
@@ -14,7 +14,8 @@ from accel.testing.conformance import reference
 from support import patches
 from support.ranks import assert_ranks_agree, on
 
-# Up and down, across the borders of one shot, the gloo envelope and a chunk.
+# The sizes rise and fall across three limits: the largest one-shot all-reduce, the largest tensor
+# that fits in the gloo reducer's first message, and the size of a chunk.
 NUMELS = [1, 300_001, 0, 256, 257, 32_768, 7, 32_769, 1000, 700_003, 16, 4099]
 
 
@@ -45,7 +46,7 @@ def test_consecutive_calls_equal_the_reference(rank, world_size):
             assert patches.cpu_reducer_activity(group)[1] > before
             reference.assert_same_bits(result, right)
             digests[transport].update(reference.raw(result))
-    # These include the payloads of NaN.
+    # Unlike `assert_same_bits`, the digests also compare the payloads of NaNs.
     assert digests["shm"].digest() == digests["gloo"].digest()
     assert_ranks_agree(digests["shm"].digest())
 

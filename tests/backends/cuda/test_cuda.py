@@ -1,4 +1,4 @@
-"""The CUDA platform: on simulated machines, and against the driver where there is a GPU."""
+"""Tests the CUDA platform on simulated machines, and against the real driver if there is a GPU."""
 
 import json
 import sys
@@ -69,6 +69,7 @@ def test_bad_questions(three_gpus, call, error, message):
         call()
 
 
+#: Maps a value of CUDA_VISIBLE_DEVICES to the physical indices of the GPUs that it leaves visible.
 MASKS = {
     "": [],
     "-1": [],

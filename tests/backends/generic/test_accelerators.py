@@ -1,4 +1,7 @@
-"""Groups, routes and failures on accelerators. test_reductions has the ordinary values."""
+"""Tests groups, the choice of reducer, and failures on accelerators.
+
+collectives/test_reductions.py tests the results for particular inputs.
+"""
 
 import logging
 import os
@@ -22,7 +25,10 @@ def transport(request):
 
 
 def check_group(group, members, rank, reducer=None):
-    """Device tensors, CPU tensors and numbers, in turn."""
+    """Checks all-reduces of device tensors, CPU tensors and Python numbers in `group`.
+
+    `members` are its global ranks. Device tensors must use `reducer`, by default the library.
+    """
     platform = accel.current_platform()
     device, me = platform.set_device(0), members.index(rank)
     for numel in (7, 90_000):
@@ -58,7 +64,7 @@ def test_deterministic_gives_the_cpus_bits_down_to_the_nans(rank, largest):
 
 @pytest.mark.distributed(2)
 def test_explain_says_why_the_library_was_passed_over(rank, transport):
-    if rank == 1:  # one rank may ask alone
+    if rank == 1:  # this call of `explain` needs no other rank
         explanation = accel.explain(torch.ones(4), deterministic=True)
         library, exact = ("nccl", "ordered") if transport == "nccl" else ("hccl", "host")
         assert explanation.reducer == exact
@@ -80,6 +86,10 @@ def test_the_world_and_subgroups(rank):
 
 
 def use_a_plain_world(rank, backend):
+    """Checks a world from `init_process_group`, before, during and after accel's own init.
+
+    In `backend`, {0} stands for the device type and {1} for the vendor's backend.
+    """
     platform = accel.current_platform()
     platform.set_device(0)
     dist.init_process_group(backend.format(platform.device_type, platform.dist_backend))
@@ -162,6 +172,7 @@ def test_a_rank_that_misses_a_groups_first_call_is_named(transport, on_device):
 
 
 def refuse_alone(rank):
+    """Makes two calls with bad arguments, which must raise although no other rank takes part."""
     with pytest.raises(ValueError, match="share memory"):
         accel.all_reduce_(torch.ones(1).expand(4))
     with pytest.raises(TypeError, match="NoneType"):
@@ -177,6 +188,7 @@ def check_world_of_two(rank):
     check_group(None, [0, 1], rank)
 
 
+#: Calls that do not match rank 0's, by a pattern for how the error describes them.
 ODD_CALLS = {
     "998 elements, on the device": lambda: accel.all_reduce_(torch.ones(998)),
     " 0 elements, on the device": lambda: accel.all_reduce_(torch.ones(0)),

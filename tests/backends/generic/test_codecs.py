@@ -1,4 +1,4 @@
-"""`codec=` in plain torch: on the CPU, and over a device's library."""
+"""Tests the plain-torch implementation of `codec=`, on the CPU and over a vendor's library."""
 
 import math
 import signal
@@ -69,7 +69,7 @@ def test_the_error_is_within_its_limits_at_every_size_and_magnitude(rank):
         group = dist.new_group(range(size))
         if rank >= size:
             continue
-        # A run of values at each magnitude.
+        # There are 16384 consecutive values at each of seven magnitudes.
         scales = (10.0 ** torch.arange(-30, 31, 10)).repeat_interleave(16384)
         tensors = gaussians(size, size, len(scales), torch.bfloat16, scales)
         exact = sum(tensor.double() for tensor in tensors)
@@ -135,6 +135,7 @@ def test_different_codecs_are_a_mismatch(rank, other):
 
 
 def die_between_the_exchanges(rank):
+    """Runs a lossy all-reduce, in which rank 1 kills itself when it first decodes."""
     if rank == 1:
         pytest.MonkeyPatch().setattr(
             codecs, "decode", lambda *_: signal.raise_signal(signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""The attention kernels compile for GPUs that are not here, and fit their shared memory."""
+"""Tests, without a GPU, that the attention kernels compile and fit in each GPU's shared memory."""
 
 import pytest
 import torch
@@ -14,7 +14,7 @@ SHARED_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10, "sm_90": 227 << 10}
 
 
 def build(name, launch):
-    """With the hints that Triton would take from these arguments."""
+    """Compiles `launch` for the GPU `name`, with the hints that Triton gives aligned arguments."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import mangle_type
 
@@ -40,7 +40,7 @@ def build(name, launch):
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize("length", [1, 1024])
 def test_attention_compiles(name, length):
-    """For decoding it quantises, and for a prompt it is causal."""
+    """Length 1 is a decoding step with float8 output. Length 1024 is a causal prefill."""
     from accel.backends.gpu.attention import launches
 
     (float8, _, conversion), decodes = FLOAT8[name], length == 1

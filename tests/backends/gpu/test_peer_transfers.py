@@ -1,4 +1,4 @@
-"""Sequence-parallel transfers through peer memory: under Triton's interpreter, and on a GPU."""
+"""Tests sequence-parallel transfers through peer memory, in Triton's interpreter and on a GPU."""
 
 import itertools
 import os
@@ -29,6 +29,7 @@ from support.tensors import draw
 
 
 def interpret():
+    """Initialises accel on the interpreted platform. Returns the set from `record_transfers`."""
     interpreted.install()
     accel.init(timeout=60)
     patches.fuse_at_any_size()
@@ -81,6 +82,10 @@ def test_the_kernel_adds_any_number_of_ranks_in_the_canonical_order(rank):
 
 
 def fail_in_a_backward(rank, how, connect=interpret):
+    """Makes rank 1 raise or be late, as `how` says, at the third barrier of a backward pass.
+
+    On each rank whose backward returns, all gradients must be NaN. Its next collective then raises.
+    """
     connect()
     from accel.backends.gpu.sequence.window import Window
 

@@ -1,4 +1,4 @@
-"""Quick-reduce for GPUs that are not here: the kernels compile, and the HIP binding fits HIP."""
+"""Tests, without a GPU, that the peer-memory kernels compile and the HIP binding matches HIP."""
 
 import ctypes
 import itertools
@@ -19,14 +19,14 @@ from support.gpu_targets import FLOAT8, TARGETS
 
 triton = require_module("triton")
 
-# Whether a sum is a mean, and which extremum is meant, are arguments and no variants.
+# MEAN shares SUM's kernel and MIN shares MAX's, through a run-time argument, so two ops suffice.
 KINDS = [(numel, op, "fp") for numel in (16, 1 << 20) for op in ("sum", "max")]
 KINDS += [(1 << 20, "sum", codec) for codec in codecs.BITS]
 VARIANTS = [(dtype, *kind) for dtype, kind in itertools.product(codecs.DTYPES, KINDS)]
 
 
 def compile_for(target, size, dtype, numel, op, codec, is_aligned=True):
-    """What the channel would launch there."""
+    """Compiles the kernel that quick-reduce would launch for this call. Returns its assembly."""
     from triton.backends.compiler import GPUTarget
 
     from accel.backends.gpu.ipc.hardware import Hardware
@@ -50,7 +50,8 @@ def compile_for(target, size, dtype, numel, op, codec, is_aligned=True):
 @pytest.mark.parametrize("variant", VARIANTS, ids=lambda parts: "-".join(map(str, parts)))
 def test_every_variant_compiles_with_system_scope(name, variant):
     _, numel, _, codec = variant
-    # The number of ranks only unrolls loops. Each is taken by some variants, the slow ones by few.
+    # The number of ranks only sets how far loops are unrolled, so each variant is compiled for one
+    # number. The lossy variants are slow to compile, and mostly get small numbers.
     turn = VARIANTS.index(variant) + list(TARGETS).index(name)
     size = 2 + turn % 7 if codec == "fp" else (2, 3, 2, 8, 2, 4, 2)[turn % 7]
     assembly = compile_for(TARGETS[name], size, *variant, is_aligned=turn % 7 != 2)
@@ -68,7 +69,8 @@ def test_every_variant_compiles_with_system_scope(name, variant):
         return
     fences = [line for line in lines if line.startswith(("buffer_wbl2", "buffer_inv"))]
     assert set(fences) == {"buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1"}
-    # Both times, every wave waits for its stores before the barrier that lets the flags go.
+    # In both phases, every wavefront must wait for its stores before the barrier that precedes the
+    # release of the flags.
     after_waits = assembly["amdgcn"].split(";;#ASMSTART\n\ts_waitcnt vmcnt(0)")[1:]
     following = [re.search(r"s_barrier|_store|_atomic|branch", text)[0] for text in after_waits]
     assert following == ["s_barrier"] * 2
@@ -107,7 +109,7 @@ def test_the_windows_kernels_compile(name):
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize("is_full", [False, True])
 def test_the_norms_kernel_compiles(name, is_full):
-    """In full, it has two exchanges, a residual, both roundings and the GPU's own float8."""
+    """The full variant is two-shot, with a residual, rounding before the weight, and float8."""
     from triton.backends.compiler import GPUTarget
 
     from accel.backends.gpu.ipc.hardware import Hardware

@@ -1,6 +1,6 @@
-"""Quick-reduce's own kernels and set-up, between processes, under Triton's interpreter.
+"""Tests quick-reduce's real kernels and set-up, between processes, under Triton's interpreter.
 
-That checks the protocol and the arithmetic, but not a GPU's order of memory accesses.
+This checks the protocol and the arithmetic, but not a GPU's memory ordering.
 """
 
 import logging
@@ -29,6 +29,7 @@ require_module("triton")
 
 
 def start(rank, **settings):
+    """Initialises accel on the interpreted platform. Keywords are ACCEL_QUICK_REDUCE's suffixes."""
     os.environ.update({f"ACCEL_QUICK_REDUCE{name}": value for name, value in settings.items()})
     interpreted.install()
     accel.init(timeout=60)
@@ -40,7 +41,10 @@ def transport():
 
 
 def reduce_and_compare(rank, size, cases):
-    """Calls of every kind follow each other through the same buffers."""
+    """Runs each (dtype, op, codec, numel) in `cases`, and checks it against the reference.
+
+    The calls reuse the same buffers one after another, and a different rank is late for each.
+    """
     results = []
     for seed, (dtype, op, codec, numel) in enumerate(cases):
         if codec == "fp":
@@ -87,6 +91,7 @@ def test_the_variables_choose_and_shutdown_frees(rank):
     start(rank, **{"": "Int4"}, _MIN_BYTES="40", _LOSSY_BYTES="400", _MAX_BYTES="4000")
 
     def comm(numel, dtype=torch.float32, **options):
+        """Returns the codec that quick-reduce would use, or its reason for declining the call."""
         found = accel.explain(torch.ones(numel, dtype=dtype), **options)
         return found.codec if found.reducer == "quick-reduce" else found.declined["quick-reduce"]
 
@@ -113,6 +118,7 @@ def test_the_variables_choose_and_shutdown_frees(rank):
 
 
 def fall_back(rank, defect):
+    """Checks that a new group uses gloo if rank 1 has `defect`. Returns quick-reduce's reason."""
     patches.shorten_self_test()
     notices = []
     logging.getLogger("accel").filters = [lambda record: notices.append(record.getMessage())]
@@ -142,6 +148,7 @@ def test_all_ranks_fall_back_together_and_say_why(rank):
 
 
 def reduce_without_a_peer(rank, numel):
+    """Checks that a call that misses a peer gives NaN. The last call raises the group's error."""
     assert accel.all_reduce(torch.ones(numel), codec="fp").isnan().all()
     with accel.graph_capture() as capture, pytest.raises(accel.AccelError):
         capture.check()
@@ -149,6 +156,7 @@ def reduce_without_a_peer(rank, numel):
 
 
 def connect(rank, timeout):
+    """Sets up quick-reduce, which `explain` does on first use, and then changes the timeout."""
     accel.explain(torch.ones(1), codec="fp")
     accel.init(timeout=timeout)
 
@@ -168,6 +176,7 @@ def test_a_lost_or_absent_rank_gives_nan_and_is_named(numel, killed):
 
 
 def wait_without_file_descriptors(rank):
+    """All-reduces while rank 0 can open no file, and so cannot check in /proc that rank 1 lives."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]) if rank == 0 else limits)
     time.sleep(0.5 * rank)
@@ -178,6 +187,7 @@ def wait_without_file_descriptors(rank):
 
 
 def interrupt_a_launch(rank):
+    """Interrupts a kernel launch, and then makes another call, which raises the group's error."""
     from accel.backends.gpu.common.triton_support import Launch
 
     with (

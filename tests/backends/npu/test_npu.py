@@ -1,4 +1,4 @@
-"""Detecting and setting up Ascend NPUs, on a stand-in for torch_npu."""
+"""Tests the detection and set-up of Ascend NPUs, on the stand-in for torch_npu."""
 
 import os
 
@@ -15,7 +15,7 @@ MASK = "ASCEND_RT_VISIBLE_DEVICES"
 
 def detect(rank):
     del os.environ[MASK]
-    torch.cuda.is_available = lambda: True  # as after transfer_to_npu
+    torch.cuda.is_available = lambda: True  # as torch_npu's transfer_to_npu makes it
     npu = accel.current_platform()
     assert (npu.name, npu.device_type, accel.select_backend()) == ("npu", "npu", "hccl")
     assert (npu.is_npu(), accel.is_torch_npu_available()) == (True, True)
@@ -56,6 +56,7 @@ def test_detection(rank, check):
 
 
 def set_up(rank, mask):
+    """Initialises accel with the devices in `mask`. Returns the device, the backend and a sum."""
     os.environ[MASK] = mask
     ctx = accel.init(timeout=60)
     assert accel.init() is ctx
@@ -102,6 +103,7 @@ def test_tasks_that_each_see_a_device_0_share_it_only_if_its_uuid_says_so(rank, 
 
 
 def log_hccl_calls(dtype, op):
+    """Runs an all-reduce. Returns the dtypes that HCCL was given, and the reducer's name."""
     from torch_npu import hccl
 
     hccl.log.clear()

@@ -1,7 +1,7 @@
-"""accel against the real torch-npu, which `scripts/setup-npu` keeps apart from other packages.
+"""Tests accel against the real torch-npu wheel, which `scripts/setup-npu` installs in .venv-npu.
 
-Huawei's libraries are stubs made from the wheel's undefined symbols. So names, signatures and
-Python code are real, and nothing is computed.
+Huawei's CANN libraries are replaced by stubs, generated from the wheel's undefined symbols. So the
+names, signatures and Python code are real, but nothing is computed.
 """
 
 import json
@@ -15,7 +15,9 @@ from support.commands import ROOT, require, run
 
 WHEEL = ROOT / ".venv-npu"
 LIBRARIES = "ascendcl hccl acl_op_compiler ge_runner graph acl_tdt_channel ascend_hal"
+#: Functions that torch_npu looks up at run time, so that `nm` does not list them.
 LOOKED_UP = ["aclrtSetOpWaitTimeout"]
+#: The stubs that must do more than return 0.
 FUNCTIONS = {
     "aclrtGetSocName": 'const char* aclrtGetSocName() { return "Ascend910B3"; }',
     "aclGetRecentErrMsg": 'const char* aclGetRecentErrMsg() { return ""; }',
@@ -27,11 +29,13 @@ FUNCTIONS = {
 
 @pytest.fixture(scope="module")
 def without_cann():
+    """Returns environment variables with which Python finds torch_npu, but not CANN's libraries."""
     return {"PYTHONPATH": str(require(WHEEL))}
 
 
 @pytest.fixture(scope="module")
 def with_cann(without_cann, tmp_path_factory):
+    """Builds the stub libraries, and returns environment variables with which torch_npu loads."""
     cann = tmp_path_factory.mktemp("cann")
     undefined = run("nm", "-D", "--undefined-only", *WHEEL.glob("torch_npu/**/*.so")).stdout
     names = re.findall(r" U ((?:acl|rt|Hccl|Msprof|_ZNK?2ge)\w+)", undefined)

@@ -1,4 +1,8 @@
-"""The ROCm platform, on simulated machines. Masks follow the source of ROCR, HIP and torch."""
+"""Tests the ROCm platform on simulated machines.
+
+The expected effect of each mask, such as HIP_VISIBLE_DEVICES, comes from the source code of ROCR,
+HIP and torch.
+"""
 
 from types import SimpleNamespace
 
