@@ -1,4 +1,4 @@
-"""torch.distributed's own calls on the backend "accel"."""
+"""Tests torch.distributed's own functions on the backend "accel"."""
 
 import functools
 import gc
@@ -26,6 +26,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 
 def finish(outcome):
+    """Waits for the work that an asynchronous call returned. A synchronous call returns None."""
     if outcome is not None:
         outcome.wait()
 
@@ -127,7 +128,7 @@ def test_gathering_and_broadcasting(rank):
     with watching_gloo() as in_gloo:
         dist.all_gather_into_tensor(out := torch.empty(4, 3).t(), parts[rank])
         assert torch.equal(out, right)
-        for row in (rank, 0):  # its own part of the output, and another's
+        for row in (rank, 0):  # the input aliases this rank's row of the output, then row 0
             out = torch.zeros(3, 4)
             dist.all_gather_into_tensor(out, out[row].copy_(parts[rank]))
             assert torch.equal(out, right)
@@ -178,7 +179,7 @@ def test_the_rest_goes_to_gloo(rank):
 @pytest.mark.distributed(3, timeout=60)
 @on("shm")
 def test_gloos_calls_do_not_deadlock_on_the_tensors_of_the_last(rank):
-    """gloo's thread frees them, for which it needs the GIL."""
+    """gloo's thread frees the previous call's tensors, and needs the GIL to do so."""
     for turn in range(300):
         dist.all_to_all_single(x := torch.empty(3), torch.arange(3.0) + turn)
         dist.scatter(y := torch.empty(1), None if rank else list((x + 1).split(1)), 0)
@@ -260,6 +261,8 @@ def test_it_needs_no_init_and_leaves_gloo_alone(rank, debug):
 
 
 def make_and_destroy_groups(rank, count):
+    """Checks that `count` short-lived groups leak no threads, file descriptors or mappings."""
+
     def held():
         mappings = Path("/proc/self/maps").read_text().splitlines()
         shared = sum(line.split()[1].endswith("s") for line in mappings)
@@ -274,7 +277,7 @@ def make_and_destroy_groups(rank, count):
         (accel.destroy_group if turn % 2 else dist.destroy_process_group)(group)
 
     values = range(dist.get_world_size())
-    gc.disable()  # nothing may have to wait for it
+    gc.disable()  # a group's resources must be freed without the garbage collector
     for turn in range(10):
         cycle(turn)
     time.sleep(0.1)
@@ -301,7 +304,10 @@ def test_dataloader_workers_neither_disturb_the_group_nor_hide_a_death(transport
 @pytest.mark.distributed(2)
 @on("shm")
 def test_a_callback_that_starts_before_its_future_is_dropped_keeps_its_place(rank):
-    """As in PowerSGD's hook. The calls are of one size, so a swap would raise nothing."""
+    """A callback's collective must run before a later one, as torch's PowerSGD hook requires.
+
+    All three calls have the same size, so a wrong order would give wrong sums and no error.
+    """
     first, inner, later = (torch.full((4,), 10.0**power * (rank + 1)) for power in range(3))
     has_started, may_go_on = threading.Event(), threading.Event()
 
@@ -317,7 +323,7 @@ def test_a_callback_that_starts_before_its_future_is_dropped_keeps_its_place(ran
     else:
         future = dist.all_reduce(first, async_op=True).get_future()
         chained = future.then(callback)
-        gathered(None)  # only now can the first call end
+        gathered(None)  # rank 1 waits for this, so the first call cannot have ended yet
         assert has_started.wait(10)
         del future
         work = dist.all_reduce(later, async_op=True)

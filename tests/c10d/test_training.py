@@ -1,4 +1,4 @@
-"""DDP, FSDP2 and DTensor on the backend "accel", the DDP hook, and the training example."""
+"""Tests DDP, FSDP2 and DTensor on the backend "accel", the DDP hook, and the training example."""
 
 import copy
 import runpy
@@ -38,7 +38,7 @@ def loss_of(model, rank, step=0):
 
 
 def gradients_by_rank(model, size, step=0):
-    """For each parameter, what each rank's own backward gives."""
+    """Returns, for each parameter, the local gradient that each of `size` ranks would compute."""
     weights = list(model.parameters())
     each = [torch.autograd.grad(loss_of(model, rank, step), weights) for rank in range(size)]
     return list(zip(*each, strict=True))
@@ -49,6 +49,7 @@ def bits_of(model):
 
 
 def train(model, rank, steps=3):
+    """Trains `model` on this rank's batches, and returns the bytes of its parameters."""
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for step in range(steps):
         optimizer.zero_grad()
@@ -58,6 +59,7 @@ def train(model, rank, steps=3):
 
 
 def train_alone(size, average, steps=3):
+    """Simulates `train` on `size` ranks in one process. `average` combines the ranks' gradients."""
     model = network()
     optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     for step in range(steps):
@@ -82,6 +84,8 @@ def test_ddp_gives_the_same_bits_whatever_the_buckets_and_the_transport(rank):
 
 
 class Branching(nn.Module):
+    """A model with a sparse gradient, and with heads that some or all ranks leave unused."""
+
     def __init__(self):
         super().__init__()
         torch.manual_seed(0)
@@ -153,7 +157,7 @@ def test_fsdp2_gives_the_canonical_mean(rank, shape, dtype):
         gradients = [weight.grad.full_tensor() for weight in model.parameters()]
         norm = nn.utils.clip_grad_norm_(model.parameters(), 1e9).full_tensor()
     assert in_gloo == set()
-    # With four ranks, where a division falls changes no bit.
+    # Dividing by four is exact, so it does not matter whether FSDP divides before or after the sum.
     right = [reference.reduce(each, "mean").float() for each in gradients_by_rank(alone, 4)]
     for ours, theirs in zip(gradients, right, strict=True):
         assert_same_bits(ours, theirs)
