@@ -1,4 +1,4 @@
-"""`accel bench` reports and checks. How fast anything is, is not tested."""
+"""Tests the reports, result checks and options of `accel bench`. No test measures speed."""
 
 import argparse
 import json

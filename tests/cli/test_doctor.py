@@ -1,4 +1,4 @@
-"""`accel doctor`, on healthy and broken installations."""
+"""Tests `accel doctor` on healthy and broken installations."""
 
 import json
 import sys
@@ -15,12 +15,16 @@ DOCTOR = [sys.executable, "-m", "accel", "doctor"]
 
 
 def examine(*options, **keywords):
+    """Runs `accel doctor --json` in a subprocess, and returns the parsed report."""
     return json.loads(run(*DOCTOR, "--json", *options, **keywords).stdout)
 
 
 @pytest.fixture
 def here(monkeypatch, capsys):
-    """Runs it in this process, and spares it the import of torch."""
+    """Returns a function that runs `accel doctor` in this process, and returns its output.
+
+    The doctor's trial import of torch in a child process is skipped, to save time.
+    """
     monkeypatch.setattr(doctor, "_IMPORT_TORCH", "")
 
     def output(*options):
