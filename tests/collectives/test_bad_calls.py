@@ -1,4 +1,4 @@
-"""Bad arguments and mismatched calls: a clear error on every rank, and a group that still works."""
+"""Tests that a bad or mismatched call raises clearly on every rank, and leaves the group usable."""
 
 import itertools
 
@@ -98,6 +98,7 @@ def test_different_kinds_of_data_are_a_mismatch(rank, values):
 
 
 def freed():
+    """Returns a tensor whose storage has been freed, as FSDP does to a parameter."""
     tensor = torch.ones(8)[4:]
     tensor.untyped_storage().resize_(0)
     return tensor
@@ -113,6 +114,7 @@ def fake():
     return torch._subclasses.FakeTensorMode().from_tensor(torch.ones(4))
 
 
+#: Maps a pattern for the error's message to the error's type and a call that raises it.
 BAD_CALLS = {
     "unsupported op 'prod'": (ValueError, lambda: accel.all_reduce(torch.ones(4), "prod")),
     "unsupported op .*PRODUCT": (
@@ -172,6 +174,7 @@ BAD_CALLS = {
 
 
 def call_badly(rank, message, bad_ranks):
+    """Makes the bad call on `bad_ranks`. Any other rank makes a valid call, which must fail too."""
     kind, call = BAD_CALLS[message]
     if rank in bad_ranks:
         with pytest.raises(kind, match=message):

@@ -1,4 +1,4 @@
-"""all_gather, reduce_scatter, broadcast_ and barrier, and dicts in all_reduce, on every route."""
+"""Tests all_gather, reduce_scatter, broadcast_, barrier and nested data, on every transport."""
 
 import collections
 import time
@@ -122,6 +122,7 @@ def test_a_process_with_no_group_is_a_world_of_one():
 
 
 def differentiate(rank):
+    """Checks each collective's first and second derivatives against a single-process version."""
     size = dist.get_world_size()
     xs, ws = ([torch.randn(6, 2, generator=torch.Generator().manual_seed(seed + r), device="cpu")
                for r in range(size)] for seed in (0, 9))  # fmt: skip
@@ -140,7 +141,7 @@ def differentiate(rank):
         return (y * y * weights.to(y.device)).sum()
 
     for ours, alone in cases.items():
-        # One process works out the sum of all ranks' losses, and differentiates it twice.
+        # The reference computes the sum of all ranks' losses locally, and differentiates it twice.
         leaves = [x.clone().requires_grad_() for x in xs]
         total = sum(loss(alone(r, leaves), r) for r in range(size))
         firsts = torch.autograd.grad(total, leaves, create_graph=True)
@@ -152,7 +153,7 @@ def differentiate(rank):
         (again,) = torch.autograd.grad((first * first).sum(), x)
         torch.testing.assert_close(again.cpu(), second, rtol=1e-4, atol=1e-3)
 
-    # Each rank's loss uses another key.
+    # Each rank's loss depends on a different key of the dict.
     nest = {key: torch.ones(2, requires_grad=True) for key in range(size)}
     (10**rank * accel.all_reduce(nest)[rank]).sum().backward()
     assert [leaf.grad.tolist() for leaf in nest.values()] == [[10**key] * 2 for key in nest]
@@ -182,6 +183,7 @@ def test_dicts_are_reduced_by_key(rank):
 
 
 def reduce_many(rank, op):
+    """All-reduces many tensors and two numbers as one list. Returns the count of reducer calls."""
     kinds = [torch.float32, torch.bfloat16, torch.int8, torch.complex64, torch.bool]
     sizes = [*range(100), coalescing.SMALL_BYTES]
     with torch.device("cpu"):
@@ -201,6 +203,7 @@ def reduce_many(rank, op):
 @pytest.mark.distributed(3)
 @pytest.mark.parametrize("op", ["sum", "mean"])
 def test_small_tensors_share_calls(rank, op):
+    # One call for the numbers, one per dtype for the small tensors, and one for the large tensor.
     assert reduce_many(rank, op) == 1 + 5 + 1
 
 

@@ -1,4 +1,4 @@
-"""The collectives under torch.compile(fullgraph=True)."""
+"""Tests the collectives under torch.compile, mostly with fullgraph=True."""
 
 import os
 
@@ -25,13 +25,14 @@ def layer(x, w, group):
 
 
 def whole_numbers(rank, *shape):
-    """With these, no compiler's choice of order changes a bit."""
+    """Returns small integers as floats, whose sums are exact in any order that a compiler picks."""
     generator = torch.Generator().manual_seed(rank)
     values = torch.randint(-3, 4, shape, generator=generator, device="cpu")
     return values.float().to(torch.get_default_device()).requires_grad_()
 
 
 def check_layer(rank, compiled, group, rows, eager=layer):
+    """Checks that `compiled` gives the same results and gradients as `eager`."""
     outcomes = []
     for function in (compiled, eager):
         x, w = whole_numbers(rank, rows, 3), whole_numbers(rank + 9, 3)

@@ -1,4 +1,7 @@
-"""Random dtypes, ops, shapes and layouts, with chunks so small that every tensor crosses some."""
+"""Tests all-reduce with random dtypes, ops, shapes and memory layouts.
+
+The chunks are made small, so that even small tensors span several of them.
+"""
 
 import math
 
@@ -16,6 +19,7 @@ from support.ranks import Ranks
 LAYOUTS = ["dense", "offset", "every_other", "permuted", "padded", "unaligned", "lazy"]
 
 
+#: Each entry is (transport, world size, chunk size in bytes).
 ON_CPU = [
     (transport, *shape)
     for transport in ("shm", "gloo")
@@ -41,12 +45,15 @@ def shrink_gpu_pieces(rank, chunk_bytes):
 
 
 def lay_out(values, layout):
-    """A view on the default device that holds `values`, and the bytes that it is part of."""
+    """Copies `values` into a view with the given layout, on the default device.
+
+    Returns the view, and the whole buffer that contains it, as bytes.
+    """
     shape, dtype = values.shape, values.dtype
     count = math.prod(n + 2 for n in shape) * 2 + 3
     memory = torch.ones((count + 1) * dtype.itemsize, dtype=torch.uint8)
     base = memory.view(dtype)
-    # torch itself needs complex values aligned, and a device needs all of them so.
+    # torch requires complex values to be aligned, and an accelerator requires that of all values.
     if layout == "unaligned" and memory.is_cpu and not dtype.is_complex:
         base = torch.frombuffer(memory.numpy(), dtype=dtype, offset=1, count=count)
     numel = values.numel()
@@ -68,6 +75,7 @@ def lay_out(values, layout):
 
 
 def reduce_and_compare(rank, size, dtype, op, shape, layouts, in_place, deterministic, seed):
+    """Checks one all-reduce. Returns a set with the result's bytes, if all ranks' must be equal."""
     tensors = [t.view(shape) for t in reference.random_tensors(seed, size, math.prod(shape), dtype)]
     expected = reference.reduce(tensors, op)
     view, memory = lay_out(tensors[rank], layouts[rank])
@@ -84,7 +92,8 @@ def reduce_and_compare(rank, size, dtype, op, shape, layouts, in_place, determin
         reference.assert_same_bits(result, expected)
     else:
         reference.assert_within_rounding(result, tensors, op)
-    # A device that negates a NaN, to write it through a lazy view, gives it a payload of its own.
+    # Writing through a lazily negated view negates each value, and a device may then change the
+    # payload of a NaN.
     keeps_payloads = view.is_cpu or not (in_place and layouts[rank] == "lazy")
     return {reference.raw(result)} if keeps_payloads else set()
 

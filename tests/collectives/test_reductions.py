@@ -1,4 +1,4 @@
-"""Ordinary inputs that break other libraries, on the CPU's reducers and on accelerators."""
+"""Tests all-reduce, on the CPU and on accelerators, with inputs that other libraries get wrong."""
 
 import collections
 import math
@@ -20,6 +20,7 @@ def transport(request):
 
 
 def reduce_own(rank, values, op="sum", deterministic=None):
+    """All-reduces this rank's entry of `values`, and returns the result."""
     result = accel.all_reduce(values[rank], op, deterministic=deterministic)
     assert not isinstance(result, torch.Tensor) or result.device == values[rank].device
     return result
@@ -27,7 +28,7 @@ def reduce_own(rank, values, op="sum", deterministic=None):
 
 @pytest.fixture
 def exactly(transport):
-    """The CPU keeps the numeric promise without being asked."""
+    """Returns the `deterministic` argument that gives exact bits. The CPU gives them by default."""
     return None if transport in ("shm", "gloo") else True
 
 
