@@ -1,4 +1,4 @@
-"""`async_op=True`: overlap, order, errors and the end of a group."""
+"""Tests `async_op=True`: overlap, the order of calls, errors, and destroying a busy group."""
 
 import contextlib
 import functools
@@ -22,10 +22,12 @@ from support.commands import run
 from support.projects import until
 from support.ranks import Ranks, on
 
+# A rank's pending call, kept between the steps of a test.
 _kept = {}
 
 
 def begin(rank, numel=100_000):
+    """Starts an asynchronous all-reduce, and keeps its tensor, work and future for later steps."""
     _kept["tensor"] = reference.random_tensor(0, rank, numel, torch.float32)
     _kept["work"] = accel.all_reduce_(_kept["tensor"], async_op=True)
     _kept["future"] = _kept["work"].get_future()
@@ -46,6 +48,7 @@ def poll_for_the_result(rank):
 
 
 def reduce_now(rank, numel=100_000):
+    """Makes the blocking call that matches another rank's `begin`."""
     return accel.all_reduce_(reference.random_tensor(0, rank, numel, torch.float32))
 
 
@@ -53,7 +56,7 @@ def test_a_call_returns_before_its_peer_comes_and_finishes_unattended(pair):
     right = reference.reduce(reference.random_tensors(0, 2, 100_000, torch.float32))
     pair.run(begin, on=[0])
     assert pair.run(is_completed, on=[0]) == [(False, False)]
-    # Rank 0's own thread is idle meanwhile.
+    # Rank 0's main thread is idle here, so its call must progress in the background.
     reference.assert_same_bits(pair.run(reduce_now, on=[1])[0], right)
     reference.assert_same_bits(pair.run(poll_for_the_result, on=[0])[0], right)
 
@@ -77,7 +80,7 @@ def test_a_call_that_shares_its_cores_takes_fewer_steps(rank):
 @pytest.mark.distributed(3)
 @on("shm", "gloo", *ACCELERATORS[1:])
 def test_calls_keep_their_order(rank):
-    """Each call reads what the one before has written."""
+    """The calls read what earlier calls wrote, so a wrong order changes the results."""
     values = [torch.arange(60_000) % 7 + r for r in range(3)]
     for turn in range(20):
         x, array = values[rank].clone(), np.full(2, rank)
@@ -117,7 +120,7 @@ def test_on_the_double_only_waiting_holds_the_callers_stream_back(rank):
     first.wait()
     (side,) = main.awaited
     assert side.awaited == [main, main]
-    accel.all_reduce_(torch.ones(3))  # behind the second
+    accel.all_reduce_(torch.ones(3))  # must wait for the second asynchronous call
     accel.all_reduce_(torch.ones(3))
     assert main.awaited == [side, side]
     accel.barrier()
@@ -125,8 +128,9 @@ def test_on_the_double_only_waiting_holds_the_callers_stream_back(rank):
 
 
 def overlap_on_the_gpu(rank):
+    """Returns whether this rank's GPU finished other work while its all-reduce was pending."""
     overlapped = []
-    # Twice, because loading a kernel for the first time waits for those that are running.
+    # The first round is a warm-up, because loading a new kernel waits for all running kernels.
     for delay in (0, 1.0):
         x, y = torch.full((1 << 20,), rank + 1.0), torch.full((8,), 2.0)
         accel.barrier()
@@ -161,7 +165,7 @@ def test_the_gpu_computes_while_a_call_waits_and_graphs_capture_it(rank):
 
 @pytest.mark.distributed(2)
 def test_a_hooks_callbacks_may_make_calls_and_wait_for_them(rank):
-    """As torch's PowerSGD hook does. One rank runs far ahead of its callbacks."""
+    """torch's PowerSGD hook does this. Rank 0 starts its calls far ahead of their callbacks."""
 
     def gather(done):
         return accel.all_gather(done.value()[0], async_op=True).get_future().wait()
@@ -177,7 +181,7 @@ def test_a_hooks_callbacks_may_make_calls_and_wait_for_them(rank):
 @pytest.mark.distributed(2)
 @pytest.mark.parametrize("call", [accel.all_reduce_, dist.all_reduce], ids=["accel", "torch"])
 def test_a_callbacks_calls_do_not_overtake_earlier_ones(rank, call):
-    """Rank 0 attaches them while the calls wait, and rank 1 when they are done."""
+    """Rank 0 attaches its callbacks while the calls are pending, and rank 1 after they finish."""
     time.sleep(0.2 * rank)
     works = [call(torch.tensor([10**turn]), async_op=True) for turn in range(3)]
     futures = [work.get_future() for work in works]
@@ -197,6 +201,7 @@ def test_a_callbacks_calls_do_not_overtake_earlier_ones(rank, call):
 
 
 def expect_from_both(work, kind, message):
+    """Asserts that both `work` and its future report an error of type `kind` with `message`."""
     future = work.get_future()
     for look in (work.wait, future.wait, work.result):
         with pytest.raises(kind, match=message):
@@ -240,6 +245,7 @@ def wait_briefly(rank):
 
 
 def wait_in_a_forked_child(rank):
+    """Waits for the pending call in a forked child. Returns 7 if that raised an AccelError."""
     if (pid := os.fork()) == 0:
         with contextlib.suppress(accel.AccelError):
             wait(rank)

@@ -1,4 +1,4 @@
-"""Ranks that die, stop, stay away or are interrupted."""
+"""Tests ranks that die, are stopped, never make their call, or are interrupted."""
 
 import os
 import signal
@@ -47,6 +47,7 @@ def fork_a_worker(rank):
 
 
 def use_a_gloo_group_beside_a_connection(rank):
+    """Opens a socket of its own, and returns how many bytes a forked child could send on it."""
     kept["group"] = dist.new_group(backend="gloo")
     reduce_once(rank)
     with socket.create_server(("127.0.0.1", 0)) as server:
@@ -58,7 +59,7 @@ def use_a_gloo_group_beside_a_connection(rank):
 
 def test_a_killed_rank_is_named_though_its_forked_worker_lives(transport):
     with Ranks(2, transport) as ranks:
-        # A worker keeps the program's own connections.
+        # A forked child must keep the connections that are the program's own, and not gloo's.
         assert ranks.run(use_a_gloo_group_beside_a_connection) == [1, 1]
         (worker,) = ranks.run(fork_a_worker, on=[1])
         try:
@@ -85,7 +86,7 @@ def test_an_absent_rank_is_named_at_the_timeout(transport, size, culprit):
         ranks.start(reduce_once, on=all_but(culprit, size))
         ended = assert_blamed(ranks, all_but(culprit, size), accel.CollectiveTimeoutError, culprit)
         assert TIMEOUT <= min(ended) - start <= max(ended) - start < TIMEOUT + 2
-        # When it does come, it gets no result that the others never had.
+        # When the absent rank finally calls, it must fail too, since the others got no result.
         ranks.start(reduce_once, on=[culprit])
         assert_blamed(ranks, [culprit], accel.CollectiveTimeoutError, culprit)
 
@@ -201,6 +202,10 @@ def test_shutting_down_from_a_signal_handler_does_not_crash_the_wait(transport):
 
 
 def reduce_in_a_forked_child(rank):
+    """All-reduces in a forked child, then here. Returns the child's exit code and the sum.
+
+    The code is 7 if the child's call raised the error about forking.
+    """
     pid = os.fork()
     if pid == 0:
         try:

@@ -1,4 +1,4 @@
-"""A set-up step fails on every rank or on none."""
+"""Tests that a set-up step fails on every rank or on none."""
 
 import json
 
@@ -12,6 +12,7 @@ MEMBERS = Members(0, 3, None)
 
 
 def gather_with(*others):
+    """Returns a fake gather for rank 0. Each of `others` is a peer's [version, error, result]."""
     return lambda mine: json.loads(json.dumps([mine, *others]))
 
 

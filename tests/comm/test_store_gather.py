@@ -1,4 +1,4 @@
-"""Gathering a value from every rank through the group's store."""
+"""Tests gathering a value from every rank through the group's store."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""A vendor's reducer in front of the built-in ones is always asked, and keeps their fast path."""
+"""Tests that a vendor's reducer, listed first, is always asked and keeps the fast path working."""
 
 import sys
 
@@ -36,6 +36,7 @@ class Yours(accel.Reducer):
 
 
 def start(base, collectives=("all_reduce",)):
+    """Initialises accel with `Yours` before `base`'s reducers. Returns (that reducer, the rank)."""
     yours = Yours()
     yours.collectives = collectives
 
@@ -60,7 +61,7 @@ def data(*shape):
 
 
 def files_entered(call):
-    """Returns the result of `call`, and the file of each of accel's functions that it entered."""
+    """Returns the result of `call`, and the file names of the Python functions that it entered."""
     files = []
     sys.setprofile(lambda frame, event, _: event == "call" and files.append(frame.f_code))
     try:
