@@ -1,4 +1,4 @@
-"""The pass that fuses attention with its quantisation."""
+"""Tests the compiler pass that fuses attention with the quantisation after it."""
 
 import pytest
 import torch
@@ -18,21 +18,24 @@ SHAPE = 2, 4, 2, 7, 7, 64
 
 
 def by_token(heads):
+    """Reshapes [batch, heads, length, head size] to [batch, length, heads * head size]."""
     return heads.transpose(1, 2).reshape(heads.shape[0], heads.shape[2], -1)
 
 
 def inputs(shape=SHAPE):
+    """Returns q, k, v and an output scale."""
     return *attention_operands(shape, torch.bfloat16), torch.full((), 0.004)
 
 
 def assert_near(found, right):
-    """Two kernels' results may be a step of bfloat16 apart, and so one of float8."""
+    """Allows one float8 ulp, since two kernels' results may be one bfloat16 ulp apart before it."""
     for ours, theirs in zip(found, right, strict=True):
         assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
         torch.testing.assert_close(ours.float(), theirs.float(), rtol=0.13, atol=2)
 
 
 def every_form(q, k, v, scale):
+    """Combines all the ways to write attention, reshapes and quantisation that the pass fuses."""
     results = []
     for attend in (accel.attention, torch_attention):
         heads = [attend(q * turn, k, v, is_causal=turn > 2, scale=0.1) for turn in range(1, 7)]
@@ -64,6 +67,7 @@ def test_every_attention_move_and_quantisation(rank):
 
 
 def near_misses(q, k, v, scale):
+    """Computes patterns that resemble attention and its quantisation, but must not be fused."""
     heads = [
         attend(q * turn, k, v)
         for turn in range(2, 9)
@@ -91,7 +95,7 @@ def test_near_misses_and_graphs_with_gradients_stay():
 
 @pytest.mark.parametrize(("keys", "rewrites"), [(7, 1), (20, 0)])
 def test_the_gpus_flash_kernel_stays_if_its_mask_is_not_accels(keys, rewrites):
-    """`causal_lower_right` calls it in this way."""
+    """torch's `causal_lower_right` makes this call. Its mask is accel's only for equal lengths."""
 
     def causal(q, k):
         flash = torch.ops.aten._scaled_dot_product_flash_attention

@@ -1,4 +1,7 @@
-"""The pass. Most tests run its graph as it is, which spares Inductor's C++ compiler."""
+"""Tests the compiler pass that fuses an all-reduce with the RMSNorm after it.
+
+Most tests run the rewritten graph directly, to save the time of Inductor's C++ compiler.
+"""
 
 import functools
 import itertools
@@ -34,16 +37,18 @@ def functional_sum(x):
 
 
 def operands(rank, dtype=torch.bfloat16, rows=3):
-    """x, a residual, a weight and a scale."""
+    """Returns this rank's x, residual, weight and scale."""
     tensors = [here(t, dtype) for t in draw(rank, (2, rows, 64), (2, rows, 64), (64,))]
     return *tensors, torch.full((), 0.01)
 
 
 def count_sums(code):
+    """Returns how many unfused all-reduces are left in a graph's code."""
     return code.count("all_reduce.default")
 
 
 def every_form(x, residual, weight, scale):
+    """Combines all the ways to write the all-reduce, norm and quantisation that the pass fuses."""
     results = []
     kinds = itertools.product((accel.all_reduce, dist_sum, functional_sum), (hf_norm, torch_norm))
     for turn, (add_up, norm) in enumerate(kinds):
@@ -90,6 +95,7 @@ def test_each_fusion_can_be_turned_off_and_the_report_shows_a_fallback(rank):
 
 
 def near_misses(x, residual, weight, scale):
+    """Computes patterns that resemble an all-reduce and RMSNorm, but must not be fused."""
     total = functools.partial(accel.all_reduce, x)
 
     def by_hand(power=2, dim=-1, root=torch.rsqrt, other=None):
@@ -102,7 +108,7 @@ def near_misses(x, residual, weight, scale):
     return [
         hf_norm(used + residual, weight),
         used,
-        *by_hand(),  # its factor is a result
+        *by_hand(),  # the norm's factor is also an output
         by_hand(power=4)[0],
         by_hand(dim=1)[0],
         by_hand(root=torch.sqrt)[0],
@@ -116,13 +122,15 @@ def near_misses(x, residual, weight, scale):
         hf_norm(total(), weight.float()),
         hf_norm(total(), residual),
         hf_norm(2 * total(), weight),
-        hf_norm(early + late * 2, weight),  # the first sum would have to pass the second
+        # Fusing would move the first all-reduce past the second.
+        hf_norm(early + late * 2, weight),
         nn.functional.rms_norm(total(), x.shape[1:], residual[0]),
         nn.functional.layer_norm(total(), [64], weight),
     ]
 
 
 def nearly_quantized(x, residual, weight, scale):
+    """Computes five norms that can be fused, each followed by a quantisation that cannot."""
     shared, *normed = (hf_norm(accel.all_reduce(x), weight) for _ in range(5))
     return [
         quantize(shared, scale),
@@ -165,7 +173,7 @@ def test_large_sizes_get_a_graph_of_their_own_unless_a_range_is_declared(rank):
 
 
 class Layers(nn.Module):
-    """With dynamic shapes, the compiler makes an input of `eps`."""
+    """Two all-reduces with norms. With dynamic shapes, `self.eps` becomes an input of the graph."""
 
     def __init__(self, add_up):
         super().__init__()

@@ -1,4 +1,4 @@
-"""all_reduce_rms_norm, against the same steps in float64 with their roundings."""
+"""Tests all_reduce_rms_norm against a float64 reference that rounds at the same points."""
 
 import itertools
 import math
@@ -23,6 +23,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 def right_norm(total, weight, eps, rounds_first):
+    """Computes RMSNorm in float64. With `rounds_first`, it also rounds before the weight."""
     wide = total.double()
     normed = wide / (wide.square().mean(-1, keepdim=True) + eps).sqrt()
     if rounds_first:
@@ -31,9 +32,10 @@ def right_norm(total, weight, eps, rounds_first):
 
 
 def assert_nearly_the_bits(found, right):
-    """A float32 factor moves a 16-bit value only if it lies very near a border.
+    """Asserts that `found` is within a few ulps, and that about 99% of 16-bit values are equal.
 
-    The other way of rounding would move a quarter of them.
+    Computing the norm's factor in float32 changes a 16-bit result only if that lies very near a
+    rounding boundary. Getting `rounds_first` wrong would change a quarter of the results.
     """
     found, tiny = found.cpu(), torch.finfo(right.dtype).tiny
     steps = 8 if right.dtype is torch.float32 else 2
@@ -42,7 +44,10 @@ def assert_nearly_the_bits(found, right):
 
 
 def check(shape, dtype, has_residual=True, rounds_first=False, float8=None, group=None):
-    """Each rank has its own residual and weight. Returns the results."""
+    """Checks one all-reduce and norm, and its `float8` output if given. Returns (norm, sum).
+
+    Each rank has its own residual and weight.
+    """
     rank, size, eps = dist.get_rank(group), dist.get_world_size(group), 0.37
     xs = [t.to(dtype) for t in draw(shape[-1], *[shape] * size)]
     residual, weight = (t.to(dtype) for t in draw(rank + 100, shape, shape[-1:]))
@@ -65,6 +70,7 @@ def check(shape, dtype, has_residual=True, rounds_first=False, float8=None, grou
     return out, new
 
 
+#: The reducer that fuses the norm, for each transport that has one.
 FUSED_BY = {"shm": "shm", "nccl": "quick-reduce"}
 
 
@@ -98,7 +104,7 @@ def test_the_cpus_bits_depend_on_no_transport_instruction_set_or_chunk(rank):
     for name, value in (
         *(("ACCEL_CPU_ISA", isa) for isa in _native.instruction_sets()),
         ("ACCEL_CPU_CHUNK_BYTES", "9000"),  # two or four rows at a time
-        ("ACCEL_CPU_CHUNK_BYTES", "64"),  # not one
+        ("ACCEL_CPU_CHUNK_BYTES", "64"),  # too small for even one row
         ("ACCEL_CPU_TRANSPORT", "gloo"),
     ):
         with mock.patch.dict(os.environ, {name: value}):
@@ -235,17 +241,19 @@ def interpret(rank):
 def test_the_gpus_kernel_under_the_interpreter(rank):
     interpret(rank)
     with patches.counting_fused_calls() as counts:
-        check((2, 301), torch.bfloat16, True, True, torch.float8_e4m3fn)  # in three parts
+        # Each row is split among three programs.
+        check((2, 301), torch.bfloat16, True, True, torch.float8_e4m3fn)
         assert accel.all_reduce(torch.ones(5), codec="fp").tolist() == [3] * 5
         check((1, 100), torch.float32, False, False, torch.float8_e5m2)
         with patches.norm_in_two_exchanges():
             check((2, 600), torch.float16)
         torch.use_deterministic_algorithms(True)
-        check((1, 5000), torch.float32)  # too wide
+        check((1, 5000), torch.float32)  # too wide to fuse
     assert counts == {"quick-reduce": 5}
 
 
 def norm_without_a_peer(rank):
+    """Kills rank 1 after one call. Rank 0's next call must give NaN, and the one after it raise."""
     x, weight = torch.ones(2, 100), torch.ones(100)
     all_reduce_rms_norm(x, weight, 0, scale=1)[1].tolist()
     if rank:
