@@ -1,4 +1,4 @@
-"""What each launcher says, and the README's example under the real ones."""
+"""Tests how accel reads each launcher's variables, and runs the README's example under each one."""
 
 import os
 import re
@@ -30,11 +30,14 @@ OPEN_MPI = {
 }
 MPICH = {"PMI_RANK": "5", "PMI_SIZE": "6", "MPI_LOCALRANKID": "2", "MPI_LOCALNRANKS": "3"}
 MASTER = {"MASTER_ADDR": "chosen", "MASTER_PORT": "1234"}
+#: The launcher, rank, world size, local rank, local world size and master without a launcher.
 NOBODY = (None, 0, 1, 0, 1, None)
 
 
 @pytest.fixture
 def launch(monkeypatch):
+    """Returns a function that calls `accel.launch_info` with the given variables set."""
+
     def with_variables(variables):
         with monkeypatch.context() as patch:
             for name, value in variables.items():
@@ -146,6 +149,7 @@ def test_a_preset_world_of_one_under_mpiexec_gives_a_warning(launch, caplog):
 
 @pytest.fixture
 def example(tmp_path):
+    """Writes the README's first Python example to a file, and returns its path."""
     code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     assert (ROOT / "examples/hello.py").read_text().endswith(code.partition("\n\n")[2])
     (tmp_path / "example.py").write_text(code)
@@ -158,6 +162,7 @@ def assert_all_ranks_printed(output, size):
 
 
 def command_for(launcher, size):
+    """Returns the command that runs a Python script, appended to it, on `size` local ranks."""
     if launcher == "none":
         return [sys.executable]
     if launcher == "torchrun":
@@ -170,7 +175,7 @@ def command_for(launcher, size):
         "openmpi": "--allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo",
         "mpich": "-launcher fork -iface lo -hosts 127.0.0.1",
     }
-    # Through a wrapper, so that the ranks are not siblings.
+    # Start each rank through a shell, so that the ranks do not have the same parent process.
     wrapper = ["sh", "-c", '"$0" "$@"; exit $?', sys.executable]
     return [
         require(f"mpiexec.{launcher}"),
