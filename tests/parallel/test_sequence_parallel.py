@@ -1,4 +1,4 @@
-"""The sequence-parallel matmuls, against one process that has everything."""
+"""Tests the sequence-parallel matmuls against plain matmuls of the unsharded tensors."""
 
 import contextlib
 import functools
@@ -49,9 +49,10 @@ def test_zeros_and_ones(ways, world_size, which, transport):
 def test_random_values_and_any_number_of_dimensions(ways, world_size, transport):
     for batch in ((3 * world_size,), (world_size, 7), (2 * world_size, 1, 2, 3), (0, 2)):
         for which in ("leading", "trailing"):
-            for inner in (2, 13):  # at first, some ranks have no hidden values
+            for inner in (2, 13):  # with 2, some ranks get an empty shard
                 compare(which, (*batch, 5, inner), torch.float32, torch.randn, atol=1e-4, rtol=1e-4)
-    assert ways == {"Transfers", *WAYS[transport]}  # the first for the empty sequence
+    # An empty sequence always uses the plain "Transfers".
+    assert ways == {"Transfers", *WAYS[transport]}
 
 
 @pytest.mark.distributed(5)
@@ -72,7 +73,8 @@ def test_weight_gradients_are_rounded_once(rank, ways):
     x = torch.ones(16, 1, dtype=torch.bfloat16)
     w = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
     seed = torch.full_like(x, 0.25)
-    seed[0] = 256  # in bfloat16, adding 2 or less to it at a time would change it little
+    # A running sum in bfloat16 would lose most of the small terms that are added to this one.
+    seed[0] = 256
     for result, given, right in (
         (leading(x[:8], [w])[0], seed, 259.75),
         (trailing(x, w), part(seed, 0), 259.75),
@@ -81,7 +83,10 @@ def test_weight_gradients_are_rounded_once(rank, ways):
 
 
 def replicated(tensor, dim):
-    """This rank's part of a tensor that all ranks have, as a function of all of it."""
+    """Returns this rank's shard of a tensor that all ranks have, for gradcheck.
+
+    The all-reduce makes the shard a differentiable function of every rank's copy.
+    """
     return part(accel.all_reduce(tensor, "mean"), dim)
 
 

@@ -1,4 +1,4 @@
-"""How each transport moves a sequence: its chunks, its fallback and its failures."""
+"""Tests how each transport moves a sequence-parallel matmul's data: chunks, fallbacks, failures."""
 
 import functools
 import resource
@@ -33,6 +33,7 @@ from support.sequences import (
 
 
 def shared_bytes():
+    """Returns the total size of accel's shared mappings in this process."""
     lines = [line for line in host.read("proc/self/maps").splitlines() if "memfd:accel" in line]
     borders = [line.split()[0].split("-") for line in lines]
     return sum(int(end, 16) - int(start, 16) for start, end in borders)
@@ -43,13 +44,14 @@ def shared_bytes():
 def test_shared_memory_grows_up_to_its_bound_and_is_freed(rank, ways, monkeypatch):
     patches.limit_shm_transfers(8192, monkeypatch)
     before, sizes = shared_bytes(), []
-    for rows in (1, 40, 5, 200, 701):  # the last takes pieces, and is too long to gather there
+    # With 701 rows, the sum goes in pieces, and the gather does not fit in shared memory at all.
+    for rows in (1, 40, 5, 200, 701):
         compare_both((3 * rows, 7, 4))
         check_the_order(rank, 3, rows, 7, torch.float32)
         sizes.append(shared_bytes() - before)
     assert 0 < sizes[0] < sizes[1] == sizes[2] < sizes[3] == sizes[4] == 2 * 3 * 8192
     assert ways == {"ShmTransfers"}
-    compare_both((3, 1000, 2))  # one row of each part is too much
+    compare_both((3, 1000, 2))  # even one row per rank exceeds the limit
     assert ways == {"ShmTransfers", "Transfers"}
     accel.shutdown()
     assert shared_bytes() == 0
@@ -104,7 +106,7 @@ def test_a_rank_with_wide_weights_multiplies_all_rows_at_once(rank, ways, monkey
     patches.set_hidden_per_row(1 if rank else 100, monkeypatch)
     with mock.patch("torch.mm", wraps=torch.mm) as mm:
         compare("trailing", (3 * 3, 5, 3 * 4), torch.float32, zeros_and_ones, fuses=[True])
-    # The forward, x's gradient and the weight's.
+    # These are the matmuls of the forward pass, then of x's gradient, then of the weight's.
     assert [len(call.args[0]) for call in mm.call_args_list] == ([9, 9] if rank else [3] * 6) + [4]
     compare("leading", (3 * 3, 5, 3 * 4), torch.float32, zeros_and_ones, fuses=[True])
 
@@ -156,6 +158,7 @@ def test_a_rank_without_room_for_the_sequence_refuses_and_the_group_lives_on(ran
 
 
 def multiply_until_it_fails(rank, kind):
+    """Repeats a matmul, in which rank 1 kills itself. Each result must be right or all NaN."""
     patches.fuse_at_any_size()
     x, w, mm = torch.ones(300, 300), torch.ones(300, 300), torch.mm
     trailing(x, w)
