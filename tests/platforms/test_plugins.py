@@ -1,4 +1,4 @@
-"""Vendors that come as packages of their own."""
+"""Tests platforms that vendors ship as separate packages, such as examples/toy_vendor."""
 
 import json
 import sys
@@ -25,6 +25,7 @@ def test_the_toy_is_short_and_is_the_example_in_the_docs():
 
 
 def reduce_on_the_toy(rank, site):
+    """Checks the toy platform in the folder `site`. Returns its float32 and float64 reducers."""
     sys.path.append(site)
     registry._plugins.cache_clear()
     assert accel.init(timeout=60).platform.get_device_name(1) == "Toy 1000"

@@ -1,4 +1,4 @@
-"""The platform table, and routing through a third party's reducers."""
+"""Tests the registry of platforms, and dispatch to a third party's reducers."""
 
 import os
 
