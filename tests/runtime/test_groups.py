@@ -1,4 +1,4 @@
-"""Subgroups, stateless groups, and worlds that accel did not make."""
+"""Tests subgroups, stateless groups, and world groups that the user created without accel."""
 
 import os
 import socket
@@ -17,6 +17,7 @@ from support.ranks import Ranks, shared_port
 
 
 def check_group(group, members, rank, seed=0):
+    """Checks a small and a large all-reduce in `group`, whose global ranks are `members`."""
     for numel in (7, 90_000):
         tensors = [reference.random_tensor(seed, r, numel, torch.float32) for r in members]
         result = accel.all_reduce(tensors[members.index(rank)], "mean", group)
@@ -92,7 +93,7 @@ def test_scratch_memory_does_not_grow_with_the_tensor(rank):
     tensor = torch.full((48 << 20,), rank + 1.0)
     before = peak()
     assert accel.all_reduce_(tensor)[-1] == 6
-    assert peak() - before < 32  # the tensor is 192
+    assert peak() - before < 32  # in MiB; the tensor takes 192
 
 
 @pytest.mark.distributed(2, init=False)
@@ -139,6 +140,7 @@ def test_stateless_groups(rank):
 
 
 def bridge_two_worlds(rank, port, first):
+    """Joins a stateless group of four as rank `first + rank`, and uses it after a shutdown."""
     group = accel.stateless_group("127.0.0.1", port, first + rank, 4, "gloo", timeout=60)
     check_group(None, [0, 1], rank)
     accel.shutdown()
@@ -154,6 +156,7 @@ def test_a_stateless_group_joins_two_worlds_and_outlives_them():
 
 
 def join_as(rank, port, claims, timeout):
+    """Joins a stateless group, with the (rank, world size) in `claims[rank]`."""
     accel.stateless_group("127.0.0.1", port, *claims[rank], timeout=timeout)
 
 

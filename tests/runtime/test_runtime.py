@@ -1,4 +1,4 @@
-"""init, shutdown and spawn, with and without a launcher."""
+"""Tests init, shutdown and spawn, with and without a launcher."""
 
 import itertools
 import os
@@ -37,6 +37,7 @@ def test_a_launched_rank_without_a_group_raises(monkeypatch):
 
 
 def serve_from_rank_0(rank, port):
+    """Makes the next `accel.init` host the store on rank 0, instead of using the launcher's."""
     del os.environ["TORCHELASTIC_USE_AGENT_STORE"]
     os.environ["MASTER_PORT"] = str(port)
 
@@ -63,7 +64,8 @@ def test_init_works_again_after_shutdown(rank, store):
 @on(None)
 def test_a_single_host_job_listens_on_loopback_only(rank):
     serve_from_rank_0(rank, shared_port())
-    # Where the host's name is loopback anyway, the variable shows that it was not left to luck.
+    # If the host's name resolves to loopback, the sockets would be right by chance. So also check
+    # that accel set the variable.
     accel.init(timeout=60)
     assert os.environ["GLOO_SOCKET_IFNAME"] == "lo"
     port = accel.all_reduce(accel.find_available_port(), "max")
@@ -206,7 +208,8 @@ if __name__ == "__main__":
 def test_spawned_ranks_end_with_their_parent(tmp_path):
     (tmp_path / "main.py").write_text(ORPHANING)
     with subprocess.Popen([sys.executable, tmp_path / "main.py"], stdout=subprocess.PIPE) as parent:
-        started = (line for line in parent.stdout if line.endswith(b"started\n"))  # or gloo's
+        # A line may start with output from gloo.
+        started = (line for line in parent.stdout if line.endswith(b"started\n"))
         assert len(list(itertools.islice(started, 2))) == 2
         parent.kill()
         # The pipe closes only when the ranks, which share it, have ended.
