@@ -1,4 +1,4 @@
-"""How the lossy codecs encode one block of values."""
+"""Tests how the lossy codecs encode one block of values."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""`accel.pairwise_sum` adds local tensors in the order that the collectives use."""
+"""Tests that `accel.pairwise_sum` adds local tensors in the order that the collectives use."""
 
 import functools
 
