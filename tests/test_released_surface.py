@@ -1,4 +1,4 @@
-"""Everything that a release has made public. Add to these tables; never change or remove a row."""
+"""Pins everything that a release has made public. Add rows, but never change or remove one."""
 
 import functools
 import inspect
@@ -155,10 +155,12 @@ VARIABLES = {
 
 
 def lookup(name):
+    """Returns the attribute of `accel` with this dotted name."""
     return functools.reduce(getattr, name.split("."), accel)
 
 
 def parameters(function):
+    """Returns the parameters of `function`, without their annotations."""
     return [
         parameter.replace(annotation=parameter.empty)
         for parameter in inspect.signature(function).parameters.values()
@@ -166,7 +168,7 @@ def parameters(function):
 
 
 def missing(names, found):
-    """The names in a space-separated list that are not keys, or attributes, of `found`."""
+    """Returns those of the space-separated `names` that are not keys or attributes of `found`."""
     return set(names.split()) - set(found if isinstance(found, dict) else dir(found))
 
 
@@ -325,7 +327,7 @@ def test_the_marks_keep_their_arguments(accel_ctx):
 
 
 def test_values_that_0_1_0_pickled_still_load():
-    """A checkpoint may hold these among its settings, and a pickle names their modules."""
+    """A user's checkpoint may hold these values, and a pickle names their classes' modules."""
     pickled = (
         b"\x80\x02(caccel.ops\nReduceOp\nX\x04\x00\x00\x00mean\x85Rcaccel.devices\nDeviceInfo\n)"
         b"\x81}(X\x04\x00\x00\x00nameX\x04\x00\x00\x00H100X\x0c\x00\x00\x00architectureNX\x06\x00"
