@@ -1,4 +1,4 @@
-"""`accel conformance`, from the installed wheel."""
+"""Tests `accel conformance`, run from the installed wheel."""
 
 import re
 import subprocess
@@ -15,7 +15,7 @@ from support.projects import read_junit
 @pytest.fixture
 def conform(installed, tmp_path):
     def conform(*options, env=None, code=0):
-        """The table's rows by their first cell, the whole report, and JUnit's cases."""
+        """Runs the suite. Returns the table's rows by first cell, the report, and JUnit's cases."""
         done = run(installed / "accel", "conformance", *options, cwd=tmp_path, env=env, code=code)
         text = (tmp_path / "accel-conformance/report.md").read_text()
         assert text in done.stdout
@@ -33,7 +33,8 @@ def test_the_cpu_passes_whatever_project_the_user_is_in(conform, tmp_path):
     assert (rows["platform"], rows["Check"]) == (["cpu"], ["1 rank", "5 ranks", "Reducers"])
     assert rows["numerics: the canonical bits, mean"] == ["", "passed", "shm"]
     skipped = {name.partition(":")[0] for name, row in rows.items() if "skipped" in row}
-    assert skipped == {"quick-reduce", "platform"}  # it has no masks
+    # The CPU has no quick-reduce, and no variable that masks devices.
+    assert skipped == {"quick-reduce", "platform"}
     passed = sum(case.outcome == "passed" for case in cases.values())
     assert f"**Passed on cpu**: {passed} passed, {len(cases) - passed} skipped." in text
     suite = ElementTree.parse(tmp_path / "accel-conformance/junit.xml").find("testsuite")

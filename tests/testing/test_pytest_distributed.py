@@ -1,4 +1,7 @@
-"""`pytest.mark.distributed`, from the installed wheel: what a test's body is given, and where."""
+"""Tests what `pytest.mark.distributed` sends to the ranks, and what it reports back.
+
+The plugin runs from the installed wheel.
+"""
 
 import pytest
 

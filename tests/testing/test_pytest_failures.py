@@ -1,4 +1,7 @@
-"""`pytest.mark.distributed`, from the installed wheel: failures, and the lives of its workers."""
+"""Tests how `pytest.mark.distributed` reports failures, and reuses and ends its workers.
+
+The plugin runs from the installed wheel.
+"""
 
 import signal
 
@@ -110,7 +113,8 @@ def test_each_way_to_fail_names_the_rank(project):
     }.items():
         assert cases[name].outcome == "failure"
         assert cases[name].message.startswith(f"Failed: {words}")
-        assert cases[name].seconds < 30 or name == "assertion"  # the timeout is 300
+        # Each failure must be reported long before the default timeout of 300 s.
+        assert cases[name].seconds < 30 or name == "assertion"
     assert [path.name for path in project.path.glob("tidied-*")] == ["tidied-1"]
     assert "in string_at" in cases["end[segfaults]"].text
     assert "before the hang" in cases["timeout"].text

@@ -1,4 +1,4 @@
-"""The plugin's marks, header and options, from the installed wheel."""
+"""Tests the pytest plugin's marks, header and options, run from the installed wheel."""
 
 import pytest
 import torch
@@ -31,6 +31,7 @@ EVERY_CONDITION = "\n".join(f"@mark.{c}\ndef test_{n}(): pass" for n, c in CONDI
 
 
 def ran(result):
+    """Returns the names of the CONDITIONS whose tests passed. All others must have been skipped."""
     assert set(outcomes(result).values()) <= {"passed", "skipped"}
     assert result.cases.keys() == CONDITIONS.keys()
     return {name for name, outcome in outcomes(result).items() if outcome == "passed"}
