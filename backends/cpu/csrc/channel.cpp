@@ -200,12 +200,11 @@ PyObject* fast_path_into(PyObject* self, PyObject* const* args, Py_ssize_t count
 
   bool done;
   if (collective == kReduceScatter && fits(team, job.out, out_bytes, job.in, in_bytes)) {
-    done = channel.run([&] { return accel::reduce_scatter(team, job, channel); });
+    done = channel.run([&] { return reduce_scatter(team, job, channel); });
   } else if (collective == kAllGather && fits(team, job.in, in_bytes, job.out, out_bytes)) {
-    done = channel.run([&] { return accel::all_gather(team, job, channel); });
+    done = channel.run([&] { return all_gather(team, job, channel); });
   } else if (collective == kBroadcast && root >= 0 && root < team.size()) {
-    done =
-        channel.run([&] { return accel::broadcast(team, job, static_cast<int>(root), channel); });
+    done = channel.run([&] { return broadcast(team, job, static_cast<int>(root), channel); });
   } else {
     Py_RETURN_FALSE;
   }
@@ -220,17 +219,12 @@ PyObject* all_reduce(PyObject* self, PyObject* args) {
   return run(self, [&](Channel& channel) { return channel.all_reduce.run(job, channel); });
 }
 
-PyObject* reduce_scatter(PyObject* self, PyObject* job_tuple) {
+// Binds a collective whose only argument is a job.
+template <Outcome (*collective)(Team&, const Job&, Monitor&)>
+PyObject* run_job(PyObject* self, PyObject* job_tuple) {
   Job job;
   if (!to_job(job_tuple, &job)) return nullptr;
-  return run(self,
-             [&](Channel& channel) { return accel::reduce_scatter(channel.team, job, channel); });
-}
-
-PyObject* all_gather(PyObject* self, PyObject* job_tuple) {
-  Job job;
-  if (!to_job(job_tuple, &job)) return nullptr;
-  return run(self, [&](Channel& channel) { return accel::all_gather(channel.team, job, channel); });
+  return run(self, [&](Channel& channel) { return collective(channel.team, job, channel); });
 }
 
 PyObject* broadcast(PyObject* self, PyObject* args) {
@@ -369,8 +363,8 @@ PyMethodDef methods[] = {
     {"fast_path_into", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(fast_path_into)),
      METH_FASTCALL, nullptr},
     {"all_reduce", all_reduce, METH_VARARGS, nullptr},
-    {"reduce_scatter", reduce_scatter, METH_O, nullptr},
-    {"all_gather", all_gather, METH_O, nullptr},
+    {"reduce_scatter", run_job<reduce_scatter>, METH_O, nullptr},
+    {"all_gather", run_job<all_gather>, METH_O, nullptr},
     {"broadcast", broadcast, METH_VARARGS, nullptr},
     {"sum_and_norm", sum_and_norm, METH_VARARGS, nullptr},
     {"fast_path_norm", fast_path_norm, METH_VARARGS, nullptr},
