@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from accel import ReduceOp
-from accel.backends.gpu.ipc.device import starts_early
+from accel.backends.gpu.ipc.device import supports_pdl
 from accel.backends.gpu.ipc.hardware import Hardware
 from accel.backends.gpu.ipc.status_words import StatusWords
 from accel.backends.gpu.quick import channel
@@ -28,7 +28,7 @@ class StreamRanks:
         so `timeout_seconds` is approximate: a wait ends after a proportional number of polls.
         """
         gpu, target = torch.cuda.get_device_properties(), "hip" if torch.version.hip else "cuda"
-        hardware = Hardware(target, gpu.multi_processor_count / size, starts_early(gpu))
+        hardware = Hardware(target, gpu.multi_processor_count / size, supports_pdl(gpu))
         nbytes = channel.buffer_bytes(size, hardware)
         self._buffers = [torch.zeros(nbytes, dtype=torch.uint8, device="cuda") for _ in range(size)]
         addresses = [buffer.data_ptr() for buffer in self._buffers]

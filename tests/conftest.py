@@ -74,12 +74,12 @@ def _launch(transport, variables, monkeypatch):
 def rank(_launch, transport, accel_ctx):
     """Puts a distributed test on `transport`. On an accelerator, new tensors are on the device."""
     if hasattr(accel_ctx, "device"):
-        ranks.take_up(transport)
+        ranks.use_transport(transport)
     return accel_ctx.rank
 
 
 @pytest.fixture
-def ways(rank, monkeypatch):
+def transfers_used(rank, monkeypatch):
     """Makes sequence-parallel matmuls fuse at any size. Returns the set of transfers they use."""
     patches.fuse_at_any_size(monkeypatch)
     return patches.record_transfers(monkeypatch)

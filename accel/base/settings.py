@@ -115,7 +115,7 @@ def problems() -> list[str]:
     return found
 
 
-def in_force() -> dict[str, str]:
+def set_variables() -> dict[str, str]:
     """Returns those of accel's environment variables that are set, with their values."""
     return {name: os.environ[name] for name in _VARIABLES if name in os.environ}
 

@@ -169,7 +169,7 @@ def is_compiling_for_inference() -> bool:
     return "inference" in get_aot_graph_name()
 
 
-def mode_of(stand_in: Any) -> contextlib.AbstractContextManager[object]:
+def fake_mode_of(stand_in: Any) -> contextlib.AbstractContextManager[object]:
     """Returns the FakeTensorMode of the fake tensor `stand_in`, for making more fake tensors."""
     return cast(contextlib.AbstractContextManager[object], stand_in.fake_mode)
 
@@ -220,7 +220,7 @@ def is_wrapper(tensor: torch.Tensor) -> bool:
     return overrides or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
-def settled(tensor: torch.Tensor) -> torch.Tensor:
+def wait_and_unwrap(tensor: torch.Tensor) -> torch.Tensor:
     """Waits for and unwraps a functional collective's result. Returns other tensors unchanged."""
     module = sys.modules.get("torch.distributed._functional_collectives")
     is_pending = module is not None and isinstance(tensor, module.AsyncCollectiveTensor)
@@ -232,7 +232,7 @@ def premul_factor(op: Any) -> Any:
     return op.__getstate__()[1]
 
 
-def is_cut_off_by_fork(device_type: str) -> bool:
+def is_in_bad_fork(device_type: str) -> bool:
     """Returns whether the device is unusable because its driver was started before a fork."""
     return bool(getattr(getattr(torch, device_type, None), "_is_in_bad_fork", bool)())
 

@@ -287,7 +287,7 @@ def _unwrapped(value: Any) -> Any:
         return [_unwrapped(each) for each in value]
     if not isinstance(value, Tensor):
         return value
-    if torch_internals.is_wrapper(value := torch_internals.settled(value)):
+    if torch_internals.is_wrapper(value := torch_internals.wait_and_unwrap(value)):
         raise TypeError(f"gloo cannot take a {type(value).__name__}, which only wraps its values")
     return value
 

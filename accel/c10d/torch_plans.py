@@ -199,7 +199,7 @@ def _alias(tensor: Tensor) -> Tensor:
 
     A wrapper, such as a DTensor, is returned unchanged, so that the argument checks reject it.
     """
-    tensor = torch_internals.settled(tensor)
+    tensor = torch_internals.wait_and_unwrap(tensor)
     return tensor if torch_internals.is_wrapper(tensor) else tensor.data
 
 
@@ -240,7 +240,7 @@ def _check_parts(comm: Communicator, parts: Sequence[Tensor], wholes: Sequence[T
 def _check_list(comm: Communicator, parts: Sequence[Tensor], own: Tensor) -> None:
     """Checks that `parts` has one tensor per rank, and that this rank's is the size of `own`."""
     if len(parts) != comm.size:
-        raise ValueError(f"the list must have a tensor for each of {comm.size} ranks: {len(parts)}")
+        raise ValueError(f"the list must have {comm.size} tensors, one per rank, not {len(parts)}")
     for part in parts:
         _check_alike(part, own)
     if parts[comm.rank].numel() != own.numel():

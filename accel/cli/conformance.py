@@ -16,7 +16,7 @@ from .bench_options import positive
 # The default world sizes. 3 tests MEAN with an inexact division. 5 tests the order of summation,
 # since accel's pairwise tree differs from a left-to-right sum only from 4 ranks up.
 _SIZES = (2, 3, 5)
-_MOST_RANKS = 8
+_MAX_RANKS = 8
 
 
 def add_to(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         "-n",
         "--ranks",
         type=lambda text: sorted({positive(part.strip()) for part in text.split(",")}),
-        help=f"numbers of ranks, such as 2,8 (default: 2,3,5 and all devices, up to {_MOST_RANKS})",
+        help=f"numbers of ranks, such as 2,8 (default: 2,3,5 and all devices, up to {_MAX_RANKS})",
     )
     parser.add_argument(
         "--out",
@@ -79,7 +79,7 @@ def _run_suite(options: argparse.Namespace) -> int:
     from ..testing.options import ignore_the_users_pytest
 
     platform = registry.current_platform()
-    sizes = options.ranks or sorted({*_SIZES, max(2, min(platform.device_count(), _MOST_RANKS))})
+    sizes = options.ranks or sorted({*_SIZES, max(2, min(platform.device_count(), _MAX_RANKS))})
     suite, out = Path(report.__file__).parent, options.out.resolve()
     ignore_the_users_pytest()
     arguments = [str(suite), "-c", os.devnull, f"--rootdir={suite}", f"--confcutdir={suite}"]

@@ -63,7 +63,7 @@ class Examination:
             "platform": None,
             "platforms": {name: self._platform(name) for name in registry.names()},
             "launcher": None,
-            "settings": settings.in_force(),
+            "settings": settings.set_variables(),
         }
         for problem in registry.plugin_problems():
             self._note(problem)

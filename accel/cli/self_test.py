@@ -19,7 +19,7 @@ from ..runtime.processes import spawn
 from ..tensors import dtypes
 from . import timing
 
-_MOST_RANKS = 8
+_MAX_RANKS = 8
 _TIMEOUT_SECONDS = 120
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64, torch.int16, torch.int64)
 
@@ -30,7 +30,7 @@ def main() -> None:
             summary = _check(init(_TIMEOUT_SECONDS))
             shutdown()
         else:
-            summary = spawn(_check, max(2, min(current_platform().device_count(), _MOST_RANKS)))[0]
+            summary = spawn(_check, max(2, min(current_platform().device_count(), _MAX_RANKS)))[0]
         outcome = {"passed": True, "summary": summary}
     except AccelError as error:
         outcome = {"passed": False, "summary": str(error)}

@@ -14,7 +14,7 @@ from ..ops import ReduceOp
 from ..tensors import numerics
 
 _BATCH_SECONDS = 0.02
-_MOST_CALLS = 10_000
+_MAX_CALLS = 10_000
 _PERIOD = 65521
 
 
@@ -95,7 +95,7 @@ def compare(
         guess = _time_batch(call, reset, synchronize, 1)
         if guess < _BATCH_SECONDS / 10:
             guess = _time_batch(call, reset, synchronize, 10)
-        counts[name] = max(1, min(_MOST_CALLS, round(_BATCH_SECONDS / guess)))
+        counts[name] = max(1, min(_MAX_CALLS, round(_BATCH_SECONDS / guess)))
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():

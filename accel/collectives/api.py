@@ -59,7 +59,7 @@ def all_reduce(
     if is_dynamo_compiling():
         from . import traced
 
-        if async_op is False and traced.takes(data, op, group, codec, deterministic):
+        if async_op is False and traced.can_compile(data, op, group, codec, deterministic):
             return traced.all_reduce(data, op, group, codec, deterministic)
     elif codec is None and async_op is False:
         comm = communicators.get(id(default_group() if group is None else group))
@@ -125,7 +125,7 @@ def reduce_scatter(
     elif async_op is False and isinstance(tensor, torch.Tensor):
         from . import traced
 
-        if traced.takes(tensor, op, group, None, deterministic):
+        if traced.can_compile(tensor, op, group, None, deterministic):
             return traced.reduce_scatter(tensor, op, group, deterministic)
     return untraced(_perform)(plans.reduce_scatter, group, tensor, async_op, op, deterministic)
 
@@ -145,7 +145,7 @@ def all_gather(tensor: object, group: Group = None, *, async_op: bool = False) -
     elif async_op is False and isinstance(tensor, torch.Tensor):
         from . import traced
 
-        if traced.takes(tensor, ReduceOp.SUM, group, None, None):
+        if traced.can_compile(tensor, ReduceOp.SUM, group, None, None):
             return traced.all_gather(tensor, group)
     return untraced(_perform)(plans.all_gather, group, tensor, async_op)
 

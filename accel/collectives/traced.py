@@ -30,7 +30,7 @@ _WORLD = ""
 # Functions that the compiler traces.
 
 
-def takes(data: object, op: object, group: Any, codec: object, deterministic: object) -> bool:
+def can_compile(data: object, op: object, group: Any, codec: object, deterministic: object) -> bool:
     """Returns whether a call with these arguments can be compiled as an operator.
 
     If not, the call is a graph break: it runs eagerly, and raises any error as it normally would.
@@ -47,7 +47,7 @@ def takes(data: object, op: object, group: Any, codec: object, deterministic: ob
 
 
 def all_reduce(data: Any, op: object, group: Any, codec: Any, deterministic: Any) -> Any:
-    options = _op_name(op, codec, deterministic), place(group)[0], codec, deterministic
+    options = _op_name(op, codec, deterministic), name_and_size(group)[0], codec, deterministic
     if isinstance(data, torch.Tensor):
         return operators().all_reduce(data, *options)
     outs = operators().all_reduce_many(nesting.leaves(data), nesting.outline(data), *options)
@@ -56,11 +56,11 @@ def all_reduce(data: Any, op: object, group: Any, codec: Any, deterministic: Any
 
 def reduce_scatter(tensor: torch.Tensor, op: object, group: Any, deterministic: Any) -> Any:
     name = _op_name(op, None, deterministic)
-    return operators().reduce_scatter(tensor, name, *place(group), deterministic)
+    return operators().reduce_scatter(tensor, name, *name_and_size(group), deterministic)
 
 
 def all_gather(tensor: torch.Tensor, group: Any) -> Any:
-    return operators().all_gather(tensor, *place(group))
+    return operators().all_gather(tensor, *name_and_size(group))
 
 
 def operators() -> Any:
@@ -79,7 +79,7 @@ def has_name(group: Any) -> bool:
     return group is None or bool(getattr(group, "group_name", ""))
 
 
-def place(group: ProcessGroup | None) -> tuple[str, int]:
+def name_and_size(group: ProcessGroup | None) -> tuple[str, int]:
     """Returns the name and size of `group`, which the operators take in place of the group."""
     if group is not None:
         return group.group_name, group.size()
@@ -110,7 +110,7 @@ def _checked_op_name(op: object, codec: object, deterministic: object) -> str | 
 
 
 def group_for(name: str, size: int | None = None) -> ProcessGroup | None:
-    """Returns the group that `place` named. Raises if it is gone, or its size is not `size`."""
+    """Returns the group called `name`. Raises if it is gone, or its size is not `size`."""
     group = None if name == _WORLD else torch_internals.group_named(name)
     if (group is None and name != _WORLD) or size not in (None, communicator_for(group).size):
         raise AccelError("this code was compiled for a group that has since been destroyed")

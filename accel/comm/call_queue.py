@@ -104,7 +104,7 @@ class CallQueue:
     def submit(self, job: Job) -> Task:
         """Queues `job`, and returns its task. Runs it now if this thread already holds the lock."""
         task = Task()
-        if self.is_mine():
+        if self.is_held_by_this_thread():
             with self:
                 self._run(job, task)()
             return task
@@ -147,7 +147,7 @@ class CallQueue:
 
         If there are none, it returns at once, even if another thread is in a synchronous call.
         """
-        if self._unfinished and not self.is_mine():
+        if self._unfinished and not self.is_held_by_this_thread():
             with self:
                 pass
 
@@ -157,10 +157,10 @@ class CallQueue:
             worker, self._worker = self._worker, None
         if worker is not None:
             worker[1].put(False)
-            if worker[0] is not threading.current_thread() and not self.is_mine():
+            if worker[0] is not threading.current_thread() and not self.is_held_by_this_thread():
                 worker[0].join(_EXIT_WAIT_SECONDS)
 
-    def is_mine(self) -> bool:
+    def is_held_by_this_thread(self) -> bool:
         """Returns whether the current thread holds the queue's lock."""
         return self._holder == threading.get_ident()
 

@@ -27,7 +27,7 @@ from .dispatch import Reduction
 EVERYTHING = slice(None)
 #: The fewest rows in a piece that `InBackground.sum` splits off. A matmul over fewer rows would
 #: spend most of its time reading the weight.
-LEAST_ROWS = 256
+MIN_ROWS = 256
 
 #: A function that waits for a transfer to finish.
 Wait = Callable[[], object]
@@ -161,7 +161,7 @@ class InBackground(Transfers):
         # split by piece and not by rank. The first piece is sent while the second is computed. The
         # second is the smaller, because there may be no matmul left to overlap with its transfer.
         rows, size, room, waits = self.spec.rows, self.spec.comm.size, self.spec.new_sequence(), []
-        last = rows // 4 if rows // 4 >= LEAST_ROWS else 0
+        last = rows // 4 if rows // 4 >= MIN_ROWS else 0
         for piece in [slice(0, rows - last), slice(rows - last, rows)][: 1 + bool(last)]:
             addends = room[size * piece.start : size * piece.stop]
             self._multiply_piece(multiply, piece, addends)

@@ -143,7 +143,7 @@ class _OnHost(dist.Work):
     def get_future(self) -> torch.futures.Future[Any]:
         # Inside a callback this thread holds the queue's lock, so no other thread can run the task.
         # Run it now, or waiting on the future would deadlock.
-        if self._queue.is_mine():
+        if self._queue.is_held_by_this_thread():
             self._queue.wait(self._task)
         if self._future is None:
             future: torch.futures.Future[Any] = torch.futures.Future()

@@ -97,7 +97,7 @@ def _replace(found: _Attention, then: Quantization, site: str) -> None:
         for move in then.moves
         if move.target is not _COPY
     ]
-    with torch_internals.mode_of(value(old)):
+    with torch_internals.fake_mode_of(value(old)):
         results = [heads.new_result(value(q), value(v), dtype)]
         for target, move in moves:
             arguments = [value(move).shape] if target is aten.reshape.default else move.args[1:]

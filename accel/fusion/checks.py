@@ -10,7 +10,7 @@ from ..tensors import arguments, flat, float8
 from ..tensors.arguments import is_number
 from ..tensors.norm import DTYPES, Norm
 
-_MOST_EPS = torch.finfo(torch.float32).max
+_MAX_EPS = torch.finfo(torch.float32).max
 
 
 def norm_for(
@@ -25,7 +25,7 @@ def norm_for(
         raise ValueError(f"x needs values in a last dimension to norm, not shape {tuple(shape)}")
     if not is_number(eps):
         raise TypeError(f"eps must be a number, not {type(eps).__name__}")
-    if not 0 <= eps <= _MOST_EPS:
+    if not 0 <= eps <= _MAX_EPS:
         raise ValueError(f"eps must be finite in float32 and not negative, not {eps}")
     weight = _like(x, "weight", weight, shape[-1:])
     residual = None if residual is None else _like(x, "residual", residual, shape)
@@ -37,7 +37,7 @@ def norm_for(
     return Norm(weight, eps, residual, None, x.dtype, rounds_first)
 
 
-def usual_out_dtype(
+def out_dtype_if_valid(
     x: Any, weight: Any, eps: Any, residual: Any, scale: Any, out_dtype: Any
 ) -> torch.dtype | None:
     """Returns the output dtype, or None if an argument's type, shape, dtype or value is wrong.
@@ -45,7 +45,7 @@ def usual_out_dtype(
     This is the quick check for the fast path and for torch.compile, which can trace it. After None,
     callers fall back to `norm_for`, which checks everything and raises the error.
     """
-    if not isinstance(x, Tensor) or not x.ndim or not is_number(eps) or not 0 <= eps <= _MOST_EPS:
+    if not isinstance(x, Tensor) or not x.ndim or not is_number(eps) or not 0 <= eps <= _MAX_EPS:
         return None
     shape, dtype = x.shape, x.dtype
     if not _has(weight, shape[-1:], dtype) or not (

@@ -94,7 +94,7 @@ class Writer:
         """
         if not isinstance(scale, float):
             return scale
-        with torch_internals.mode_of(like):
+        with torch_internals.fake_mode_of(like):
             one = like.new_empty((), dtype=torch.float32)
         return self.add(
             aten.full.default, [], scale, result=one, dtype=one.dtype, device=one.device

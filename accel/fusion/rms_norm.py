@@ -37,6 +37,6 @@ def all_reduce_rms_norm(
     if is_dynamo_compiling():
         from . import traced
 
-        if traced.takes(group, x, weight, eps, residual, scale, out_dtype):
+        if traced.can_compile(group, x, weight, eps, residual, scale, out_dtype):
             return traced.all_reduce_rms_norm(x, weight, eps, residual, scale, out_dtype, group)
     return untraced(perform)(x, weight, eps, residual, scale, out_dtype, False, group)

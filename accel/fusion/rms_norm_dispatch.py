@@ -65,7 +65,7 @@ def _fast_path(
     if run is None or type(x) is not Tensor or not x.is_cpu:
         return None
     try:
-        out_dtype = checks.usual_out_dtype(x, weight, eps, residual, scale, out_dtype)
+        out_dtype = checks.out_dtype_if_valid(x, weight, eps, residual, scale, out_dtype)
         if out_dtype is None or x.dtype not in DTYPES or needs_gradient(x, weight, residual, scale):
             return None
         out, total = torch.empty_like(x, dtype=out_dtype), torch.empty_like(x)

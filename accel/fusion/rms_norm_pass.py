@@ -23,7 +23,7 @@ from .nodes import Writer, is_call, next_is, sole_user, value
 from .rms_norm_pattern import Match
 
 #: The largest tensor to rewrite. Fused kernels rarely accept more, so Inductor compiles the rest.
-MOST_BYTES = 512 << 10
+MAX_BYTES = 512 << 10
 
 
 class _Sum(NamedTuple):
@@ -104,9 +104,9 @@ def _is_worth_it(match: Match) -> bool:
     if statically_known_true(nbytes < sys.maxsize):
         # The size is static, or has a range that the user declared. A guard must not narrow such a
         # range, so fuse unless the size is certainly too large.
-        is_small = not statically_known_true(nbytes > MOST_BYTES)
+        is_small = not statically_known_true(nbytes > MAX_BYTES)
     else:
-        is_small = guard_or_false(nbytes <= MOST_BYTES)  # torch recompiles if this guard fails
+        is_small = guard_or_false(nbytes <= MAX_BYTES)  # torch recompiles if this guard fails
     return is_small and total.is_contiguous() and out.is_contiguous()
 
 
@@ -120,7 +120,7 @@ def _describe(match: Match) -> str:
 def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
     """Inserts the fused call after `place`, redirects all users to it, and erases the old nodes."""
     graph, like, out_dtype = place.graph, value(match.total), value(match.out).dtype
-    with torch_internals.mode_of(like):
+    with torch_internals.fake_mode_of(like):
         token = like.new_empty(0, device="cpu")
         results = token, torch.empty_like(like, dtype=out_dtype), torch.empty_like(like)
         shaped = torch.empty_like(value(match.out))

@@ -17,25 +17,28 @@ from .rms_norm_dispatch import perform
 # Functions that torch.compile traces.
 
 
-def takes(group: Any, *given: Any) -> bool:
+def can_compile(group: Any, *given: Any) -> bool:
     """Returns whether the call can be traced: its group has a name and its arguments look valid.
 
     If not, the caller breaks the graph, and the call runs or raises as it does in eager mode.
     """
-    return traced.has_name(group) and checks.usual_out_dtype(*given) is not None
+    return traced.has_name(group) and checks.out_dtype_if_valid(*given) is not None
 
 
 def all_reduce_rms_norm(
     x: Tensor, weight: Tensor, eps: float, residual: Any, scale: Any, out_dtype: Any, group: Any
 ) -> tuple[Tensor, Tensor]:
     """Calls the fused operator, or separate differentiable operations if a gradient is needed."""
-    out_dtype = checks.usual_out_dtype(x, weight, eps, residual, scale, out_dtype)
+    out_dtype = checks.out_dtype_if_valid(x, weight, eps, residual, scale, out_dtype)
     if arguments.is_number(scale):
         scale = x.new_full((), scale, dtype=torch.float32)
     if arguments.needs_gradient(x, weight, residual, scale):
         total = traced.all_reduce(x, "sum", group, None, None)
         return Norm(weight, eps, residual, scale, out_dtype).apply(total)
-    operands, options = (x, weight, eps, None, residual, scale), (False, traced.place(group)[0], "")
+    operands, options = (
+        (x, weight, eps, None, residual, scale),
+        (False, traced.name_and_size(group)[0], ""),
+    )
     out, total = traced.operators().all_reduce_rms_norm(*operands, out_dtype, *options)
     return out, total
 

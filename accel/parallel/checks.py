@@ -70,7 +70,7 @@ def leading_backward(wanted: Sequence[bool]) -> int:
     return _LEADING_BACKWARD + wanted[0] + 2 * any(wanted[1:])
 
 
-def look_ordinary(x: Any, ws: Any, fuse: object) -> bool:
+def passes_quick_check(x: Any, ws: Any, fuse: object) -> bool:
     """Returns whether the arguments pass a quick check, which suffices for a group of one rank.
 
     Such a group runs a plain matmul, and torch raises for anything else that is wrong.

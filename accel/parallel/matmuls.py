@@ -37,7 +37,7 @@ def sequence_parallel_leading_matmul(
     if is_dynamo_compiling():
         from . import traced
 
-        if traced.takes(x, ws, fuse, process_group):
+        if traced.can_compile(x, ws, fuse, process_group):
             return traced.leading(*_autocast(x, ws), fuse, process_group)
     return untraced(_leading)(x, ws, fuse, process_group)
 
@@ -58,7 +58,7 @@ def sequence_parallel_trailing_matmul(
     if is_dynamo_compiling():
         from . import traced
 
-        if traced.takes(x, [w], fuse, process_group):
+        if traced.can_compile(x, [w], fuse, process_group):
             x, (w,) = _autocast(x, [w])
             return traced.trailing(x, w, fuse, process_group)
     return untraced(_trailing)(x, w, fuse, process_group)
@@ -66,7 +66,7 @@ def sequence_parallel_trailing_matmul(
 
 def _leading(x: Tensor, ws: Sequence[Tensor], fuse: bool, group: Any) -> list[Tensor]:
     comm = communicator_for(group)
-    if comm.size > 1 or not checks.look_ordinary(x, ws, fuse):
+    if comm.size > 1 or not checks.passes_quick_check(x, ws, fuse):
         x, ws = _checked(comm, x, ws, fuse)
     if comm.size == 1:
         return [x @ w for w in ws]
@@ -75,7 +75,7 @@ def _leading(x: Tensor, ws: Sequence[Tensor], fuse: bool, group: Any) -> list[Te
 
 def _trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
     comm = communicator_for(group)
-    if comm.size > 1 or not checks.look_ordinary(x, [w], fuse):
+    if comm.size > 1 or not checks.passes_quick_check(x, [w], fuse):
         x, (w,) = _checked(comm, x, [w], fuse)
     if comm.size == 1:
         return x @ w

@@ -20,7 +20,7 @@ _LISTS = (list, tuple)  # torch 2.9 cannot trace a union
 # Functions that torch.compile traces.
 
 
-def takes(x: Any, ws: Any, fuse: object, group: Any) -> bool:
+def can_compile(x: Any, ws: Any, fuse: object, group: Any) -> bool:
     """Returns whether the call can be traced: its group has a name and its arguments look valid.
 
     If not, the caller breaks the graph, and the call runs or raises as it does in eager mode.
@@ -33,14 +33,14 @@ def takes(x: Any, ws: Any, fuse: object, group: Any) -> bool:
 
 
 def leading(x: Tensor, ws: list[Tensor], fuse: bool, group: Any) -> list[Tensor]:
-    name, size = traced.place(group)
+    name, size = traced.name_and_size(group)
     if size == 1:
         return [x @ w for w in ws]
     return list(traced.operators().leading_matmul(x, ws, fuse, name, size))
 
 
 def trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
-    name, size = traced.place(group)
+    name, size = traced.name_and_size(group)
     if size == 1:
         return x @ w
     return cast(Tensor, traced.operators().trailing_matmul(x, w, fuse, name, size))

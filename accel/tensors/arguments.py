@@ -28,13 +28,13 @@ TORCH_OPS = {
 
 #: The usual ways to write each op, paired with the op. The fast paths look these up by object
 #: identity, which also works for string literals because Python interns them.
-COMMON_SPELLINGS: tuple[tuple[object, ReduceOp], ...] = (
+OP_ALIASES: tuple[tuple[object, ReduceOp], ...] = (
     *((op, op) for op in ReduceOp),
     *((theirs, ours) for ours, theirs in TORCH_OPS.items()),
     *_BY_NAME.items(),
     *((sys.intern(name.upper()), op) for name, op in _BY_NAME.items()),
 )
-OP_BY_ID = {id(spelling): op for spelling, op in COMMON_SPELLINGS}
+OP_BY_ID = {id(spelling): op for spelling, op in OP_ALIASES}
 
 
 def parse_op(op: object) -> ReduceOp:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import arguments, flat
 
-_LEAST_SCALE, _MOST_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
+_MIN_SCALE, _MAX_SCALE = torch.finfo(torch.float32).tiny, torch.finfo(torch.float32).max
 
 
 def quantize(values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -38,4 +38,4 @@ def scale_for(like: Tensor, scale: Any, name: str = "scale") -> Tensor:
 
 def is_scale(number: float) -> bool:
     """Returns whether `number` is a valid scale: positive, and in float32's normal range."""
-    return _LEAST_SCALE <= number <= _MOST_SCALE
+    return _MIN_SCALE <= number <= _MAX_SCALE

@@ -147,7 +147,7 @@ def _preload(name: str) -> None:
         pytest.exit(f"accel_preload names {name}, which fails to import: {error!r}")
     if (pid := os.fork()) == 0:
         try:
-            os._exit(any(map(torch_internals.is_cut_off_by_fork, hardware.device_types())))
+            os._exit(any(map(torch_internals.is_in_bad_fork, hardware.device_types())))
         finally:
             os._exit(0)
     if os.waitpid(pid, 0)[1]:

@@ -80,7 +80,7 @@ class CpuPlatform(Platform):
 
         from .gloo import sockets
 
-        return sockets.watch_new(
+        return sockets.create_with_keepalive(
             lambda: ProcessGroupGloo(store, rank, size, timeout), timeouts.timeout_seconds
         )
 

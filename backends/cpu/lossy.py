@@ -30,7 +30,7 @@ class GlooExchange(Exchange):
         self._swap(out, row.expand_as(out), Tag.COLLECT)
 
     def close(self) -> None:
-        self._link.rest()
+        self._link.stop_helper()
 
     def _swap(self, out: torch.Tensor, rows: torch.Tensor, tag: Tag) -> None:
         """Sends `rows[peer]` to each peer, and receives that peer's message into `out[peer]`."""

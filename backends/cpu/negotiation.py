@@ -87,7 +87,7 @@ def negotiate(group: ProcessGroup) -> list[Reducer]:
         except _JointError as error:
             # Raise it after `with link`, because an exception inside would fail the group.
             outcome = AccelError(str(error), error.ranks)
-    link.rest()
+    link.stop_helper()
     if isinstance(outcome, AccelError):
         raise outcome
     if isinstance(outcome[-1], LinkReducer):

@@ -11,7 +11,7 @@ from .ordered import OrderedReducer
 
 #: The smallest per-rank part of a sequence that is sent on a side stream. Below it, switching
 #: streams costs more time than the overlap saves.
-LEAST_BYTES = 1 << 20
+MIN_BYTES = 1 << 20
 
 
 class LibraryTransfers(Transfers):
@@ -30,5 +30,5 @@ class OnSideStream(LibraryTransfers, InBackground):
 
 
 def library_transfers(spec: SequenceSpec, ordered: OrderedReducer) -> Transfers:
-    overlaps = spec.fuse and spec.part_bytes >= LEAST_BYTES
+    overlaps = spec.fuse and spec.part_bytes >= MIN_BYTES
     return (OnSideStream if overlaps else LibraryTransfers)(spec, ordered)

@@ -48,7 +48,7 @@ def test_around_the_edges_of_chunks(rank):
 
 
 @pytest.mark.distributed(3)
-def test_the_default_route(rank, transport):
+def test_the_default_reducer(rank, transport):
     for dtype in (torch.float32, torch.float16, torch.bfloat16, torch.int32):
         with torch.device("cpu"):
             wholes = reference.random_tensors(1, 3, 3000, dtype)

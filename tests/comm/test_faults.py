@@ -154,7 +154,7 @@ def test_a_waiting_rank_sleeps_and_lets_other_threads_run(rank):
 
 
 @pytest.mark.distributed(2)
-def test_two_threads_take_turns(rank):
+def test_calls_from_two_threads_run_one_at_a_time(rank):
     # The threads' calls may pair up in any order, so both make the same ones.
     values = [torch.arange(50_000.0) * (r + 1) for r in range(2)]
     right = []

@@ -34,30 +34,30 @@ from support.tensors import draw, here
 @pytest.mark.distributed([1, 2])
 @on("shm", "gloo", NCCL)
 @pytest.mark.parametrize("which", ["leading", "trailing"])
-def test_zeros_and_ones(ways, world_size, which, transport):
+def test_zeros_and_ones(transfers_used, world_size, which, transport):
     group, (plain, fused) = dist.new_group(), WAYS[transport]
     is_quick = transport == "nccl" or torch.backends.cpu.get_cpu_capability() == "AVX512"
     for disabled, fuse, way in (("0", False, plain), ("1", True, plain), ("0", True, fused)):
         os.environ["DISABLE_FUSED_SEQUENCE_PARALLEL"] = disabled
-        ways.clear()
+        transfers_used.clear()
         compare_zeros_and_ones(which, group, fuse, is_quick)
-        assert ways == ({way} if world_size > 1 else set())
+        assert transfers_used == ({way} if world_size > 1 else set())
 
 
 @pytest.mark.distributed([3, 4])
 @on("shm", "gloo", "npu-double", NCCL)
-def test_random_values_and_any_number_of_dimensions(ways, world_size, transport):
+def test_random_values_and_any_number_of_dimensions(transfers_used, world_size, transport):
     for batch in ((3 * world_size,), (world_size, 7), (2 * world_size, 1, 2, 3), (0, 2)):
         for which in ("leading", "trailing"):
             for inner in (2, 13):  # with 2, some ranks get an empty shard
                 compare(which, (*batch, 5, inner), torch.float32, torch.randn, atol=1e-4, rtol=1e-4)
     # An empty sequence always uses the plain "Transfers".
-    assert ways == {"Transfers", *WAYS[transport]}
+    assert transfers_used == {"Transfers", *WAYS[transport]}
 
 
 @pytest.mark.distributed(5)
 @on("shm", "gloo", "npu-double", NCCL)
-def test_ranks_are_added_in_the_canonical_order(rank, ways):
+def test_ranks_are_added_in_the_canonical_order(rank, transfers_used):
     xs, eye = draw(0, *[(40, 8)] * 5), here(torch.eye(8, device="cpu"))
     right = part(reference.reduce(xs), 0)
     for fuse in (True, False):
@@ -69,7 +69,7 @@ def test_ranks_are_added_in_the_canonical_order(rank, ways):
 
 @pytest.mark.distributed(2)
 @on("shm", NCCL)
-def test_weight_gradients_are_rounded_once(rank, ways):
+def test_weight_gradients_are_rounded_once(rank, transfers_used):
     x = torch.ones(16, 1, dtype=torch.bfloat16)
     w = torch.ones(1, 1, dtype=torch.bfloat16, requires_grad=True)
     seed = torch.full_like(x, 0.25)
@@ -92,7 +92,7 @@ def replicated(tensor, dim):
 
 @pytest.mark.distributed(2)
 @on("shm", NCCL)
-def test_gradcheck(ways):
+def test_gradcheck(transfers_used):
     def mlp(x, first, second, last):
         a, b = leading(replicated(x, 0), [replicated(first, 1), replicated(second, 1)])
         return accel.all_gather(trailing(a.tanh() * b, replicated(last, 0)))
@@ -106,7 +106,7 @@ def test_gradcheck(ways):
 
 @pytest.mark.distributed(2)
 @on("shm", NCCL)
-def test_frozen_operands_and_autocast(rank, ways):
+def test_frozen_operands_and_autocast(rank, transfers_used):
     for frozen in ((0,), (1,), (1, 2), (0, 1, 2), (3,)):
         torch.testing.assert_close(*(outcome(f, rank, frozen=frozen) for f in (mlp, plain_mlp)))
     autocast = torch.autocast(torch.get_default_device().type, torch.bfloat16)
@@ -126,7 +126,7 @@ def test_leading_saves_only_the_local_part(rank):
 
 @pytest.mark.distributed(2)
 @on("shm", NCCL)
-def test_compiled(rank, ways):
+def test_compiled(rank, transfers_used):
     def checkpointed(*inputs):
         return checkpoint(mlp, *inputs, use_reentrant=False)
 
@@ -144,22 +144,25 @@ def test_compiled(rank, ways):
 
 @pytest.mark.distributed(2)
 @on("shm")
-def test_one_ranks_wish_not_to_fuse_holds_for_all(rank, ways):
+def test_one_ranks_wish_not_to_fuse_holds_for_all(rank, transfers_used):
     for variable, fuse, is_fused in (("0", True, True), ("1", True, False), ("0", False, False)):
         os.environ["DISABLE_FUSED_SEQUENCE_PARALLEL"] = variable if rank else ""
-        ways.clear()
+        transfers_used.clear()
         compare("leading", (8, 3, 4), torch.float32, torch.randn, fuses=[fuse or not rank])
-        assert ways == {WAYS["shm"][is_fused]}
+        assert transfers_used == {WAYS["shm"][is_fused]}
 
 
 @pytest.mark.distributed(2)
 @on("shm", "gloo", "npu-double", NCCL)
 def test_small_parts_take_plain_collectives(rank, transport, monkeypatch):
-    ways, least = patches.record_transfers(monkeypatch), 64 if transport in ("shm", "gloo") else 256
+    transfers_used, least = (
+        patches.record_transfers(monkeypatch),
+        64 if transport in ("shm", "gloo") else 256,
+    )
     for rows, way in zip((least - 1, least), WAYS[transport], strict=True):
-        ways.clear()
+        transfers_used.clear()
         (result,) = leading(torch.full((rows, 1024), rank + 1.0), [torch.ones(1024, 1)])
-        assert (result.flatten().tolist(), ways) == ([1024] * rows + [2048] * rows, {way})
+        assert (result.flatten().tolist(), transfers_used) == ([1024] * rows + [2048] * rows, {way})
 
 
 BAD_CALLS = {
@@ -196,7 +199,9 @@ def test_bad_calls_and_unequal_parts_are_refused_on_every_rank(rank):
 
 
 @pytest.mark.distributed(2, fresh=True)
-def test_an_error_between_transfers_ends_the_group_rather_than_shift_its_calls(rank, ways):
+def test_an_error_between_transfers_ends_the_group_rather_than_shift_its_calls(
+    rank, transfers_used
+):
     x, w = torch.ones(16, 3), torch.ones(3, 5)
     failing = mock.patch("torch.mm", side_effect=MemoryError) if rank else contextlib.nullcontext()
     with failing, pytest.raises(MemoryError if rank else accel.PeerLostError):
@@ -206,7 +211,7 @@ def test_an_error_between_transfers_ends_the_group_rather_than_shift_its_calls(r
 
 
 @pytest.mark.distributed(2)
-def test_selective_checkpointing_and_sparse_gradients(rank, ways):
+def test_selective_checkpointing_and_sparse_gradients(rank, transfers_used):
     aten = torch.ops.aten
     saved = [aten.mm.default, aten.view.default, aten.slice.Tensor, aten.new_empty.default]
     contexts = functools.partial(create_selective_checkpoint_contexts, saved)
@@ -231,10 +236,10 @@ def test_with_no_group_it_is_a_matmul():
 
 @pytest.mark.distributed(4, fresh=True)
 @on("shm")
-def test_the_example_trains_to_the_loss_of_one_process(rank, ways):
+def test_the_example_trains_to_the_loss_of_one_process(rank, transfers_used):
     path = str(ROOT / "examples/sequence_parallel_mlp.py")
     losses = runpy.run_path(path)["losses"]
-    assert ways == {"ShmTransfers"}
+    assert transfers_used == {"ShmTransfers"}
     assert losses[-1] < 0.3 * losses[0]
     if rank == 0:
         os.environ.update(WORLD_SIZE="1", LOCAL_WORLD_SIZE="1")

@@ -41,7 +41,7 @@ def shared_bytes():
 
 @pytest.mark.distributed(3, fresh=True)
 @on("shm")
-def test_shared_memory_grows_up_to_its_bound_and_is_freed(rank, ways, monkeypatch):
+def test_shared_memory_grows_up_to_its_bound_and_is_freed(rank, transfers_used, monkeypatch):
     patches.limit_shm_transfers(8192, monkeypatch)
     before, sizes = shared_bytes(), []
     # With 701 rows, the sum goes in pieces, and the gather does not fit in shared memory at all.
@@ -50,9 +50,9 @@ def test_shared_memory_grows_up_to_its_bound_and_is_freed(rank, ways, monkeypatc
         check_the_order(rank, 3, rows, 7, torch.float32)
         sizes.append(shared_bytes() - before)
     assert 0 < sizes[0] < sizes[1] == sizes[2] < sizes[3] == sizes[4] == 2 * 3 * 8192
-    assert ways == {"ShmTransfers"}
+    assert transfers_used == {"ShmTransfers"}
     compare_both((3, 1000, 2))  # even one row per rank exceeds the limit
-    assert ways == {"ShmTransfers", "Transfers"}
+    assert transfers_used == {"ShmTransfers", "Transfers"}
     accel.shutdown()
     assert shared_bytes() == 0
 
@@ -60,7 +60,7 @@ def test_shared_memory_grows_up_to_its_bound_and_is_freed(rank, ways, monkeypatc
 @pytest.mark.distributed(2)
 @on("shm")
 @pytest.mark.parametrize(("culprit", "step"), [(0, "create"), (1, "open"), (1, "map")])
-def test_all_do_without_the_memory_that_one_cannot_have(rank, ways, culprit, step):
+def test_all_do_without_the_memory_that_one_cannot_have(rank, transfers_used, culprit, step):
     group = dist.new_group()
     accel.barrier(group)
     before, failing = shared_bytes(), mock.Mock(side_effect=OSError("no space"))
@@ -72,7 +72,7 @@ def test_all_do_without_the_memory_that_one_cannot_have(rank, ways, culprit, ste
 
 @pytest.mark.distributed(2)
 @on("shm")
-def test_a_slow_reader_is_not_overwritten_and_inference_mode_leaves_no_trace(rank, ways):
+def test_a_slow_reader_is_not_overwritten_and_inference_mode_leaves_no_trace(rank, transfers_used):
     group, mm = dist.new_group(), torch.mm
 
     def slow_mm(*operands, **options):
@@ -89,20 +89,20 @@ def test_a_slow_reader_is_not_overwritten_and_inference_mode_leaves_no_trace(ran
 
 @pytest.mark.distributed(4)
 @on(None)
-def test_several_hosts_overlap_if_every_rank_has_a_core_to_spare(rank, ways, monkeypatch):
+def test_several_hosts_overlap_if_every_rank_has_a_core_to_spare(rank, transfers_used, monkeypatch):
     patches.move_to_host("aabb"[rank], monkeypatch)
     for cores, way in (((4, 4, 4, 4), "InBackground"), ((4, 4, 3, 3), "Transfers")):
         patches.set_core_count(cores[rank], monkeypatch)
         group = dist.new_group()
         assert accel.explain(1, group).reducer == "shm+gloo"
-        ways.clear()
+        transfers_used.clear()
         compare_both((4 * 9, 5, 6), group)
-        assert ways == {way}
+        assert transfers_used == {way}
 
 
 @pytest.mark.distributed(3)
 @on("gloo", NCCL)
-def test_a_rank_with_wide_weights_multiplies_all_rows_at_once(rank, ways, monkeypatch):
+def test_a_rank_with_wide_weights_multiplies_all_rows_at_once(rank, transfers_used, monkeypatch):
     patches.set_hidden_per_row(1 if rank else 100, monkeypatch)
     with mock.patch("torch.mm", wraps=torch.mm) as mm:
         compare("trailing", (3 * 3, 5, 3 * 4), torch.float32, zeros_and_ones, fuses=[True])
@@ -113,7 +113,9 @@ def test_a_rank_with_wide_weights_multiplies_all_rows_at_once(rank, ways, monkey
 
 @pytest.mark.distributed(2)
 @on("gloo")
-def test_gloo_moves_sequences_that_are_too_long_to_keep_memory_for(rank, ways, monkeypatch):
+def test_gloo_moves_sequences_that_are_too_long_to_keep_memory_for(
+    rank, transfers_used, monkeypatch
+):
     patches.limit_gloo_scratch(1000, monkeypatch)
     group = dist.new_group()
     for length in (2, 20, 100, 4):
@@ -124,7 +126,7 @@ def test_gloo_moves_sequences_that_are_too_long_to_keep_memory_for(rank, ways, m
 
 @pytest.mark.distributed(2)
 @on("shm", "gloo")
-def test_no_pass_of_another_thread_comes_between_agreement_and_transfers(rank, ways):
+def test_no_pass_of_another_thread_comes_between_agreement_and_transfers(rank, transfers_used):
     offer, has_agreed, sums = schedules.transfers_for, threading.Event(), []
 
     def slow_offer(spec):

@@ -66,9 +66,9 @@ class Memory:
 class Device:
     """A stand-in for `accel.backends.gpu.ipc.device.Device`, whose methods it mirrors."""
 
-    where, uuid, processors = torch.device("cpu"), "", 0.5
-    starts_early = False
-    aside = after_last_call = contextlib.nullcontext
+    torch_device, uuid, processors = torch.device("cpu"), "", 0.5
+    supports_pdl = False
+    setup_stream = after_last_call = contextlib.nullcontext
 
     def __init__(self):
         self.memory = Memory()
@@ -89,7 +89,7 @@ class Device:
     def bytes_at(self, address, nbytes):
         return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
 
-    def copy_aside(self, out, address):
+    def copy_async(self, out, address):
         """Queues a copy from `address` to `out`, and returns a function that waits for it.
 
         A real side stream may copy at any time before the wait. So if the source changes in

@@ -58,7 +58,7 @@ def shrink_gpu_kernels():
 
     chip, plan = launches.Chip(4, 227 << 10), channel._Plan(256, 2, 8)
     _replace(f"{_GPU}.attention.fused._chip", lambda device: chip)
-    _replace(f"{_GPU}.ipc.device_sync.POLLS_PER_LOOK", tl.constexpr(4))
+    _replace(f"{_GPU}.ipc.device_sync.POLLS_PER_CHECK", tl.constexpr(4))
     _replace(f"{_GPU}.quick.channel.ONE_SHOT_BYTES", 1024)
     _replace(f"{_GPU}.quick.channel._LONGEST_LAUNCH", 9000)
     _replace(f"{_GPU}.quick.channel._plan", lambda size, bits, itemsize: plan)
@@ -77,16 +77,16 @@ def norm_in_two_exchanges():
     With more than two ranks, the kernel then uses its two-shot all-reduce.
     """
     target = f"{_GPU}.quick.norm_plan"
-    return mock.patch.multiple(target, _MOST_DIRECT_BYTES=0, _MOST_QUIET_BYTES=0)
+    return mock.patch.multiple(target, _MAX_DIRECT_BYTES=0, _MAX_QUIET_BYTES=0)
 
 
 def fuse_at_any_size(monkeypatch=None):
     """Makes the sequence-parallel matmuls overlap their transfers, however small the tensors."""
-    _replace("accel.comm.transfers.LEAST_ROWS", 1, monkeypatch)
-    _replace(f"{_CPU}.net.reducers.LEAST_BACKGROUND_BYTES", 0, monkeypatch)
-    _replace(f"{_CPU}.net.gloo_transfers.LEAST_BYTES", 0, monkeypatch)
-    _replace(f"{_CPU}.shm.transfers.LEAST_BYTES", 0, monkeypatch)
-    _replace(f"{_GENERIC}.library_transfers.LEAST_BYTES", 0, monkeypatch)
+    _replace("accel.comm.transfers.MIN_ROWS", 1, monkeypatch)
+    _replace(f"{_CPU}.net.reducers.MIN_BACKGROUND_BYTES", 0, monkeypatch)
+    _replace(f"{_CPU}.net.gloo_transfers.MIN_BYTES", 0, monkeypatch)
+    _replace(f"{_CPU}.shm.transfers.MIN_BYTES", 0, monkeypatch)
+    _replace(f"{_GENERIC}.library_transfers.MIN_BYTES", 0, monkeypatch)
     set_hidden_per_row(1 << 30, monkeypatch)
 
 
@@ -101,12 +101,12 @@ def set_hidden_per_row(ratio, monkeypatch):
 
 def limit_shm_transfers(nbytes, monkeypatch):
     """Limits each of the sequence-parallel matmuls' shared buffers to `nbytes` per rank."""
-    _replace(f"{_CPU}.shm.transfers.MOST_BYTES", nbytes, monkeypatch)
+    _replace(f"{_CPU}.shm.transfers.MAX_BYTES", nbytes, monkeypatch)
 
 
 def limit_gloo_scratch(nbytes, monkeypatch):
     """Makes the gloo transfers keep their buffers only for sequences of at most `nbytes`."""
-    _replace(f"{_CPU}.net.gloo_transfers.MOST_KEPT_BYTES", nbytes, monkeypatch)
+    _replace(f"{_CPU}.net.gloo_transfers.MAX_KEPT_BYTES", nbytes, monkeypatch)
 
 
 def spin_before_sleeping():

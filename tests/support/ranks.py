@@ -25,10 +25,10 @@ from accel.testing import failures, modules, plugin, steps
 from support import accelerators, patches
 
 #: How many seconds a test waits for a rank before it treats the rank as hung.
-PATIENCE = 120
+TIMEOUT_SECONDS = 120
 _LAUNCHERS = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
 # Numbers the calls of `gathered`, so that each has its own keys in the store.
-_meetings = itertools.count()
+_gather_numbers = itertools.count()
 
 
 def on(*transports):
@@ -54,7 +54,7 @@ def variables_for(transport):
     return {"ACCEL_CPU_TRANSPORT": transport} if transport else {}
 
 
-def take_up(transport):
+def use_transport(transport):
     """Prepares this rank for a test on `transport`, and asserts that accel really uses it.
 
     It limits torch to one thread. On an accelerator, it also makes the rank's device the default.
@@ -78,10 +78,12 @@ def gathered(value):
 
     The values go through the launcher's store, so this does not depend on the code under test.
     """
-    launch, meeting = accel.launch_info(), next(_meetings)
-    store = dist.TCPStore("127.0.0.1", launch.master_port, timeout=timedelta(seconds=PATIENCE))
-    store.set(f"tests/{meeting}/{launch.rank}", pickle.dumps(value))
-    return [pickle.loads(store.get(f"tests/{meeting}/{r}")) for r in range(launch.world_size)]
+    launch, number = accel.launch_info(), next(_gather_numbers)
+    store = dist.TCPStore(
+        "127.0.0.1", launch.master_port, timeout=timedelta(seconds=TIMEOUT_SECONDS)
+    )
+    store.set(f"tests/{number}/{launch.rank}", pickle.dumps(value))
+    return [pickle.loads(store.get(f"tests/{number}/{r}")) for r in range(launch.world_size)]
 
 
 def assert_ranks_agree(value):
@@ -103,7 +105,7 @@ class Ranks:
 
     `env` adds environment variables. `hosts` gives each rank a simulated host, such as "aabb" for
     two hosts of two ranks. Unless `init` is false, the ranks have called
-    `accel.init(timeout=timeout)` and `take_up(transport)`.
+    `accel.init(timeout=timeout)` and `use_transport(transport)`.
     """
 
     #: pytest's configuration, which conftest.py sets.
@@ -132,10 +134,10 @@ class Ranks:
     def outcomes(self, on=None):
         """Waits for the running step, and returns each rank's `Outcome`: its value or its error.
 
-        If a rank dies or takes more than PATIENCE seconds, this fails the test and shows its
+        If a rank dies or takes more than TIMEOUT_SECONDS seconds, this fails the test and shows its
         stacks.
         """
-        found = self._team.gather(on, seconds=PATIENCE)
+        found = self._team.gather(on, seconds=TIMEOUT_SECONDS)
         lost = [r for r in self._select(on) if r not in found or found[r].exit_code is not None]
         if lost:
             stacks = self._team.stacks(lost).items()
@@ -196,7 +198,7 @@ def _move_to_host(rank, hosts):
 
 def _init(rank, transport, timeout):
     accel.init(timeout=timeout)
-    take_up(transport)
+    use_transport(transport)
 
 
 def _call(fn, args):

@@ -187,7 +187,7 @@ def test_h_works(): assert accel.all_reduce(1) == 2
 """
 
 
-def test_workers_are_reused_replaced_when_spoilt_and_all_ended(project):
+def test_workers_are_reused_replaced_when_broken_and_all_ended(project):
     project.write(REUSE)
     result = project.run()
     result.assert_outcomes(passed=10, failed=1, skipped=1)

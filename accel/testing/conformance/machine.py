@@ -33,7 +33,7 @@ def describe() -> dict[str, str]:
         "Python": python.python_version(),
         "torch": str(torch_build.version()),
         "accel": __version__,
-        **settings.in_force(),
+        **settings.set_variables(),
         "date": datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%d %H:%M UTC"),
     }
     for name in registry.names():

@@ -13,7 +13,7 @@ from . import machine
 from .helpers import REDUCER
 
 # Stop after this many timeouts: a collective that hangs once usually hangs in every check.
-_MOST_TIMEOUTS = 3
+_MAX_TIMEOUTS = 3
 _WORDS = {"passed": "passed", "skipped": "skipped", "failed": "FAILED"}
 
 
@@ -75,8 +75,8 @@ class Report:
             line = text.strip().partition("\n")[0].removeprefix("Skipped: ")
             self._reasons.setdefault((row.outcomes[size], line), []).append((title, size))
             self._timeouts += " timed out after " in line
-            if self._timeouts == _MOST_TIMEOUTS:
-                self._session.shouldfail = f"{_MOST_TIMEOUTS} checks have timed out"
+            if self._timeouts == _MAX_TIMEOUTS:
+                self._session.shouldfail = f"{_MAX_TIMEOUTS} checks have timed out"
 
     def count(self) -> collections.Counter[str]:
         rows = self._rows.values()

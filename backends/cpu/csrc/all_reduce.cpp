@@ -66,9 +66,9 @@ bool any_wants_long_steps(const Team& team) {
 
 }  // namespace
 
-AllReduce::AllReduce(Team& team, TradeFn trade)
+AllReduce::AllReduce(Team& team, SwapCellFn swap_cell)
     : team_(team),
-      trade_(trade),
+      swap_cell_(swap_cell),
       tile_bytes_(std::max(kMinTileBytes, kAllTilesBytes / team.size() / kCacheLine * kCacheLine)),
       sources_(team.size()),
       targets_(team.size()),
@@ -161,11 +161,11 @@ void AllReduce::advance(const Job& job, size_t span, ptrdiff_t round) {
       prefetch_for_write(lane.out, next, std::min(after_next, lane.out_bytes));
       read_ahead(lane.in, at, in_end);
       if (in_end == out_end) {
-        if (in_end > at) trade_(lane.cell + at, lane.in + at, lane.out + at, in_end - at);
+        if (in_end > at) swap_cell_(lane.cell + at, lane.in + at, lane.out + at, in_end - at);
         continue;
       }
-      if (out_end > at) trade_(lane.cell + at, nullptr, lane.out + at, out_end - at);
-      if (in_end > at) trade_(lane.cell + at, lane.in + at, nullptr, in_end - at);
+      if (out_end > at) swap_cell_(lane.cell + at, nullptr, lane.out + at, out_end - at);
+      if (in_end > at) swap_cell_(lane.cell + at, lane.in + at, nullptr, in_end - at);
     }
     if (at < mine.bytes) {
       for (int peer = 0; peer < size; ++peer) {

@@ -9,7 +9,7 @@ namespace accel {
 
 class AllReduce {
  public:
-  AllReduce(Team& team, TradeFn trade);
+  AllReduce(Team& team, SwapCellFn swap_cell);
   // `job.out` must either equal `job.in` or not overlap it.
   Outcome run(const Job& job, Monitor& monitor);
 
@@ -29,7 +29,7 @@ class AllReduce {
   };
 
   Team& team_;
-  const TradeFn trade_;
+  const SwapCellFn swap_cell_;
   const size_t tile_bytes_;
   std::vector<const char*> sources_;
   std::vector<char*> targets_;

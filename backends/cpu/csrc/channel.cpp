@@ -19,7 +19,7 @@ struct Channel final : Monitor {
           const InstructionSet& set, PyObject* watcher, Fault interrupted)
       : self(self),
         team(segment, rank, size, chunks, crowded),
-        all_reduce(team, set.trade),
+        all_reduce(team, set.swap_cell),
         watcher(Ref::share(watcher)),
         interrupted(interrupted) {}
 

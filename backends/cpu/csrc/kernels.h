@@ -18,7 +18,7 @@ using ReduceFn = void (*)(const char* const* sources, int source_count, char* co
 
 // Copies the shared buffer `cell` to `out`, then `in` to `cell`, in one pass over the cell's cache
 // lines. If `in` or `out` is null, that copy is skipped.
-using TradeFn = void (*)(char* cell, const char* in, char* out, size_t bytes);
+using SwapCellFn = void (*)(char* cell, const char* in, char* out, size_t bytes);
 
 // The arguments of a residual add and RMSNorm over contiguous rows of `width` elements. `total`
 // holds the all-reduced sum, and `residual` is added to it in place unless null. `out` receives the
@@ -40,7 +40,7 @@ struct InstructionSet {
   const char* name;
   // Returns the kernel for `dtype` (torch's name, such as "float32"), or null if there is none.
   ReduceFn (*find_reduce)(std::string_view dtype, Op op);
-  TradeFn trade;
+  SwapCellFn swap_cell;
   NormFn (*find_norm)(std::string_view dtype, std::string_view out_dtype);
 };
 

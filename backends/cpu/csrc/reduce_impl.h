@@ -170,7 +170,7 @@ ReduceFn find_reduce(std::string_view dtype, Op op) {
   return nullptr;
 }
 
-void trade(char* cell, const char* in, char* out, size_t bytes) {
+void swap_cell(char* cell, const char* in, char* out, size_t bytes) {
   size_t at = 0;
   for (; at + kVectorBytes <= bytes; at += kVectorBytes) {
     if (out) store(out + at, load(cell + at));

@@ -162,9 +162,9 @@ class Link:
         for done, transfer in enumerate(transfers):
             if transfer.sentinel is None or not transfer.sentinel.changes_within(self.spin_seconds):
                 return self.join(self.wait_in_background(transfers[done:]))
-            self.settle(transfer)
+            self.wait_blocking(transfer)
 
-    def settle(self, transfer: Transfer, limit: timedelta = _GROUP_TIMEOUT) -> None:
+    def wait_blocking(self, transfer: Transfer, limit: timedelta = _GROUP_TIMEOUT) -> None:
         """Calls gloo's own wait, which cannot be interrupted.
 
         Outside the helper thread, use it only for a transfer that needs nothing more from the peer,
@@ -184,7 +184,7 @@ class Link:
         def block() -> None:
             for transfer in transfers:
                 self._awaited = transfer
-                self.settle(transfer, _NEVER)
+                self.wait_blocking(transfer, _NEVER)
             self._awaited = None
 
         return self._helper.submit(block)
@@ -242,7 +242,7 @@ class Link:
         self.wait(transfers)
         return [json.loads(row.numpy().tobytes().rstrip(b"\0")) for row in inbox]
 
-    def rest(self) -> None:
+    def stop_helper(self) -> None:
         """Stops the helper thread. It starts again when it is next needed."""
         self._helper.stop()
 
@@ -260,5 +260,7 @@ class Link:
         """
         for peer in self.members.peers:
             with contextlib.suppress(Failed):
-                self.settle(self.recv(self._probe, peer, Tag.PROBE), timedelta(milliseconds=1))
+                self.wait_blocking(
+                    self.recv(self._probe, peer, Tag.PROBE), timedelta(milliseconds=1)
+                )
         self._helper.stop(wait_seconds=10 * TICK_SECONDS)

@@ -39,7 +39,7 @@ _STALLED_SECONDS = 2.0
 _remote: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()
 
 
-def watch_new(create: Callable[[], Any], timeout_of: Callable[[Any], float]) -> Any:
+def create_with_keepalive(create: Callable[[], Any], timeout_of: Callable[[Any], float]) -> Any:
     """Returns the gloo backend made by `create`, with TCP keep-alive on its remote connections.
 
     `timeout_of(backend)` returns the group's timeout in seconds, which sets the probe interval.

@@ -17,7 +17,7 @@ from accel.base import torch_internals
 from accel.comm.signature import Signature
 from accel.ops import Collective, ReduceOp
 from accel.tensors import dtypes, numerics
-from accel.tensors.arguments import COMMON_SPELLINGS, is_integer_mean
+from accel.tensors.arguments import OP_ALIASES, is_integer_mean
 
 from . import extension
 
@@ -104,6 +104,6 @@ def torch_table(instruction_set: str) -> TorchTable:
         for op in ReduceOp
     }
     return TorchTable(
-        plans=tuple((spelling, plans[op]) for spelling, op in COMMON_SPELLINGS),
+        plans=tuple((spelling, plans[op]) for spelling, op in OP_ALIASES),
         dlpack_api=getattr(torch.Tensor, "__dlpack_c_exchange_api__", None),
     )

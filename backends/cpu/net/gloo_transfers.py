@@ -23,9 +23,9 @@ from ..kernels.native import ReduceInto
 
 #: The smallest part that uses this path. Below it, handing work to the helper thread costs as much
 #: time as the overlap saves.
-LEAST_BYTES = 256 << 10
+MIN_BYTES = 256 << 10
 #: The size of the largest sequence whose buffers are kept for reuse.
-MOST_KEPT_BYTES = 32 << 20
+MAX_KEPT_BYTES = 32 << 20
 
 
 class Scratch:
@@ -37,7 +37,7 @@ class Scratch:
     def sequence(self, spec: SequenceSpec, purpose: str) -> Tensor:
         """Returns an uninitialised matrix for a whole sequence, with one buffer per `purpose`."""
         nbytes = spec.comm.size * spec.part_bytes
-        if nbytes > MOST_KEPT_BYTES:
+        if nbytes > MAX_KEPT_BYTES:
             return spec.new_sequence()
         if len(self._kept.get(purpose, ())) < nbytes:
             with torch.inference_mode(False):

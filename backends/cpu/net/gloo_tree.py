@@ -40,9 +40,9 @@ class Role(enum.Enum):
     #: Sends its partial result, receives the peer's, and combines the two.
     SWAP = enum.auto()
     #: Sends the final result to a peer that dropped out.
-    GIVE = enum.auto()
+    SEND = enum.auto()
     #: Receives the final result, having dropped out earlier.
-    TAKE = enum.auto()
+    RECEIVE = enum.auto()
 
 
 class Step(NamedTuple):
@@ -64,7 +64,7 @@ def schedule(size: int) -> list[list[Step]]:
     join = functools.partial(pair, roles=(Role.SWAP, Role.SWAP))
     holders = numerics.pairwise([[rank] for rank in range(size)], join)
     while remaining := sorted(set(range(size)).difference(holders)):
-        holders = sorted({*holders, *pair(holders, remaining, (Role.GIVE, Role.TAKE))})
+        holders = sorted({*holders, *pair(holders, remaining, (Role.SEND, Role.RECEIVE))})
     return steps
 
 
@@ -133,7 +133,7 @@ class Tree:
         length = _HEADER.size + numel * wide.itemsize
         # Post all receives first, because gloo sends nothing until the receiver is ready.
         receives = [
-            None if role is Role.GIVE else link.recv(inbox.whole, peer, Tag.TREE, length)
+            None if role is Role.SEND else link.recv(inbox.whole, peer, Tag.TREE, length)
             for (peer, role), inbox in zip(self._steps, self._inboxes, strict=True)
         ]
         message, mine, theirs = self._views_for(wide, numel)
@@ -150,12 +150,12 @@ class Tree:
             self._steps, self._inboxes, receives, theirs, strict=True
         ):
             _HEADER.pack_into(self._outbox.memory, 0, *signature, agreed)
-            send = None if role is Role.TAKE else link.send(message, peer, Tag.TREE)
+            send = None if role is Role.RECEIVE else link.send(message, peer, Tag.TREE)
             if receive is not None:
                 link.wait([receive])
                 agreed &= _HEADER.unpack_from(inbox.memory) == (*signature, True)
             if send is not None:
-                link.settle(send)  # safe to block: the peer has already posted its receive
+                link.wait_blocking(send)  # safe to block: the peer has already posted its receive
             if agreed and numel and receive is not None:
                 # Operand order does not matter, because every op is commutative, bit for bit.
                 self._reduce(op, [mine, other] if role is Role.SWAP else [other], mine)

@@ -36,7 +36,7 @@ _SPIN_SECONDS = 0.002
 _CORES_FOR_GLOO = 2
 #: The smallest per-rank share of a sequence-parallel matmul's data that is sent in the background.
 #: Below it, handing the transfer to the group's thread costs more time than the overlap saves.
-LEAST_BACKGROUND_BYTES = 4 << 20
+MIN_BACKGROUND_BYTES = 4 << 20
 
 
 def intra_node_bytes(size: int, chunk_bytes: int | None) -> int:
@@ -83,7 +83,7 @@ class LinkReducer(Reducer):
     reduce_scatter = all_gather = broadcast = _check_and_run
 
     def close(self) -> None:
-        self._link.rest()
+        self._link.stop_helper()
 
     def _find_mismatch(self, call: Call) -> CollectiveMismatchError:
         """Gathers all ranks' call signatures, and returns an error that lists who called what."""
@@ -114,7 +114,7 @@ class GlooReducer(LinkReducer):
         raise error
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
-        if not spec.fuse or spec.part_bytes < gloo_transfers.LEAST_BYTES:
+        if not spec.fuse or spec.part_bytes < gloo_transfers.MIN_BYTES:
             return None
         return GlooTransfers(spec, self._link, self._scratch, self._stream.reduce)
 
@@ -160,7 +160,7 @@ class HostsReducer(LinkReducer):
         They are asynchronous collectives. Direct rank-to-rank sends, as in `GlooReducer`, would
         send more data between hosts. All ranks must call this together.
         """
-        if not spec.fuse or spec.part_bytes < LEAST_BACKGROUND_BYTES:
+        if not spec.fuse or spec.part_bytes < MIN_BACKGROUND_BYTES:
             return None
         # The background collectives need a core that the matmul's threads are not using.
         has_a_core = self._cores >= torch.get_num_threads() + 1

@@ -26,9 +26,9 @@ from ..kernels.native import ReduceInto
 from .segment import Address, Segment
 
 #: The smallest part that uses this path. Below it, the barriers cost more than the copies saved.
-LEAST_BYTES = 256 << 10
+MIN_BYTES = 256 << 10
 #: The most shared memory per rank, in each of the two buffers of `SharedSequences`.
-MOST_BYTES = 32 << 20
+MAX_BYTES = 32 << 20
 
 _ADDRESS_BYTES = 128
 
@@ -48,7 +48,7 @@ class SharedMatrix:
         """
         nbytes = rows * spec.row_bytes
         if self._can_grow and len(self._memory) < nbytes:
-            wanted = min(1 << (nbytes - 1).bit_length(), spec.comm.size * MOST_BYTES)
+            wanted = min(1 << (nbytes - 1).bit_length(), spec.comm.size * MAX_BYTES)
             with torch.inference_mode(False):
                 larger = _allocate_shared(spec.comm, wanted)
             self._can_grow = larger is not None
@@ -66,7 +66,7 @@ class SharedSequences:
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
         """Returns the transfers for one forward or backward pass, or None to use another path."""
-        suits = spec.part_bytes >= LEAST_BYTES and spec.comm.size * spec.row_bytes <= MOST_BYTES
+        suits = spec.part_bytes >= MIN_BYTES and spec.comm.size * spec.row_bytes <= MAX_BYTES
         return ShmTransfers(spec, self) if spec.fuse and suits else None
 
 
@@ -82,7 +82,7 @@ class ShmTransfers(Transfers):
         self._shared = shared
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
-        spec, fits = self.spec, self.spec.part_bytes <= MOST_BYTES
+        spec, fits = self.spec, self.spec.part_bytes <= MAX_BYTES
         whole = self._shared.gathered.with_rows(spec, spec.comm.size * spec.rows) if fits else None
         if whole is None:
             return super().gather(part)
@@ -96,7 +96,7 @@ class ShmTransfers(Transfers):
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
         spec, rank, size = self.spec, self.spec.comm.rank, self.spec.comm.size
-        *earlier, last = spec.pieces(MOST_BYTES // size)
+        *earlier, last = spec.pieces(MAX_BYTES // size)
         matrix = self._shared.addends.with_rows(spec, size * size * (last.stop - last.start))
         if matrix is None:
             return super().sum(multiply, out)

@@ -20,8 +20,8 @@ _HEAD_SIZES = (16, 32, 64, 128)
 # The kernels use 32-bit offsets within one head of one sequence.
 _LONGEST_SPAN = 1 << 31
 # On an H200, the kernel measured faster than torch's up to this many keys and query-key scores.
-# When counting scores, the query rows of each key head are padded to _LEAST_ROWS.
-_MOST_KEYS, _MOST_SCORES, _LEAST_ROWS = 512, 1 << 21, 16
+# When counting scores, the query rows of each key head are padded to _MIN_ROWS.
+_MAX_KEYS, _MAX_SCORES, _MIN_ROWS = 512, 1 << 21, 16
 
 
 class TritonAttention(AttentionBackend):
@@ -60,10 +60,10 @@ class TritonAttention(AttentionBackend):
         """
         (batch, heads, length, _), (_, key_heads, keys, _) = call.q.shape, call.k.shape
         rows, seen = length * heads // key_heads, min(keys, length) if call.is_causal else keys
-        most = _MOST_KEYS if rows <= _LEAST_ROWS else _MOST_KEYS // 2
+        most = _MAX_KEYS if rows <= _MIN_ROWS else _MAX_KEYS // 2
         if seen > most:
             return f"torch's kernels are quicker for more than {most} keys"
-        if batch * key_heads * max(rows, _LEAST_ROWS) * seen > _MOST_SCORES:
+        if batch * key_heads * max(rows, _MIN_ROWS) * seen > _MAX_SCORES:
             return "torch's kernels are quicker for this much work"
         return None
 

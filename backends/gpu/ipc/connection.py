@@ -64,8 +64,8 @@ class Connection(abc.ABC):
         self._config, self._pid = config, os.getpid()
         self._cleanup = contextlib.ExitStack()
         try:
-            with contextlib.ExitStack() as aside:
-                offers = self._on_all_ranks("offer a GPU", lambda: self._offer(open_device, aside))
+            with contextlib.ExitStack() as stack:
+                offers = self._on_all_ranks("offer a GPU", lambda: self._offer(open_device, stack))
                 self._connect([_Offer(*offer) for offer in offers])
         except BaseException:
             self.close()
@@ -87,9 +87,9 @@ class Connection(abc.ABC):
 
     def check_device(self, device: torch.device) -> None:
         """Raises ValueError unless `device` is the GPU that holds this rank's buffer."""
-        if device != self.device.where:
+        if device != self.device.torch_device:
             raise ValueError(
-                f"this group's peer memory for {self.purpose} is on {self.device.where},"
+                f"this group's peer memory for {self.purpose} is on {self.device.torch_device},"
                 f" not {device}"
             )
 
@@ -104,10 +104,10 @@ class Connection(abc.ABC):
             self.watchdog.timeout = 0.001
         self._cleanup.pop_all()
 
-    def _offer(self, open_device: Callable[[], Device], aside: contextlib.ExitStack) -> _Offer:
-        """Opens the device, enters its set-up stream on `aside`, and returns this rank's offer."""
+    def _offer(self, open_device: Callable[[], Device], stack: contextlib.ExitStack) -> _Offer:
+        """Opens the device, enters its set-up stream on `stack`, and returns this rank's offer."""
         self.device = open_device()
-        aside.enter_context(self.device.aside())
+        stack.enter_context(self.device.setup_stream())
         return _Offer(host.identity(), this_process(), self.device.uuid, self.device.processors)
 
     def _connect(self, offers: Sequence[_Offer]) -> None:
@@ -127,7 +127,7 @@ class Connection(abc.ABC):
                 raise Unavailable(f"its GPU has no peer access to that of rank {rank}")
         # Use at most half of the SMs, to leave room for the kernels of other streams.
         processors = min(offer.processors for offer in offers) / 2
-        self._hardware = Hardware(device.memory.target, processors, device.starts_early)
+        self._hardware = Hardware(device.memory.target, processors, device.supports_pdl)
         nbytes = self._buffer_bytes(len(offers), self._hardware)
         self._buffer = device.memory.allocate(nbytes)
         self._cleanup.callback(device.while_current, device.memory.free, self._buffer)
@@ -141,7 +141,7 @@ class Connection(abc.ABC):
         for peer in members.peers:
             buffers[peer] = device.memory.open(bytes.fromhex(handles[peer]))
             self._cleanup.callback(device.while_current, device.memory.close, buffers[peer])
-        self._status = StatusWords(pinned=device.where.type != "cpu")
+        self._status = StatusWords(pinned=device.torch_device.type != "cpu")
         processes = [offer.process for offer in offers]
         self.watchdog = Watchdog(self._config, self._status, processes, self.purpose)
         self._cleanup.callback(self.watchdog.stop)

@@ -22,11 +22,11 @@ class Device:
         """Raises PlatformError if Triton is missing or too old."""
         if reason := triton_support.missing_reason():
             raise PlatformError(reason)
-        self.where, self.memory = torch.device("cuda", index), memory
+        self.torch_device, self.memory = torch.device("cuda", index), memory
         properties = torch_internals.gpu_properties()[index]
         self.uuid: str = str(properties.uuid)
         self.processors: int = properties.multi_processor_count
-        self.starts_early = starts_early(properties)
+        self.supports_pdl = supports_pdl(properties)
         self._last_stream: torch.cuda.Stream | None = None
 
     def can_reach(self, uuid: str) -> bool:
@@ -38,16 +38,16 @@ class Device:
         visible = [str(properties.uuid) for properties in torch_internals.gpu_properties()]
         if uuid == self.uuid or uuid not in visible:
             return True
-        return torch.cuda.can_device_access_peer(self.where.index, visible.index(uuid))
+        return torch.cuda.can_device_access_peer(self.torch_device.index, visible.index(uuid))
 
     @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
+    def setup_stream(self) -> Iterator[None]:
         """Switches to a separate stream, for set-up work such as allocation and the self-test.
 
         That work is independent of what the caller has queued, and stays out of any CUDA graph that
         the caller is capturing.
         """
-        with torch.cuda.device(self.where), self.memory.despite_capture():
+        with torch.cuda.device(self.torch_device), self.memory.despite_capture():
             # torch hands out streams round-robin from a pool, so a new one may be the current
             # stream. Of two new ones, at least one is not.
             streams = {torch.cuda.Stream(), torch.cuda.Stream()} - {torch.cuda.current_stream()}
@@ -61,11 +61,11 @@ class Device:
         stream.synchronize()
 
     def synchronize(self) -> None:
-        torch.cuda.synchronize(self.where)
+        torch.cuda.synchronize(self.torch_device)
 
     def while_current(self, function: Callable[..., object], *arguments: object) -> None:
         """Calls `function(*arguments)` with this GPU as the current device."""
-        with torch.cuda.device(self.where):
+        with torch.cuda.device(self.torch_device):
             function(*arguments)
 
     @contextlib.contextmanager
@@ -75,7 +75,7 @@ class Device:
         Collectives share the same buffers and must not overlap. So if the previous one used another
         stream, the current stream waits for that stream. No wait is added during graph capture.
         """
-        with torch.cuda.device(self.where):
+        with torch.cuda.device(self.torch_device):
             if not torch.cuda.is_current_stream_capturing():
                 stream = torch.cuda.current_stream()
                 if self._last_stream is not None and self._last_stream != stream:
@@ -87,9 +87,9 @@ class Device:
         """Returns a uint8 tensor that views `nbytes` of device memory at `address`."""
         layout = {"shape": (nbytes,), "typestr": "|u1", "data": (address, False), "version": 2}
         array = types.SimpleNamespace(__cuda_array_interface__=layout)
-        return torch.as_tensor(array, device=self.where)
+        return torch.as_tensor(array, device=self.torch_device)
 
-    def copy_aside(self, out: torch.Tensor, address: int) -> Callable[[], None]:
+    def copy_async(self, out: torch.Tensor, address: int) -> Callable[[], None]:
         """Starts copying from `address` into `out` on a side stream.
 
         The copy follows the work already queued on the current stream, and overlaps with the work
@@ -104,9 +104,9 @@ class Device:
     def _side_stream(self) -> torch.cuda.Stream:
         # High priority: if the driver runs a copy as a kernel, it must not queue behind a matmul's
         # thread blocks.
-        return torch.cuda.Stream(self.where, priority=-1)
+        return torch.cuda.Stream(self.torch_device, priority=-1)
 
 
-def starts_early(properties: Any) -> bool:
+def supports_pdl(properties: Any) -> bool:
     """Returns whether the GPU supports programmatic dependent launch (NVIDIA sm_90 and newer)."""
     return not torch.version.hip and properties.major >= 9

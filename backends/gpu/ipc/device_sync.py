@@ -4,10 +4,10 @@ Program p of one rank synchronises only with program p of the other ranks. A fla
 counter in the receiver's buffer. The sender sets it with `store_release`, and the receiver spins on
 it in `wait`. Both act at system scope. Lane r of a program handles the flag of rank r.
 
-Every wait is bounded, so a dead or late peer cannot hang the GPU. After every POLLS_PER_LOOK polls,
-a waiting program does a "look": it reads the status words in host memory (see status_words.py),
-which hold a clock, the timeout and the dead ranks. The program gives up if a rank that it needs has
-died, if the timeout has expired, or if another wait on this rank has given up.
+Every wait is bounded, so a dead or late peer cannot hang the GPU. After every POLLS_PER_CHECK
+polls, a waiting program checks the status words in host memory (see status_words.py), which hold a
+clock, the timeout and the dead ranks. The program gives up if a rank that it needs has died, if the
+timeout has expired, or if another wait on this rank has given up.
 
 In all of these functions, `status` is the address of the status words, `lanes` holds the thread
 indices, and TARGET is Triton's backend: "cuda" or "hip".
@@ -22,10 +22,10 @@ _CLOCK, _TIMEOUT, _GONE, _LOST, _LATE = (tl.constexpr(int(word)) for word in Wor
 
 #: How many polls come between two reads of the status words. Such a read is slow, because it
 #: crosses the bus to host memory.
-POLLS_PER_LOOK = tl.constexpr(1024)
-# Bounds a wait even if the host stops updating the clock. This many looks take at least a
+POLLS_PER_CHECK = tl.constexpr(1024)
+# Bounds a wait even if the host stops updating the clock. This many checks take at least a
 # millisecond, so counting them cannot end a wait before its timeout.
-_MOST_LOOKS_PER_MILLISECOND = tl.constexpr(16)
+_MAX_CHECKS_PER_MILLISECOND = tl.constexpr(16)
 
 
 @triton.jit
@@ -97,10 +97,10 @@ def wait(flags, step, lanes, is_peer, status, TARGET: tl.constexpr):
     """
     lag = _lag(flags, step, is_peer, TARGET)
     worst = tl.max(lag)
-    looks, since, gone, expired, failed = 0, 0, 0, False, False
+    checks, since, gone, expired, failed = 0, 0, 0, False, False
     while (worst > 0) & (not failed):
         polls = 0
-        while (worst > 0) & (polls < POLLS_PER_LOOK):
+        while (worst > 0) & (polls < POLLS_PER_CHECK):
             lag = _lag(flags, step, is_peer, TARGET)
             worst = tl.max(lag)
             polls += 1
@@ -110,16 +110,16 @@ def wait(flags, step, lanes, is_peer, status, TARGET: tl.constexpr):
             behind = tl.sum(tl.where(lag > 0, 1 << lanes % 32, 0))
             last = tl.sum(tl.where(lag == worst, 1 << lanes % 32, 0))
             failed = give_up(status, behind & gone, last, expired, TARGET)
-            looks, since, gone, expired = look(status, lanes, looks, since, TARGET)
+            checks, since, gone, expired = check_status(status, lanes, checks, since, TARGET)
     tl.debug_barrier()
     return not failed
 
 
 @triton.jit
-def look(status, lanes, looks, since, TARGET: tl.constexpr):
-    """Reads the status words during a wait, and returns (looks, since, gone, expired).
+def check_status(status, lanes, checks, since, TARGET: tl.constexpr):
+    """Reads the status words during a wait, and returns (checks, since, gone, expired).
 
-    The caller passes `looks` and `since` back in, starting from zero. `looks` counts these reads,
+    The caller passes `checks` and `since` back in, starting from zero. `checks` counts these reads,
     and `since` is the clock at the first one. `gone` is a bit mask of the dead ranks. `expired` is
     true if the timeout has passed or another wait on this rank has given up.
 
@@ -130,10 +130,10 @@ def look(status, lanes, looks, since, TARGET: tl.constexpr):
     # the same branch.
     words = load_fresh(_words(status) + lanes, lanes <= _LATE, TARGET)
     now, timeout = _pick(words, lanes == _CLOCK), _pick(words, lanes == _TIMEOUT)
-    since = tl.where(looks == 0, now, since)
-    expired = (now - since > timeout) | (looks > timeout * _MOST_LOOKS_PER_MILLISECOND)
+    since = tl.where(checks == 0, now, since)
+    expired = (now - since > timeout) | (checks > timeout * _MAX_CHECKS_PER_MILLISECOND)
     expired |= _pick(words, (lanes == _LOST) | (lanes == _LATE)) != 0
-    return looks + 1, since, _pick(words, lanes == _GONE), expired
+    return checks + 1, since, _pick(words, lanes == _GONE), expired
 
 
 @triton.jit

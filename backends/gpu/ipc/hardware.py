@@ -16,7 +16,7 @@ class Hardware(NamedTuple):
     processors: float
     #: Whether the GPU supports programmatic dependent launch, in which a kernel starts while the
     #: previous one is finishing. NVIDIA GPUs do from sm_90 on.
-    starts_early: bool = False
+    supports_pdl: bool = False
 
 
 def warp_size(target: str) -> int:

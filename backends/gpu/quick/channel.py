@@ -22,19 +22,19 @@ from ..common.triton_support import Launch
 from ..ipc.hardware import THREADS, Hardware, launch_settings, warp_size
 from ..ipc.status_words import StatusWords
 from . import device_ll, device_norm, one_shot, two_shot
-from .norm_plan import MOST_WORDS, NormPlan, norm_plan
+from .norm_plan import MAX_WORDS, NormPlan, norm_plan
 
 #: Lossless calls of up to this many bytes use the one-shot kernel. All others use two-shot.
 ONE_SHOT_BYTES = 64 << 10
 
 # How many programs of the fused norm kernel are resident on one SM at a time.
 _NORM_RESIDENT = 16
-_MOST_NORM_PROGRAMS = 1024
-_NORM_CELL_BYTES = 8 * MOST_WORDS
+_MAX_NORM_PROGRAMS = 1024
+_NORM_CELL_BYTES = 8 * MAX_WORDS
 _REGISTERS_PER_PROCESSOR = 64 << 10
-_MOST_PROCESSORS = 160
+_MAX_PROCESSORS = 160
 # The largest `resident` that `_plan` returns. The two-shot section is sized for it.
-_MOST_RESIDENT = 8
+_MAX_RESIDENT = 8
 _CELL_BYTES = 16 << 10
 # The most values in one launch, because the kernels use 32-bit indices.
 _LONGEST_LAUNCH = 1 << 30
@@ -75,11 +75,11 @@ def buffer_bytes(size: int, hardware: Hardware) -> int:
 def _norm_offset(size: int, hardware: Hardware) -> int:
     """Returns where the fused norm's section starts: after the one-shot and two-shot sections."""
     region: int = two_shot.CONTROL_BYTES.value + (size + 1) * _CELL_BYTES
-    return _one_shot_region_bytes(size) + region * _programs(hardware, _MOST_RESIDENT)
+    return _one_shot_region_bytes(size) + region * _programs(hardware, _MAX_RESIDENT)
 
 
 def _norm_programs(hardware: Hardware) -> int:
-    return min(_programs(hardware, _NORM_RESIDENT), _MOST_NORM_PROGRAMS)
+    return min(_programs(hardware, _NORM_RESIDENT), _MAX_NORM_PROGRAMS)
 
 
 def _one_shot_region_bytes(size: int) -> int:
@@ -89,7 +89,7 @@ def _one_shot_region_bytes(size: int) -> int:
 
 def _programs(hardware: Hardware, resident: int) -> int:
     """Returns how many programs a rank may run at once, with `resident` of them on each SM."""
-    return max(1, int(min(hardware.processors, _MOST_PROCESSORS) * resident))
+    return max(1, int(min(hardware.processors, _MAX_PROCESSORS) * resident))
 
 
 def _ceiling(dividend: int, divisor: int) -> int:
@@ -137,7 +137,7 @@ class Channel:
         The kernel writes the normalised result to `out`, and the sum plus the residual to `total`.
         Call this only for a shape for which `norm_plan` returns a plan.
         """
-        target, _, starts_early = self._hardware
+        target, _, supports_pdl = self._hardware
         rows, row_bytes = source.numel() // norm.width, norm.weight.nbytes
         plan = self.norm_plan(rows, row_bytes)
         assert plan is not None
@@ -153,10 +153,10 @@ class Channel:
             "PEEKS": plan.peeks,
             "ALIGNED": not any(end % 4 for end in ends),
             "CELL": _NORM_CELL_BYTES,
-            "STARTS_EARLY": starts_early,
+            "PDL": supports_pdl,
         }
         settings |= _registers(target, warp_size(target) * _NORM_RESIDENT)
-        if starts_early:
+        if supports_pdl:
             settings["launch_pdl"] = True
         arguments = *tensors, float(norm.eps), self._norm_buffers, self._status.address, self._rank
         return Launch(device_norm.add_rms_norm, rows * plan.parts, arguments, settings)

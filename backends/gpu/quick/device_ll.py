@@ -22,7 +22,7 @@ from ..ipc import device_sync as sync
 #: partial sum of squares to the other programs on the same GPU.
 CONTROL_BYTES = tl.constexpr(128)
 _FAILED, PARTIAL = tl.constexpr(4), tl.constexpr(8)
-_MOST_PEEKS = tl.constexpr(64)
+_MAX_PEEKS = tl.constexpr(64)
 
 
 @triton.jit
@@ -81,7 +81,7 @@ def exchange(
             buffers[0] + inbox + 8 * (lanes.shape[0] - 1), number, rank, SIZE, CELL, TARGET
         )
     received = words
-    waiting, polls, looks, since, gone, expired = not failed, 0, 0, 0, 0, False
+    waiting, polls, checks, since, gone, expired = not failed, 0, 0, 0, 0, False
     while waiting:
         received, absent = (), tl.zeros(lanes.shape, tl.int32)
         for sender in tl.static_range(SIZE):
@@ -94,10 +94,10 @@ def exchange(
         absent &= ~(1 << rank)
         waiting = tl.max(absent) != 0
         polls += 1
-        if waiting & (polls == sync.POLLS_PER_LOOK):
+        if waiting & (polls == sync.POLLS_PER_CHECK):
             behind = tl.reduce(absent, 0, _either)
             failed = sync.give_up(status, behind & gone, behind, expired, TARGET)
-            looks, since, gone, expired = sync.look(status, lanes, looks, since, TARGET)
+            checks, since, gone, expired = sync.check_status(status, lanes, checks, since, TARGET)
             waiting, polls = not failed, 0
 
     found = ()
@@ -111,16 +111,16 @@ def exchange(
 def _wait_for_last_words(
     first, number, rank, SIZE: tl.constexpr, CELL: tl.constexpr, TARGET: tl.constexpr
 ):
-    """Polls the last word of each peer's cell until all have arrived, at most _MOST_PEEKS times.
+    """Polls the last word of each peer's cell until all have arrived, at most _MAX_PEEKS times.
 
     This only reduces memory traffic. Words can arrive in any order, so the caller must still check
     the flag of every word.
     """
     senders, peeks = lanes_of(32), 0
     is_peer = (senders < SIZE) & (senders != rank)
-    while peeks < _MOST_PEEKS:
+    while peeks < _MAX_PEEKS:
         _, is_here = poll(first + senders * CELL, number, is_peer, TARGET)
-        peeks += tl.where(tl.max(tl.where(is_peer & ~is_here, 1, 0)) == 0, _MOST_PEEKS, 1)
+        peeks += tl.where(tl.max(tl.where(is_peer & ~is_here, 1, 0)) == 0, _MAX_PEEKS, 1)
 
 
 @triton.jit

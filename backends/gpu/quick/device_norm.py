@@ -37,7 +37,7 @@ def add_rms_norm(
     PEEKS: tl.constexpr,
     ALIGNED: tl.constexpr,
     CELL: tl.constexpr,
-    STARTS_EARLY: tl.constexpr,
+    PDL: tl.constexpr,
     THREADS: tl.constexpr,
     TARGET: tl.constexpr,
 ):
@@ -51,7 +51,7 @@ def add_rms_norm(
     one-shot: every rank receives and sums the whole block. Otherwise there is one block per rank
     and it is two-shot: each rank sums its own block, then sends that sum to its peers.
 
-    STARTS_EARLY means programmatic dependent launch, so the kernel must wait for the previous
+    PDL means programmatic dependent launch, so the kernel must wait for the previous
     kernel before it reads memory. For PEEKS and CELL see `ll.exchange`, and for ALIGNED
     `ll.load_word`.
     """
@@ -62,7 +62,7 @@ def add_rms_norm(
     region, at = ll.region_of(program, SIZE, CELL), part * BLOCKS * WORDS + ll.lanes_of(WORDS)
     lanes = ll.lanes_of(64 if PARTS > THREADS else THREADS)
     others = buffers[0] + ll.region_of(program - part + lanes, SIZE, CELL)
-    if STARTS_EARLY:
+    if PDL:
         tl.extra.cuda.gdc_wait()
 
     # Issue all loads first, so that their latencies overlap.
@@ -158,17 +158,17 @@ def _sum_partials(others, numbers, failed, status, rank, PARTS: tl.constexpr, TA
     the flags to wait for. A program that has given up on a peer still publishes a partial sum: NaN.
     """
     lanes = ll.lanes_of(others.shape[0])
-    partials, waiting, polls, looks, since, expiries = numbers, not failed, 0, 0, 0, 0
+    partials, waiting, polls, checks, since, expiries = numbers, not failed, 0, 0, 0, 0
     while waiting:
         partials, is_here = ll.poll(others + ll.PARTIAL, numbers, lanes < PARTS, TARGET)
         waiting = tl.max(tl.where(is_here | (lanes >= PARTS), 0, 1)) != 0
         polls += 1
-        if waiting & (polls == sync.POLLS_PER_LOOK):
+        if waiting & (polls == sync.POLLS_PER_CHECK):
             # Give up only after three timeouts. The awaited program may spend one timeout in each
             # of its two exchanges, and only that program can name the late peer.
             failed = sync.give_up(status, 0, 1 << rank, expiries == 3, TARGET)
-            looks, since, _, expired = sync.look(status, lanes, looks, since, TARGET)
-            looks, expiries = tl.where(expired, 0, looks), expiries + expired.to(tl.int32)
+            checks, since, _, expired = sync.check_status(status, lanes, checks, since, TARGET)
+            checks, expiries = tl.where(expired, 0, checks), expiries + expired.to(tl.int32)
             waiting, polls = not failed, 0
     total = tl.sum(tl.where(lanes < PARTS, partials.to(tl.float32, bitcast=True), 0.0))
     return tl.where(failed, float("nan"), total), failed

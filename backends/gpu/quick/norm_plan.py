@@ -8,19 +8,19 @@ measurements.
 from typing import NamedTuple
 
 #: The most words in a block. A receive buffer (a cell) needs 8 bytes per word, including the flag.
-MOST_WORDS = 128
+MAX_WORDS = 128
 #: The largest tensor that the kernel handles. accel.fusion's pass does not fuse larger ones either.
-MOST_BYTES = 512 << 10
+MAX_BYTES = 512 << 10
 
-_MOST_PARTS = 64
+_MAX_PARTS = 64
 # The most bytes that a rank sends in a one-shot all-reduce, over all peers. Above this, two-shot is
 # faster.
-_MOST_DIRECT_BYTES = 96 << 10
+_MAX_DIRECT_BYTES = 96 << 10
 # In a two-shot all-reduce of a tensor larger than this, polling whole cells slows down the senders.
-_MOST_QUIET_BYTES = 256 << 10
+_MAX_QUIET_BYTES = 256 << 10
 # How many words, over all ranks, a program waits for at once: the fastest number, and the most that
 # fit in its registers.
-_USUAL_INBOX, _MOST_INBOX = 256, 512
+_USUAL_INBOX, _MAX_INBOX = 256, 512
 
 
 class NormPlan(NamedTuple):
@@ -40,16 +40,16 @@ def norm_plan(size: int, rows: int, row_bytes: int, lanes: int, programs: int) -
     `size` is the number of ranks, `lanes` the warp size, and `programs` the most programs that can
     be resident at once.
     """
-    if rows * row_bytes > MOST_BYTES:
+    if rows * row_bytes > MAX_BYTES:
         return None
-    is_direct = size == 2 or (size - 1) * rows * row_bytes <= _MOST_DIRECT_BYTES
+    is_direct = size == 2 or (size - 1) * rows * row_bytes <= _MAX_DIRECT_BYTES
     for blocks in (1, size) if is_direct else (size,):
-        for words in (32, 64, MOST_WORDS):
+        for words in (32, 64, MAX_WORDS):
             parts = -(-row_bytes // (4 * blocks * words))
-            is_too_thin = parts > 1 and words < MOST_WORDS and 2 * size * words <= _USUAL_INBOX
-            fits = parts <= _MOST_PARTS and rows * parts <= programs and size * words <= _MOST_INBOX
+            is_too_thin = parts > 1 and words < MAX_WORDS and 2 * size * words <= _USUAL_INBOX
+            fits = parts <= _MAX_PARTS and rows * parts <= programs and size * words <= _MAX_INBOX
             if fits and words >= lanes and not is_too_thin:
                 return NormPlan(
-                    parts, blocks, words, blocks > 1 and rows * row_bytes > _MOST_QUIET_BYTES
+                    parts, blocks, words, blocks > 1 and rows * row_bytes > _MAX_QUIET_BYTES
                 )
     return None

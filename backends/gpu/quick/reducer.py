@@ -46,7 +46,7 @@ class ChannelConnection(Connection):
 
         members = self._config.members
         self.channel = Channel(members.rank, buffers, status, hardware)
-        return self_test.SelfTest(self.channel, members, self.device.where).run
+        return self_test.SelfTest(self.channel, members, self.device.torch_device).run
 
 
 class QuickReducer(Reducer):
@@ -108,7 +108,7 @@ class QuickReducer(Reducer):
         self._launch(source, lambda channel: channel.all_reduce(source, out, call.op, codec))
 
     def fuses(self, call: Call, width: int) -> bool:
-        if call.numel * call.dtype.itemsize > norm_plan.MOST_BYTES or self._unavailable():
+        if call.numel * call.dtype.itemsize > norm_plan.MAX_BYTES or self._unavailable():
             return False
         assert self._connection is not None
         rows, row_bytes = call.numel // width, width * call.dtype.itemsize

@@ -28,7 +28,7 @@ def barrier(buffers, status, rank, leaves, THREADS: tl.constexpr, TARGET: tl.con
     `leaves` is 1 if this rank is abandoning the operation, in which case it does not wait.
 
     A rank that gives up or leaves goes on to overwrite data that its peers may still be copying. So
-    it first writes the failure word on every rank, which makes `spoil` turn their results into NaN.
+    it first writes the failure word on every rank, so that `fill_nan` overwrites their results.
     Only then does it advance its flags, so that the peers pass all later barriers without waiting.
     """
     SIZE: tl.constexpr = len(buffers)
@@ -54,7 +54,7 @@ def barrier(buffers, status, rank, leaves, THREADS: tl.constexpr, TARGET: tl.con
 
 
 @triton.jit(do_not_specialize=["result", "nbytes"])
-def spoil(result, nbytes, own, status, THREADS: tl.constexpr, TARGET: tl.constexpr):
+def fill_nan(result, nbytes, own, status, THREADS: tl.constexpr, TARGET: tl.constexpr):
     """Fills `nbytes` at the address `result` with NaN if any rank has given up or left.
 
     `own` is the address of this rank's window. The failure is also copied to the status words, so

@@ -50,7 +50,7 @@ class WindowConnection(Connection):
 
         rank = self._config.members.rank
         self.window = Window(rank, buffers, status, self.device)
-        return SelfTest(self.window, rank, len(buffers), self.device.where).run
+        return SelfTest(self.window, rank, len(buffers), self.device.torch_device).run
 
 
 class Windows:
@@ -69,7 +69,7 @@ class Windows:
         # Small parts are left to the vendor's library. If that is unusable, they would go through
         # the host, which is slower than peer memory at every size.
         is_small = (
-            spec.part_bytes < library_transfers.LEAST_BYTES and not self._config.unusable_reason
+            spec.part_bytes < library_transfers.MIN_BYTES and not self._config.unusable_reason
         )
         if not spec.fuse or is_small:
             return None
@@ -118,7 +118,7 @@ class PeerTransfers(Transfers):
             finally:
                 self._last_copy()
             for result in results:
-                self._window.spoil_if_failed(result)
+                self._window.fill_nan_if_failed(result)
 
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
         whole = self.spec.new_sequence()

@@ -57,7 +57,7 @@ class Window:
         is waiting for peers.
         """
         self._barrier().load()
-        self._spoiling(self._own).load()
+        self._fill_nan_launch(self._own).load()
 
     def cell(self, index: int, like: Tensor) -> Tensor:
         """Returns cell `index` of this rank's window, viewed with the shape and dtype of `like`."""
@@ -81,7 +81,7 @@ class Window:
 
         Returns a function that makes the current stream wait for the copy.
         """
-        return self._device.copy_aside(out, self._buffers[peer] + self._offset(index))
+        return self._device.copy_async(out, self._buffers[peer] + self._offset(index))
 
     def add(self, addends: Tensor, out: Tensor) -> None:
         """Sums `addends`, which holds one tensor like `out` for each rank, into `out`."""
@@ -89,21 +89,21 @@ class Window:
         settings: dict[str, Any] = {"SIZE": size, "TILE": _TILE, "enable_fp_fusion": False}
         Launch(kernels.add, -(-count // _TILE), (addends, out, count), settings).run()
 
-    def spoil_if_failed(self, result: Tensor) -> None:
+    def fill_nan_if_failed(self, result: Tensor) -> None:
         """Queues a kernel that fills `result` with NaN if a barrier has failed on any rank.
 
         `result` must be dense in memory.
         """
-        self._spoiling(result).run()
+        self._fill_nan_launch(result).run()
 
     def _barrier(self, leaves: bool = False) -> Launch:
         arguments = self._buffers, self._status.address, self._rank, int(leaves)
         return Launch(kernels.barrier, 1, arguments, self._settings)
 
-    def _spoiling(self, result: Tensor) -> Launch:
+    def _fill_nan_launch(self, result: Tensor) -> Launch:
         own = self._buffers[self._rank]
         arguments = result.data_ptr(), result.nbytes, own, self._status.address
-        return Launch(kernels.spoil, 1, arguments, self._settings)
+        return Launch(kernels.fill_nan, 1, arguments, self._settings)
 
     def _offset(self, index: int) -> int:
         control: int = kernels.CONTROL_BYTES.value

@@ -32,7 +32,7 @@ void require(bool condition, const char* what, int rank, long call) {
 }
 
 // Lets a wait last up to a minute, so that a deadlock fails the run instead of hanging it.
-struct Patient final : Monitor {
+struct MinuteLimit final : Monitor {
   bool tick(double seconds_waited) override { return seconds_waited < 60; }
 };
 
@@ -62,10 +62,10 @@ void run_rank(void* segment, int rank, int size, long calls) {
   const auto sets = usable_instruction_sets();
   const InstructionSet& set = *sets[rank % sets.size()];
   Team team(segment, rank, size, kChunks, rank % 2);
-  AllReduce all_reduce(team, set.trade);
+  AllReduce all_reduce(team, set.swap_cell);
   const ReduceFn sum = set.find_reduce("float32", Op::kSum);
   const NormFn norm = set.find_norm("float32", "float32");
-  Patient monitor;
+  MinuteLimit monitor;
   // `shared` gives the same numbers on every rank, and chooses the call. `own` differs by rank.
   std::mt19937 shared(1), own(rank + 2);
   std::vector<float> level(size);

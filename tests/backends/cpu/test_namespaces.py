@@ -11,7 +11,7 @@ import pytest
 from support.commands import ROOT
 from support.namespaces import Network
 from support.namespaces_rank import DTYPES, MEASURED_BYTES, TIMEOUT, digest_of_everything
-from support.ranks import PATIENCE, Ranks
+from support.ranks import TIMEOUT_SECONDS, Ranks
 
 BETWEEN_HOSTS = {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
 
@@ -36,7 +36,7 @@ class Job:
 
     def reports(self, name, ranks=None):
         paths = [self._folder / f"{name}.{rank}" for rank in ranks or range(self._size)]
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while not all(path.exists() for path in paths):
             assert time.monotonic() < deadline
             assert ranks or all(launcher.poll() is None for launcher in self._launchers)
@@ -69,8 +69,8 @@ def test_bits_bytes_and_disasters(tmp_path, hosts, disaster, numel):
         job = Job(network, hosts, tmp_path, str(numel), *limits)
         with Ranks(len(hosts), "shm") as one_host:
             digests = one_host.run(digest_of_everything)
-        comm = "all_reduce runs on shm+gloo\n  shm declined: the ranks are on 2 hosts"
-        assert job.reports("bits") == [[comm, digest] for digest in digests]
+        explanation = "all_reduce runs on shm+gloo\n  shm declined: the ranks are on 2 hosts"
+        assert job.reports("bits") == [[explanation, digest] for digest in digests]
 
         for dtype, limit in limits.items():
             sent = tensors_sent(network, job, dtype)
@@ -115,4 +115,4 @@ def test_a_slow_link_with_a_paused_rank_or_an_early_leaver_is_no_failure():
             place = {"RANK": str(rank), "WORLD_SIZE": "2", "MASTER_PORT": "29500"}
             environment = os.environ | place | {"MASTER_ADDR": "10.0.0.1"} | BETWEEN_HOSTS
             ranks.append(host.start(sys.executable, "-c", OVER_A_SLOW_LINK, env=environment))
-        assert [rank.wait(PATIENCE) for rank in ranks] == [0, 0]
+        assert [rank.wait(TIMEOUT_SECONDS) for rank in ranks] == [0, 0]

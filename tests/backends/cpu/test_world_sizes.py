@@ -71,7 +71,7 @@ def test_the_gloo_schedule_builds_the_canonical_tree_in_log_depth(size):
         before, rounds = list(held), rounds + 1
         for rank, peer, role in ready:
             pending[rank].pop(0)
-            if role is not Role.GIVE:
+            if role is not Role.SEND:
                 both = frozenset([before[rank], before[peer]])
                 held[rank] = both if role is Role.SWAP else before[peer]
     assert held == level * size

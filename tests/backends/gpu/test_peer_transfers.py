@@ -40,7 +40,7 @@ def interpret():
 @pytest.mark.distributed([2, 5], init=False)
 @on(None)
 def test_peer_memory_in_one_round_and_in_several(rank, world_size):
-    ways = interpret()
+    transfers_used = interpret()
     from accel.backends.gpu.sequence.window import cell_bytes
 
     many = cell_bytes(world_size) // (8 * 4) * 3 // 2 + 1
@@ -51,7 +51,7 @@ def test_peer_memory_in_one_round_and_in_several(rank, world_size):
             torch.testing.assert_close(*(outcome(f, rank, frozen=frozen) for f in (mlp, plain_mlp)))
     for dtype in (torch.bfloat16, torch.float32, torch.float64):
         check_the_order(rank, world_size, 3, 7, dtype)
-    assert ways == {"PeerTransfers"}
+    assert transfers_used == {"PeerTransfers"}
     accel.shutdown()
     assert interpreted.mappings == {}
 
@@ -60,12 +60,12 @@ def test_peer_memory_in_one_round_and_in_several(rank, world_size):
 @pytest.mark.distributed(2, init=False)
 @on(None)
 def test_without_peer_memory_all_ranks_use_the_library(rank):
-    ways = interpret()
+    transfers_used = interpret()
     patches.shorten_self_test()
     for defect in ("has no peer access", "refuses to map", "loses writes"):
         interpreted.defect = defect if rank else None
         compare_both((8, 3, 4), dist.new_group())
-        assert (ways, interpreted.mappings) == ({"OnSideStream"}, {})
+        assert (transfers_used, interpreted.mappings) == ({"OnSideStream"}, {})
 
 
 @needs_triton
@@ -109,7 +109,7 @@ def fail_in_a_backward(rank, how, connect=interpret):
 @needs_triton
 @pytest.mark.parametrize("transport", [None, NCCL])
 @pytest.mark.parametrize("how", ["late", "raises"])
-def test_a_rank_that_fails_between_two_meetings_spoils_all_results_and_is_named(transport, how):
+def test_a_rank_that_fails_between_two_barriers_makes_all_results_nan_and_is_named(transport, how):
     with Ranks(3, transport, init=bool(transport)) as ranks:
         ranks.start(fail_in_a_backward, how, patches.fuse_at_any_size if transport else interpret)
         outcomes = ranks.outcomes()
@@ -125,28 +125,28 @@ def test_a_rank_that_fails_between_two_meetings_spoils_all_results_and_is_named(
 @pytest.mark.distributed(2)
 @on("nccl")
 @pytest.mark.parametrize("which", ["leading", "trailing"])
-def test_gpus_on_two_hosts_use_the_library(rank, ways, which, monkeypatch):
+def test_gpus_on_two_hosts_use_the_library(rank, transfers_used, which, monkeypatch):
     patches.move_to_host(f"host {rank}", monkeypatch)
     compare_zeros_and_ones(which, dist.new_group(), True, True)
-    assert ways == {"OnSideStream"}
+    assert transfers_used == {"OnSideStream"}
 
 
 @needs_gpu
 @pytest.mark.distributed([2, 3, 8])
 @on("nccl")
-def test_parts_that_are_larger_than_a_cell(rank, world_size, ways):
+def test_parts_that_are_larger_than_a_cell(rank, world_size, transfers_used):
     from accel.backends.gpu.sequence.window import cell_bytes
 
     rows = cell_bytes(world_size) // (1001 * 4) * 5 // 4
     compare_both((world_size * rows, 1001, world_size))
     check_the_order(rank, world_size, 1000, 65, torch.bfloat16)
-    assert ways == {"PeerTransfers"}
+    assert transfers_used == {"PeerTransfers"}
 
 
 @needs_gpu
 @pytest.mark.distributed(3)
 @on("nccl")
-def test_graph_replays_with_fresh_inputs_and_a_slow_gpu(rank, ways):
+def test_graph_replays_with_fresh_inputs_and_a_slow_gpu(rank, transfers_used):
     shapes = (64, 2, 96), (96, 8 + rank), (8 + rank, 96), (8 + rank, 96)
     inputs = [torch.zeros(shape, requires_grad=True) for shape in shapes]
 
@@ -169,13 +169,13 @@ def test_graph_replays_with_fresh_inputs_and_a_slow_gpu(rank, ways):
         graph.replay()
         torch.testing.assert_close(found, step(mlp if turn % 2 else plain_mlp))
     capture.check()
-    assert ways == {"PeerTransfers"}
+    assert transfers_used == {"PeerTransfers"}
 
 
 @needs_gpu
 @pytest.mark.distributed(2)
 @on("nccl")
-def test_calls_on_two_streams_keep_their_order(rank, ways):
+def test_calls_on_two_streams_keep_their_order(rank, transfers_used):
     streams, results = [torch.cuda.Stream(), torch.cuda.Stream()], []
     for turn in range(10):
         with torch.cuda.stream(streams[turn % 2]):
@@ -183,16 +183,16 @@ def test_calls_on_two_streams_keep_their_order(rank, ways):
             results.append(trailing(torch.full((2048, 1), rank + turn + 0.0), torch.ones(1, 512)))
     torch.cuda.synchronize()
     assert [result.unique().tolist() for result in results] == [[2 * t + 1] for t in range(10)]
-    assert ways == {"PeerTransfers"}
+    assert transfers_used == {"PeerTransfers"}
 
 
 def share_the_gpu_without_a_library(rank):
     os.environ.pop("NCCL_HOSTID")
     torch.set_default_device(accel.init(timeout=60).device)
     assert accel.explain(torch.ones(1)).reducer == "host"
-    ways = patches.record_transfers()
+    transfers_used = patches.record_transfers()
     compare_both((8, 3, 4))
-    return ways
+    return transfers_used
 
 
 @needs_gpu

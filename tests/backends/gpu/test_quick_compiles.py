@@ -93,16 +93,20 @@ def test_the_windows_kernels_compile(name):
 
     settings = launch_settings(TARGETS[name][0])
     barrier = build(kernels.barrier, [("i64",) * 8, "i64", "i32", "i32"], settings)
-    spoil = build(kernels.spoil, ["i64", "i32", "i64", "i64"], settings)
+    fill_nan = build(kernels.fill_nan, ["i64", "i32", "i64", "i64"], settings)
     add = build(
         kernels.add, ["*bf16", "*bf16", "i32"], {"SIZE": 3, "TILE": 256, "enable_fp_fusion": False}
     )
     if name == "sm_90":
-        needed = [(barrier, "st.release.sys"), (barrier, "ld.acquire.sys"), (spoil, "ld.volatile")]
+        needed = [
+            (barrier, "st.release.sys"),
+            (barrier, "ld.acquire.sys"),
+            (fill_nan, "ld.volatile"),
+        ]
         needed.append((add, r"add(\.rn)?\.f32"))
     else:
         needed = [(barrier, "buffer_wbl2 sc0 sc1"), (barrier, "buffer_inv sc0 sc1")]
-        needed += [(spoil, "_load_dword .*sc0 sc1"), (add, "add_f32")]
+        needed += [(fill_nan, "_load_dword .*sc0 sc1"), (add, "add_f32")]
     assert [pattern for text, pattern in needed if not re.search(pattern, text)] == []
 
 
@@ -116,7 +120,7 @@ def test_the_norms_kernel_compiles(name, is_full):
     from accel.backends.gpu.quick.channel import Channel
 
     size, (float8, narrow, conversion) = 2 + is_full, FLOAT8[name]
-    hardware = Hardware(TARGETS[name][0], 66, starts_early=name == "sm_90")
+    hardware = Hardware(TARGETS[name][0], 66, supports_pdl=name == "sm_90")
     channel = Channel(0, [1 << 40] * size, StatusWords(pinned=False), hardware)
     x, kind = (
         (torch.empty(64, 4096).bfloat16(), "*bf16") if is_full else (torch.empty(1, 9), "*fp32")

@@ -90,18 +90,26 @@ def test_more_ranks(rank, world_size):
 def test_the_variables_choose_and_shutdown_frees(rank):
     start(rank, **{"": "Int4"}, _MIN_BYTES="40", _LOSSY_BYTES="400", _MAX_BYTES="4000")
 
-    def comm(numel, dtype=torch.float32, **options):
+    def codec_or_reason(numel, dtype=torch.float32, **options):
         """Returns the codec that quick-reduce would use, or its reason for declining the call."""
         found = accel.explain(torch.ones(numel, dtype=dtype), **options)
         return found.codec if found.reducer == "quick-reduce" else found.declined["quick-reduce"]
 
-    assert "below ACCEL_QUICK_REDUCE_MIN_BYTES=40" in comm(9)
-    assert "above ACCEL_QUICK_REDUCE_MAX_BYTES=4000" in comm(1001)
-    assert "does not take int32" in comm(100, torch.int32)
-    assert [comm(10), comm(99), comm(100), comm(1000)] == ["fp", "fp", "int4", "int4"]
-    assert [comm(100, op="max"), comm(5000, deterministic=True)] == ["fp", "fp"]
-    assert comm(100, torch.complex64) == "fp"
-    assert [comm(1, codec="int8"), comm(5000, codec="fp")] == ["int8", "fp"]
+    assert "below ACCEL_QUICK_REDUCE_MIN_BYTES=40" in codec_or_reason(9)
+    assert "above ACCEL_QUICK_REDUCE_MAX_BYTES=4000" in codec_or_reason(1001)
+    assert "does not take int32" in codec_or_reason(100, torch.int32)
+    assert [
+        codec_or_reason(10),
+        codec_or_reason(99),
+        codec_or_reason(100),
+        codec_or_reason(1000),
+    ] == ["fp", "fp", "int4", "int4"]
+    assert [codec_or_reason(100, op="max"), codec_or_reason(5000, deterministic=True)] == [
+        "fp",
+        "fp",
+    ]
+    assert codec_or_reason(100, torch.complex64) == "fp"
+    assert [codec_or_reason(1, codec="int8"), codec_or_reason(5000, codec="fp")] == ["int8", "fp"]
     assert "quick-reduce, with codec int4" in str(accel.explain(torch.ones(100)))
 
     tensors = gaussians(0, 2, 320, torch.float32)
