@@ -124,10 +124,10 @@ def test_nothing_imports_a_top_level_backends():
         assert not [name for name in imports(path) if name.startswith("backends")], path
 
 
-def test_private_torch_names_are_used_in_one_module():
+def test_private_torch_names_are_used_only_in_the_wrappers():
     private = re.compile(r"\b(torch|dist|group|backend)(\.\w+)*\._[a-zA-Z]|distributed_c10d")
     users = [path.name for path in sources("accel", "backends") if private.search(path.read_text())]
-    assert users == ["torch_internals.py"]
+    assert sorted(users) == ["c10d_internals.py", "torch_internals.py"]
 
 
 def test_settings_are_read_in_one_module_and_documented():

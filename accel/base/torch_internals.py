@@ -1,41 +1,25 @@
-"""Wraps every private torch API that accel uses.
+"""Wraps the private torch APIs that accel uses for tensors, devices and the compiler.
 
-Private names change between versions of torch. Keeping them all here leaves one place to check when
-torch is upgraded.
+Private names change between versions of torch. This module and `c10d_internals.py` hold every use
+of one, so they are the places to check when torch is upgraded.
 """
 
 import collections
 import contextlib
 import functools
-import itertools
 import sys
-import weakref
-from collections.abc import Callable, Iterable, Mapping
-from datetime import timedelta
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
 import torch
-import torch.distributed as dist
-from torch.distributed import ProcessGroup, distributed_c10d
 from torch.utils import _python_dispatch
-
-from ..errors import PlatformError
-from . import network
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 _untraced: dict[object, object] = {}
-# The store of each group from `assemble_group`. Older torch has no `get_group_store`.
-_stores: "weakref.WeakKeyDictionary[ProcessGroup, dist.Store]" = weakref.WeakKeyDictionary()
-# The groups that `name_group` has named.
-_named: "weakref.WeakValueDictionary[str, ProcessGroup]" = weakref.WeakValueDictionary()
-_group_numbers = itertools.count()
 
 #: Tells autograd that a tuple of tensors was modified in place, by incrementing their version
 #: counters. The public `increment_version` takes twice as long.
 bump_versions = torch._C._increment_version
-
-#: Returns `dist.group.WORLD`, but avoids the two Python calls that reading it costs.
-default_group = functools.partial(getattr, distributed_c10d._world, "_default_pg")
 
 
 def untraced(function: Function) -> Function:
@@ -84,17 +68,6 @@ def hidden_from_checkpointing(function: Function) -> Function:
             return function(*arguments)
 
     return cast(Function, call)
-
-
-def register_in_flight(tensors: Iterable[torch.Tensor], work: dist.Work) -> None:
-    """Associates `work` with `tensors`, so that compiled code can wait for an eager collective.
-
-    Does nothing outside torch's `allow_inflight_collective_as_graph_input_ctx`.
-    """
-    c10d = torch._C._distributed_c10d
-    if c10d._allow_inflight_collective_as_graph_input():
-        for tensor in tensors:
-            c10d._register_work(tensor, work)
 
 
 def keep_in_order(operator: Any) -> None:
@@ -227,20 +200,9 @@ def wait_and_unwrap(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.wait() if is_pending else tensor  # type: ignore[attr-defined]
 
 
-def premul_factor(op: Any) -> Any:
-    """Returns the factor of a PREMUL_SUM reduce op."""
-    return op.__getstate__()[1]
-
-
 def is_in_bad_fork(device_type: str) -> bool:
     """Returns whether the device is unusable because its driver was started before a fork."""
     return bool(getattr(getattr(torch, device_type, None), "_is_in_bad_fork", bool)())
-
-
-def groups_made() -> tuple[int, int]:
-    """Returns a value that changes with each `new_group`, even on ranks outside the new group."""
-    world = distributed_c10d._world
-    return world.group_count, len(world.pg_map)
 
 
 def gpu_properties() -> list[Any]:
@@ -254,190 +216,3 @@ def gpu_properties() -> list[Any]:
     torch.cuda.init()
     count = torch._C._cuda_getDeviceCount()
     return [torch.cuda._get_device_properties(index) for index in range(count)]  # type: ignore[attr-defined]
-
-
-def is_in_world(group: ProcessGroup) -> bool:
-    """Returns whether `group` is in torch.distributed's global table of live groups."""
-    return group in distributed_c10d._world.pg_map
-
-
-def name_group(group: ProcessGroup) -> None:
-    """Names a stateless group (see `assemble_group`), so that `group_named` can find it.
-
-    The name goes into accel's own table, because torch clears its table when the default group is
-    destroyed, and a stateless group may live longer.
-    """
-    name = f"accel-{next(_group_numbers)}"
-    group._set_group_name(name)  # type: ignore[arg-type]
-    _named[name] = group
-
-
-def group_named(name: str) -> ProcessGroup | None:
-    """Returns the group with this name in accel's table or torch's, or None if there is none."""
-    with contextlib.suppress(RuntimeError):
-        return _named.get(name) or distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
-    return None
-
-
-def global_ranks(group: ProcessGroup) -> list[int] | None:
-    """Returns each member's global rank in group order, or None if torch does not track `group`."""
-    ranks = distributed_c10d._world.pg_group_ranks.get(group)
-    return None if ranks is None else sorted(ranks, key=ranks.__getitem__)
-
-
-def backend_of(group: ProcessGroup, device_type: str) -> Any | None:
-    device = torch.device(device_type)
-    return group._get_backend(device) if device in group._device_types else None
-
-
-def any_backend_of(group: ProcessGroup, device_type: str) -> Any | None:
-    """Returns the group's backend for `device_type`, or else for any other device type."""
-    types = [device_type, *(device.type for device in group._device_types)]
-    return next(filter(None, (backend_of(group, name) for name in types)), None)
-
-
-def store_of(group: ProcessGroup) -> dist.Store:
-    entry = distributed_c10d._world.pg_map.get(group)
-    store = entry[1] if entry else _stores.get(group)
-    if store is None and hasattr(group, "get_group_store"):
-        store = group.get_group_store()
-    if store is None:
-        raise PlatformError("this group has no store, which accel needs in order to set it up")
-    return store
-
-
-def timeout_of(backend: Any) -> tuple[timedelta, bool]:
-    """Returns the backend's timeout, and whether that equals torch's default for the backend."""
-    options = getattr(_unwrapped(backend), "options", None)
-    default = distributed_c10d._get_default_timeout(backend and backend.name())
-    timeout = getattr(options, "_timeout", default)
-    return timeout, timeout == default
-
-
-def set_world_timeout(timeout: timedelta) -> None:
-    world = default_group()
-    for device in world._device_types:
-        backend = _unwrapped(world._get_backend(device))
-        if hasattr(backend, "_set_default_timeout"):
-            backend._set_default_timeout(timeout)
-
-
-def _unwrapped(backend: Any) -> Any:
-    """Removes the wrapper that TORCH_DISTRIBUTED_DEBUG=DETAIL puts around every backend."""
-    return getattr(backend, "wrapped_pg", backend)
-
-
-def with_timeout(options: Any, timeout: timedelta) -> Any:
-    options._timeout = timeout
-    return options
-
-
-def create_registered_backend(
-    name: str, store: dist.Store, rank: int, size: int, timeout: timedelta
-) -> Any:
-    """Creates a backend that was added with `Backend.register_backend`, as torch itself would."""
-    plugin = dist.Backend._plugins.get(name.upper())
-    if plugin is None:
-        raise PlatformError(f"no backend {name!r} is registered with torch.distributed")
-    if not plugin.extended_api:
-        return plugin.creator_fn(store, rank, size, timeout)
-    options = distributed_c10d._DistributedBackendOptions()  # type: ignore[attr-defined]
-    options.store, options.timeout = store, timeout
-    options.group_rank, options.group_size = rank, size
-    options.global_ranks_in_group = list(range(size))
-    options.group_id = store.compare_set("group id", "", network.unique_name()).decode()
-    return plugin.creator_fn(options, None)
-
-
-def assemble_group(store: dist.Store, backend: Any, name: str, device_type: str) -> ProcessGroup:
-    """Wraps `backend` in a stateless group: a ProcessGroup that torch does not track globally."""
-    group = ProcessGroup(store, backend.rank(), backend.size())
-    attach_backend(group, backend, name, device_type)
-    _stores[group] = store
-    return group
-
-
-def attach_backend(group: ProcessGroup, backend: Any, name: str, device_type: str) -> None:
-    """Makes `backend` the group's default, for `device_type` and all other types it supports."""
-    kind = dist.Backend.backend_type_map.get(name, ProcessGroup.BackendType.CUSTOM)
-    group._set_default_backend(kind)
-    for served in {device_type, *dist.Backend.backend_capability.get(name, ())}:
-        group._register_backend(torch.device(served), kind, backend)
-
-
-def disassemble_group(group: ProcessGroup) -> None:
-    """Shuts down the backend of a group from `assemble_group`.
-
-    Does nothing for any other group, on a second call, or for a CPU backend, which needs no
-    shutdown.
-    """
-    if _stores.pop(group, None) is not None and backend_of(group, "cpu") is None:
-        backend = any_backend_of(group, "cpu")
-        end = getattr(backend, "_shutdown", None) or getattr(backend, "shutdown", None)
-        if end is not None:
-            end()
-
-
-def all_reduce_options(op: Any) -> Any:
-    options = distributed_c10d.AllreduceOptions()
-    options.reduceOp = op
-    return _on_callers_stream(options)
-
-
-def all_gather(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:
-    options = _on_callers_stream(distributed_c10d.AllgatherOptions())  # type: ignore[attr-defined]
-    _finish(backend._allgather_base(out, source, options))
-
-
-def reduce_scatter(backend: Any, out: torch.Tensor, source: torch.Tensor, op: Any) -> None:
-    options = _on_callers_stream(distributed_c10d.ReduceScatterOptions())
-    options.reduceOp = op
-    _finish(backend._reduce_scatter_base(out, source, options))
-
-
-def broadcast(backend: Any, tensor: torch.Tensor, root: int) -> None:
-    options = _on_callers_stream(distributed_c10d.BroadcastOptions())
-    options.rootRank = root
-    _finish(backend.broadcast([tensor], options))
-
-
-def all_to_all(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:
-    options = _on_callers_stream(distributed_c10d.AllToAllOptions())
-    _finish(backend.alltoall_base(out, source, [], [], options))
-
-
-def _on_callers_stream(options: Any) -> Any:
-    """Marks a collective as synchronous, so that NCCL runs it on the caller's current stream."""
-    if hasattr(options, "asyncOp"):
-        options.asyncOp = False
-    return options
-
-
-def _finish(work: dist.Work | None) -> None:
-    if work is not None:
-        work.wait()
-
-
-class _NotifyingEntry(tuple[Any, ...]):
-    """An entry in torch's table of groups that calls `on_drop` when it is garbage collected."""
-
-    on_drop: Callable[[], None]
-
-    def __del__(self) -> None:
-        self.on_drop()
-
-
-def call_on_destroy(group: ProcessGroup, callback: Callable[[], None]) -> None:
-    """Arranges for `callback` to run when `destroy_process_group` destroys `group`.
-
-    torch has no hook for this, but it deletes the group's entry from its table of groups. So the
-    entry is replaced with one that has a finaliser. A second callback for a group replaces the
-    first. Does nothing for a group that torch does not track.
-    """
-    table = distributed_c10d._world.pg_map
-    entry = table.get(group)
-    if entry is None:
-        return
-    if not isinstance(entry, _NotifyingEntry):
-        entry = table[group] = _NotifyingEntry(entry)
-    entry.on_drop = callback

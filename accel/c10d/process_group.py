@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup, Work
 
-from ..base import torch_internals
+from ..base import c10d_internals, torch_internals
 from ..base.torch_internals import never_traced
 from ..collectives.plans import perform
 from ..comm import communicator, work
@@ -46,7 +46,7 @@ def _forward_to_gloo(name: str) -> Callable[..., Work]:
     def method(self: "AccelGroup", *given: Any, **options: Any) -> Work:
         given, options = _unwrapped(given), {key: _unwrapped(v) for key, v in options.items()}
         started: Work = getattr(self._gloo, name)(*given, **options)
-        torch_internals.register_in_flight(filter(torch.is_tensor, given[:1]), started)
+        c10d_internals.register_in_flight(filter(torch.is_tensor, given[:1]), started)
         return started
 
     return never_traced(method)
@@ -66,7 +66,7 @@ class AccelGroup(ProcessGroup):
         super().__init__(rank, size)  # type: ignore[call-arg]
         cpu, self._rank, self._size = registry.get_platform("cpu"), rank, size
         self._store, self._gloo = store, cpu.create_backend(store, rank, size, timeout)
-        torch_internals.attach_backend(self, self._gloo, cpu.dist_backend, cpu.device_type)
+        c10d_internals.attach_backend(self, self._gloo, cpu.dist_backend, cpu.device_type)
         # Wait until all ranks have connected. Otherwise a rank that destroyed the group right away
         # would cause an error on a peer that is still connecting.
         self._gloo.barrier(dist.BarrierOptions()).wait()
@@ -160,7 +160,7 @@ class AccelGroup(ProcessGroup):
         opts = opts or dist.ReduceScatterOptions()
         if opts.reduceOp.op not in _SUPPORTED_OPS:
             for out, source in zip(outs, sources, strict=True):
-                torch_internals.reduce_scatter(self._gloo, out, source, opts.reduceOp)
+                c10d_internals.reduce_scatter(self._gloo, out, source, opts.reduceOp)
             return work.Finished(outs)
         return self._perform(torch_plans.reduce_scatter, opts, outs, sources, opts.reduceOp)
 
@@ -262,7 +262,7 @@ class AccelGroup(ProcessGroup):
         result: Work = perform(checked, comm, tensors, async_op, *rest, for_cpp=True)
         if not async_op:
             return work.Finished(result)
-        torch_internals.register_in_flight(used, result)
+        c10d_internals.register_in_flight(used, result)
         return result
 
     def _check_is_only_backend(self) -> None:
@@ -270,7 +270,7 @@ class AccelGroup(ProcessGroup):
 
         Given "cpu:accel,cuda:nccl", torch silently drops NCCL and sends CUDA tensors here.
         """
-        named = dist.get_backend_config(self) if torch_internals.is_in_world(self) else ""
+        named = dist.get_backend_config(self) if c10d_internals.is_in_world(self) else ""
         if any(entry and not entry.endswith(f":{NAME}") for entry in named.split(",")):
             raise PlatformError(
                 f"torch cannot combine the backend {NAME} with another, as in {named!r}:"

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..base import torch_internals
+from ..base import c10d_internals, torch_internals
 from ..collectives import coalescing, plans
 from ..comm import dispatch, timeouts
 from ..comm.communicator import Communicator
@@ -38,7 +38,7 @@ class _Op:
 
     def __init__(self, comm: Communicator, op: Any, collective: Collective, root: int = 0) -> None:
         is_premul = op == dist.ReduceOp.PREMUL_SUM
-        self._factor = torch_internals.premul_factor(op) if is_premul else None
+        self._factor = c10d_internals.premul_factor(op) if is_premul else None
         ours = ReduceOp.SUM if is_premul else arguments.parse_op(op)
         self.reduction = Reduction(comm, ours, True, collective=collective, root=root)
 
@@ -240,7 +240,7 @@ def _check_parts(comm: Communicator, parts: Sequence[Tensor], wholes: Sequence[T
 def _check_list(comm: Communicator, parts: Sequence[Tensor], own: Tensor) -> None:
     """Checks that `parts` has one tensor per rank, and that this rank's is the size of `own`."""
     if len(parts) != comm.size:
-        raise ValueError(f"the list must have {comm.size} tensors, one per rank, not {len(parts)}")
+        raise ValueError(f"need a tensor for each of {comm.size} ranks, but got {len(parts)}")
     for part in parts:
         _check_alike(part, own)
     if parts[comm.rank].numel() != own.numel():

@@ -10,7 +10,8 @@ import torch
 from torch.compiler import is_dynamo_compiling
 from torch.distributed import ProcessGroup, Work
 
-from ..base.torch_internals import default_group, untraced
+from ..base.c10d_internals import default_group
+from ..base.torch_internals import untraced
 from ..comm import fast_path
 from ..comm.communicator import Communicator, communicator_for, communicators
 from ..ops import ReduceOp

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from ..base import torch_internals
+from ..base import c10d_internals, torch_internals
 from ..comm import fast_path
 from ..comm.communicator import Communicator, communicator_for
 from ..comm.dispatch import result_dtype
@@ -111,7 +111,7 @@ def _checked_op_name(op: object, codec: object, deterministic: object) -> str | 
 
 def group_for(name: str, size: int | None = None) -> ProcessGroup | None:
     """Returns the group called `name`. Raises if it is gone, or its size is not `size`."""
-    group = None if name == _WORLD else torch_internals.group_named(name)
+    group = None if name == _WORLD else c10d_internals.group_named(name)
     if (group is None and name != _WORLD) or size not in (None, communicator_for(group).size):
         raise AccelError("this code was compiled for a group that has since been destroyed")
     return group

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
 from .. import forks
-from ..base import torch_internals
+from ..base import c10d_internals
 from ..errors import AccelError
 from ..launcher import launch_info
 from ..platforms import registry
@@ -271,9 +271,9 @@ def _add_communicator(group: ProcessGroup) -> Communicator:
     with _communicators_lock:
         if id(group) not in communicators:
             comm = communicators[id(group)] = Communicator(group)
-            if torch_internals.is_in_world(group) and dist.group.WORLD is forks.inherited_world:
+            if c10d_internals.is_in_world(group) and dist.group.WORLD is forks.inherited_world:
                 comm.disown()
-            torch_internals.call_on_destroy(group, comm.close)
+            c10d_internals.call_on_destroy(group, comm.close)
             weakref.finalize(group, _drop_communicator, id(group)).atexit = False
         return communicators[id(group)]
 
@@ -289,7 +289,7 @@ def release_world() -> None:
     """Frees the reducers of torch's default group and its subgroups."""
     for comm in list(communicators.values()):
         group = comm.group
-        if group is not None and torch_internals.is_in_world(group):
+        if group is not None and c10d_internals.is_in_world(group):
             comm.release()
 
 

@@ -5,7 +5,7 @@ import contextlib
 import numpy as np
 import torch
 
-from ..base import torch_internals
+from ..base import c10d_internals
 from ..errors import AccelError
 from ..tensors import nesting
 from .communicator import Communicator
@@ -57,5 +57,5 @@ class NotifyPeersOnError:
         if isinstance(leaves[0], torch.Tensor) and not leaves[0].is_meta:
             return leaves[0].device
         group = self._comm.group
-        serves_cpu = group is not None and torch_internals.backend_of(group, "cpu") is not None
+        serves_cpu = group is not None and c10d_internals.backend_of(group, "cpu") is not None
         return self._comm.accelerator or (_CPU if serves_cpu else None)

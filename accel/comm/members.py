@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch.distributed import ProcessGroup
 
-from ..base import torch_internals
+from ..base import c10d_internals
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Members:
 
     @classmethod
     def of(cls, group: ProcessGroup) -> "Members":
-        return cls(group.rank(), group.size(), torch_internals.global_ranks(group))
+        return cls(group.rank(), group.size(), c10d_internals.global_ranks(group))
 
     @property
     def peers(self) -> list[int]:

@@ -5,7 +5,7 @@ from contextvars import ContextVar
 from datetime import timedelta
 from typing import Any
 
-from ..base import torch_internals
+from ..base import c10d_internals
 
 DEFAULT_TIMEOUT = timedelta(seconds=600)
 _LONGEST_TIMEOUT = timedelta(days=3650)
@@ -20,7 +20,7 @@ def timeout_seconds(backend: Any) -> float:
     """Returns the timeout for a wait on `backend`: the call's, the group's, or else the job's."""
     if (limit := call_timeout.get()) is not None:
         return limit.total_seconds()
-    timeout, is_default = torch_internals.timeout_of(backend)
+    timeout, is_default = c10d_internals.timeout_of(backend)
     if is_default and job_timeout is not None:
         timeout = job_timeout
     return timeout.total_seconds()

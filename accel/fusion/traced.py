@@ -35,11 +35,8 @@ def all_reduce_rms_norm(
     if arguments.needs_gradient(x, weight, residual, scale):
         total = traced.all_reduce(x, "sum", group, None, None)
         return Norm(weight, eps, residual, scale, out_dtype).apply(total)
-    operands, options = (
-        (x, weight, eps, None, residual, scale),
-        (False, traced.name_and_size(group)[0], ""),
-    )
-    out, total = traced.operators().all_reduce_rms_norm(*operands, out_dtype, *options)
+    operands, (name, _) = (x, weight, eps, None, residual, scale), traced.name_and_size(group)
+    out, total = traced.operators().all_reduce_rms_norm(*operands, out_dtype, False, name, "")
     return out, total
 
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from ..base import network, torch_internals
+from ..base import c10d_internals, network
 from ..base.host import fingerprint, network_namespace
 from ..comm import communicator, store_gather
 from ..comm.members import Members
@@ -56,7 +56,7 @@ def stateless_group(
         variables = world.loopback_variables(platform) if network.is_loopback(host) else {}
         with network.confined(variables):
             group = _create(platform, name, store, Members(rank, world_size, None), limit)
-        torch_internals.name_group(group)
+        c10d_internals.name_group(group)
         comm = communicator.communicator_for(group)
         # On an accelerator, the reducers are created by the first collective instead, because only
         # its tensor shows which device the group is for.
@@ -82,9 +82,9 @@ def destroy_group(group: ProcessGroup) -> None:
         raise TypeError("destroy_group needs a group; for the default group, use accel.shutdown()")
     comm = communicator.communicator_for(group)
     comm.close()
-    torch_internals.disassemble_group(group)
+    c10d_internals.disassemble_group(group)
     comm.store_server = None
-    if torch_internals.is_in_world(group):
+    if c10d_internals.is_in_world(group):
         dist.destroy_process_group(group)
 
 
@@ -96,10 +96,10 @@ def _create(
     if name == platform.dist_backend:
         backend = platform.create_backend(*args)
     else:
-        backend = torch_internals.create_registered_backend(name, *args)
+        backend = c10d_internals.create_registered_backend(name, *args)
     if isinstance(backend, ProcessGroup):
         return backend
-    return torch_internals.assemble_group(store, backend, name, platform.device_type)
+    return c10d_internals.assemble_group(store, backend, name, platform.device_type)
 
 
 def _check_peers(platform: Platform, store: dist.Store, members: Members, limit: timedelta) -> None:

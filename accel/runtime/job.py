@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from ..base import network, torch_internals
+from ..base import c10d_internals, network
 from ..comm import communicator, timeouts
 from ..comm.timeouts import DEFAULT_TIMEOUT, parse_timeout
 from ..launcher import launch_info, local_rank_in_adopted_world
@@ -97,7 +97,7 @@ def _forget() -> None:
 def _apply_timeout(timeout: timedelta | None) -> None:
     if timeout is not None:
         timeouts.job_timeout = timeout
-        torch_internals.set_world_timeout(timeout)
+        c10d_internals.set_world_timeout(timeout)
 
 
 def _start(timeout: timedelta | None) -> _State:
@@ -123,7 +123,7 @@ def _start(timeout: timedelta | None) -> _State:
 
 def _device_chosen_by_user(platform: Platform) -> int | None:
     """Returns the index of the device that the user selected before `init`, or None."""
-    bound = torch_internals.default_group().bound_device_id
+    bound = c10d_internals.default_group().bound_device_id
     if bound is not None and bound.type == platform.device_type:
         return int(bound.index)
     module = None if platform.is_cpu() else getattr(torch, platform.device_type, None)
@@ -157,7 +157,7 @@ def _set_up_reducers(state: _State, comm: communicator.Communicator) -> None:
 
 def _world_serves_cpu() -> bool:
     """Returns whether the world has a backend for CPU tensors."""
-    return torch_internals.backend_of(torch_internals.default_group(), "cpu") is not None
+    return c10d_internals.backend_of(c10d_internals.default_group(), "cpu") is not None
 
 
 @atexit.register

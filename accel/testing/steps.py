@@ -17,7 +17,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from ..base import torch_internals
+from ..base import c10d_internals
 from ..collectives import api as collectives
 from ..errors import AccelError
 from ..launcher import launch_info
@@ -83,7 +83,7 @@ def join(timeout: float) -> None:
     """Calls `accel.init()`, and records the state of the process groups for `check_group`."""
     global _world, _groups_made, _device_type
     _device_type = runtime.init(timeout).device.type
-    _world, _groups_made = dist.group.WORLD, torch_internals.groups_made()
+    _world, _groups_made = dist.group.WORLD, c10d_internals.groups_made()
 
 
 def try_the_device() -> None:
@@ -149,7 +149,7 @@ def check_group() -> None:
     """Raises, or hangs, unless the next test can safely reuse this rank's process group."""
     # Subgroups would accumulate. torch also names groups by a counter, so a subgroup that only some
     # ranks created would give later groups different names on different ranks.
-    if not _has_group() or torch_internals.groups_made() != _groups_made:
+    if not _has_group() or c10d_internals.groups_made() != _groups_made:
         raise AccelError("the test created or destroyed a process group")
     collectives.barrier()
     module = _device_module()

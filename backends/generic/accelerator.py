@@ -9,7 +9,7 @@ from typing import Any
 
 from torch.distributed import ProcessGroup
 
-from accel.base import torch_internals
+from accel.base import c10d_internals
 from accel.comm.reducer import Reducer
 from accel.platforms import registry
 from accel.platforms.platform import Platform
@@ -52,4 +52,4 @@ def create_backend(platform: Platform, *arguments: Any) -> Any:
     cpu = registry.get_platform("cpu")
     if platform.dist_backend == cpu.dist_backend:
         return cpu.create_backend(*arguments)
-    return torch_internals.create_registered_backend(platform.dist_backend, *arguments)
+    return c10d_internals.create_registered_backend(platform.dist_backend, *arguments)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch.distributed import ProcessGroup
 
-from accel.base import log, settings, torch_internals
+from accel.base import c10d_internals, log, settings
 from accel.comm import communicator, store_gather, timeouts
 from accel.comm.members import Members
 from accel.comm.negotiation import run_on_all_ranks
@@ -52,8 +52,8 @@ def agree(platform: Platform, group: ProcessGroup) -> GroupConfig:
     The exchange uses the store, because the vendor's library would hang if a rank were missing, and
     fail if two ranks shared a device.
     """
-    members, store = Members.of(group), torch_internals.store_of(group)
-    timeout_source = torch_internals.any_backend_of(group, platform.device_type)
+    members, store = Members.of(group), c10d_internals.store_of(group)
+    timeout_source = c10d_internals.any_backend_of(group, platform.device_type)
     timeout = functools.partial(timeouts.timeout_seconds, timeout_source)
 
     def gather(action: str, value: object) -> list[Any]:
@@ -66,7 +66,7 @@ def agree(platform: Platform, group: ProcessGroup) -> GroupConfig:
 
     gather_offers = functools.partial(gather, f"begin to reduce {platform.device_type} tensors")
     offers = [_Offer(*offer) for offer in run_on_all_ranks(members, gather_offers, make_offer)]
-    backend = torch_internals.backend_of(group, platform.device_type)
+    backend = c10d_internals.backend_of(group, platform.device_type)
     return GroupConfig(
         platform,
         communicator.communicator_for(group),

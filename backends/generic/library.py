@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from accel.base import torch_internals
+from accel.base import c10d_internals, torch_internals
 from accel.comm.fast_path import plain_op
 from accel.comm.reducer import METHODS, Call, Reducer
 from accel.comm.transfers import SequenceSpec, Transfers
@@ -35,7 +35,7 @@ class LibraryReducer(Reducer):
             size,
         )
         self._device_type, self._ordered = platform.device_type, OrderedReducer(config)
-        self._options = {op: torch_internals.all_reduce_options(TORCH_OPS[op]) for op in ReduceOp}
+        self._options = {op: c10d_internals.all_reduce_options(TORCH_OPS[op]) for op in ReduceOp}
         # The library's AVG multiplies by 1 / size, which is exact only if the size is a power of
         # two. For other sizes, or without AVG, MEAN is a SUM followed by a division here.
         self._divides = not platform.library_averages or size.bit_count() > 1
@@ -76,7 +76,7 @@ class LibraryReducer(Reducer):
         with torch.inference_mode():
             part = out if carrier is call.dtype else out.new_empty(out.numel(), dtype=carrier)
             theirs = self._options[op].reduceOp
-            torch_internals.reduce_scatter(self._backend, part, _carry(source, op, carrier), theirs)
+            c10d_internals.reduce_scatter(self._backend, part, _carry(source, op, carrier), theirs)
             if op is ReduceOp.MEAN and self._divides:
                 part.div_(numerics.divisor(self._size, part))
             if part is not out:
@@ -85,12 +85,12 @@ class LibraryReducer(Reducer):
     def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         if call.numel:
             with torch.inference_mode():
-                torch_internals.all_gather(self._backend, out, source)
+                c10d_internals.all_gather(self._backend, out, source)
 
     def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         if call.numel:
             with torch.inference_mode():
-                torch_internals.broadcast(self._backend, out, call.root)
+                c10d_internals.broadcast(self._backend, out, call.root)
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
         serves = self._unusable_reason is None and (spec.dtype, ReduceOp.SUM) in self._carriers

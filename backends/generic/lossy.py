@@ -8,7 +8,7 @@ import contextlib
 
 import torch
 
-from accel.base import torch_internals
+from accel.base import c10d_internals
 from accel.comm.reducer import Call, Reducer
 from accel.ops import ReduceOp
 from accel.tensors import codecs, numerics
@@ -46,10 +46,10 @@ class LibraryExchange(Exchange):
         self._backend, self.unusable_reason = config.backend, config.unusable_reason
 
     def all_to_all(self, out: torch.Tensor, rows: torch.Tensor) -> None:
-        torch_internals.all_to_all(self._backend, out.view(-1), rows.view(-1))
+        c10d_internals.all_to_all(self._backend, out.view(-1), rows.view(-1))
 
     def all_gather(self, out: torch.Tensor, row: torch.Tensor) -> None:
-        torch_internals.all_gather(self._backend, out.view(-1), row)
+        c10d_internals.all_gather(self._backend, out.view(-1), row)
 
 
 class LossyReducer(Reducer):

@@ -5,7 +5,7 @@ The vendor's library only moves bytes. The arithmetic uses plain torch operation
 
 import torch
 
-from accel.base import torch_internals
+from accel.base import c10d_internals
 from accel.comm.reducer import Call, Reducer
 from accel.ops import ReduceOp
 from accel.tensors import dtypes, numerics
@@ -61,21 +61,21 @@ class OrderedReducer(Reducer):
                 mine = out[start : start + step]
                 outgoing = spans.narrow(1, start * out.itemsize, mine.nbytes).contiguous().view(-1)
                 incoming = torch.empty_like(outgoing)
-                torch_internals.all_to_all(self._backend, incoming, outgoing)
+                c10d_internals.all_to_all(self._backend, incoming, outgoing)
                 self._reduce_rows(call.op, incoming, mine)
 
     def _by_spans(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
         """All-reduces with an all-to-all, a local reduction of one span, and an all-gather."""
         spans = source.new_empty(source.nbytes, dtype=torch.uint8)
-        torch_internals.all_to_all(self._backend, spans, source.view(torch.uint8))
+        c10d_internals.all_to_all(self._backend, spans, source.view(torch.uint8))
         mine = out.new_empty(out.numel() // self._size)
         self._reduce_rows(op, spans, mine)
-        torch_internals.all_gather(self._backend, out.view(torch.uint8), mine.view(torch.uint8))
+        c10d_internals.all_gather(self._backend, out.view(torch.uint8), mine.view(torch.uint8))
 
     def _by_gathering(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
         """All-reduces by gathering every rank's values, and reducing all of them on each rank."""
         everyone = source.new_empty(self._size * source.nbytes, dtype=torch.uint8)
-        torch_internals.all_gather(self._backend, everyone, source.view(torch.uint8))
+        c10d_internals.all_gather(self._backend, everyone, source.view(torch.uint8))
         self._reduce_rows(op, everyone, out)
 
     def _reduce_rows(self, op: ReduceOp, by_rank: torch.Tensor, out: torch.Tensor) -> None:

@@ -98,9 +98,9 @@ class GpuPlatform(Platform):
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         import torch.distributed as dist
 
-        from accel.base import torch_internals
+        from accel.base import c10d_internals
 
         if not dist.is_nccl_available():
             raise PlatformError("this build of torch has no NCCL: use backend='gloo'")
-        options = torch_internals.with_timeout(dist.ProcessGroupNCCL.Options(), timeout)
+        options = c10d_internals.with_timeout(dist.ProcessGroupNCCL.Options(), timeout)
         return dist.ProcessGroupNCCL(store, rank, size, options)

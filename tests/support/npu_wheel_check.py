@@ -21,7 +21,7 @@ import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 import torch_npu  # noqa: E402
 
-from accel.base import torch_internals  # noqa: E402
+from accel.base import c10d_internals  # noqa: E402
 from accel.platforms.attention import AttentionCall  # noqa: E402
 
 
@@ -88,14 +88,14 @@ def backend():
     """Checks that accel can create the real HCCL backend, and calls it with the right signature."""
     assert dist.Backend.default_device_backend_map["npu"] == accel.select_backend()
     group = accel.stateless_group("localhost", accel.find_available_port(), 0, 1, timeout=77)
-    hccl = torch_internals.backend_of(group, "npu")
+    hccl = c10d_internals.backend_of(group, "npu")
     assert (type(hccl).__name__, hccl.name()) == ("ProcessGroupHCCL", npu.dist_backend)
-    assert torch_internals.timeout_of(hccl) == (timedelta(seconds=77), False)
+    assert c10d_internals.timeout_of(hccl) == (timedelta(seconds=77), False)
     assert hccl.options.global_ranks_in_group == [0]
     assert hccl.options.group_id.startswith("accel-")
     # HCCL rejects the CPU tensor with a RuntimeError. A wrong signature would be a TypeError.
     with contextlib.suppress(RuntimeError):
-        hccl.allreduce([torch.ones(1)], torch_internals.all_reduce_options(dist.ReduceOp.SUM))
+        hccl.allreduce([torch.ones(1)], c10d_internals.all_reduce_options(dist.ReduceOp.SUM))
     assert accel.all_reduce(2.5, group=group) == 2.5
     accel.destroy_group(group)
 

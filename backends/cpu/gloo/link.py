@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch.distributed import ProcessGroup
 
-from accel.base import torch_internals
+from accel.base import c10d_internals
 from accel.comm import timeouts
 from accel.comm.communicator import Communicator, communicator_for
 from accel.comm.faults import Fault, fault_error
@@ -86,9 +86,9 @@ class Link:
         """
         comm = communicator_for(group)
         if comm.link is None:
-            members, own = Members.of(group), torch_internals.any_backend_of(group, "cpu")
+            members, own = Members.of(group), c10d_internals.any_backend_of(group, "cpu")
             timeout = functools.partial(timeouts.timeout_seconds, own)
-            backend = torch_internals.backend_of(group, "cpu")
+            backend = c10d_internals.backend_of(group, "cpu")
             if backend is None or backend.name() != "gloo":
                 backend = side_gloo.connect(group, members, timeout())
             comm.link = Link(comm, backend, members, timeout)

@@ -6,7 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from accel.base import host, network, torch_internals
+from accel.base import c10d_internals, host, network
 from accel.comm import store_gather
 from accel.comm.members import Members
 from accel.errors import AccelError
@@ -19,7 +19,7 @@ def connect(group: ProcessGroup, members: Members, seconds: float) -> Any:
     All ranks must call this, within `seconds` of each other. If they are all on one host, gloo uses
     the loopback interface unless the user has chosen another.
     """
-    store, cpu = torch_internals.store_of(group), registry.get_platform("cpu")
+    store, cpu = c10d_internals.store_of(group), registry.get_platform("cpu")
     # Wait for all ranks through the store first. gloo's own rendezvous ignores Ctrl-C, and does not
     # say which rank is missing.
     offer = host.fingerprint(host.network_namespace()), network.unique_name()
