@@ -3,6 +3,7 @@ import os
 import hypothesis
 import pytest
 
+import accel
 from support import accelerators, installs, patches, ranks
 from support.commands import require_module
 from support.machines import Machine
@@ -19,24 +20,13 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-# With `-n 2 --dist loadgroup`, these run beside the rest. None of them has a deadline that a
-# busy machine could miss.
-ASIDE = """
-bench collectives compile conformance cuda doctor kernels launchers layout npu_wheel packaging
-plugins pytest_distributed pytest_failures pytest_marks quick_compiles reductions rocm training
-attention attention_compiles attention_pass
-"""
-
 
 def pytest_configure(config):
     ranks.Ranks.config = config
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    for item in items:
-        lane = "aside" if item.path.stem.removeprefix("test_") in ASIDE.split() else "ranks"
-        item.add_marker(pytest.mark.xdist_group(lane))
+    # Without this, every selected test would skip and the run would pass.
+    if config.option.markexpr == "gpu" and not accelerators.GPU:
+        reason = accel.get_platform("cuda").unusable_reason()
+        raise pytest.UsageError(f"the GPU's tests need an NVIDIA GPU: {reason}")
 
 
 @pytest.hookimpl(tryfirst=True)
