@@ -76,13 +76,9 @@ class CpuPlatform(Platform):
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         from torch.distributed import ProcessGroupGloo
 
-        from accel.comm import timeouts
-
         from .gloo import sockets
 
-        return sockets.create_with_keepalive(
-            lambda: ProcessGroupGloo(store, rank, size, timeout), timeouts.timeout_seconds
-        )
+        return sockets.create_with_keepalive(lambda: ProcessGroupGloo(store, rank, size, timeout))
 
     def details(self) -> Mapping[str, str]:
         from .kernels import extension

@@ -25,6 +25,7 @@ from ..generic.lossy import LossyReducer
 from .gloo.link import Link
 from .kernels import extension
 from .lossy import GlooExchange
+from .net.intra_node import HostWatcher, IntraNodeBuffer
 from .net.placement import Placement
 from .net.reducers import GlooReducer, HostsReducer, LinkReducer, intra_node_bytes
 from .shm.segment import Address, Segment
@@ -109,23 +110,16 @@ def _agree(link: Link) -> list[Reducer]:
         offer, segment = _make_offer()
         return offer
 
-    offers = [
-        Offer(*offer) for offer in run_on_all_ranks(members, link.gather, make_offer, _JointError)
-    ]
-    instruction_set = extension.pick_instruction_set(settings.cpu().isa)
-    chunk_bytes = min((offer.chunk_bytes for offer in offers if offer.chunk_bytes), default=None)
-
+    replies = run_on_all_ranks(members, link.gather, make_offer, _JointError)
+    offers = [Offer(*reply) for reply in replies]
     insisting = [rank for rank, offer in enumerate(offers) if offer.transport == "shm"]
     placement = Placement([other.machine if insisting else other.network for other in offers])
     apart = _Fallback(f"the ranks are on {len(placement.hosts)} hosts", False)
-    cores = _cores_per_rank(offers, offers[members.rank].machine)
 
     outcome: Reducer | _Fallback | None = _rule_out_shm(offers, members)
-    if not outcome and len(placement.hosts) > 1:
-        outcome = apart if insisting or len(placement.hosts) == members.size else None
     if not outcome:
-        assert instruction_set is not None
-        outcome = _try_shm(link, offers, placement, segment, chunk_bytes, cores, instruction_set)
+        is_apart = len(placement.hosts) > 1 and (insisting or len(placement.hosts) == members.size)
+        outcome = apart if is_apart else _try_shm(link, offers, placement, segment)
     if isinstance(outcome, HostsReducer):
         return [_Unavailable("shm", apart.reason), outcome]
     if isinstance(outcome, Reducer):
@@ -136,8 +130,7 @@ def _agree(link: Link) -> list[Reducer]:
             f" cannot be used: {outcome.reason}"
         )
     _report(outcome, members)
-    gloo = GlooReducer(link, chunk_bytes, cores, instruction_set)
-    return [_Unavailable("shm", outcome.reason), gloo]
+    return [_Unavailable("shm", outcome.reason), GlooReducer(link, *_tuning(offers, members.rank))]
 
 
 def _make_offer() -> tuple[Offer, Segment | None]:
@@ -163,10 +156,15 @@ def _make_offer() -> tuple[Offer, Segment | None]:
     return offer, segment
 
 
-def _cores_per_rank(offers: Sequence[Offer], machine: str) -> float:
-    """Returns the number of cores that the ranks on `machine` may use, divided among them."""
-    masks = [int(offer.cores, 16) for offer in offers if offer.machine == machine]
-    return functools.reduce(operator.or_, masks).bit_count() / len(masks)
+def _tuning(offers: Sequence[Offer], rank: int) -> tuple[int | None, float, str | None]:
+    """Returns the chunk size, the cores per rank and the instruction set for this rank's reducer.
+
+    The cores are those that the ranks on the machine of `rank` may use, divided among them.
+    """
+    chunk_bytes = min((offer.chunk_bytes for offer in offers if offer.chunk_bytes), default=None)
+    masks = [int(offer.cores, 16) for offer in offers if offer.machine == offers[rank].machine]
+    cores = functools.reduce(operator.or_, masks).bit_count() / len(masks)
+    return chunk_bytes, cores, extension.pick_instruction_set(settings.cpu().isa)
 
 
 def _rule_out_shm(offers: Sequence[Offer], members: Members) -> _Fallback | None:
@@ -179,24 +177,19 @@ def _rule_out_shm(offers: Sequence[Offer], members: Members) -> _Fallback | None
 
 
 def _try_shm(
-    link: Link,
-    offers: Sequence[Offer],
-    placement: Placement,
-    own_segment: Segment | None,
-    chunk_bytes: int | None,
-    cores: float,
-    instruction_set: str,
+    link: Link, offers: Sequence[Offer], placement: Placement, own_segment: Segment | None
 ) -> Reducer | _Fallback:
     """Maps this host's segment, and creates the reducer that uses it.
 
     All ranks call this together. If any rank cannot map its segment, all return a fallback.
     """
-    from .net.intra_node import IntraNodeBuffer  # these need the extension
-    from .shm.reducer import ShmReducer, Watcher
+    from .shm.reducer import ShmReducer, Watcher  # needs the extension
 
     members, ranks = link.members, placement.host_of(link.members.rank)
     others = [index for index, rank in enumerate(ranks) if offers[rank].pid != os.getpid()]
     address = offers[ranks[0]].segment
+    chunk_bytes, cores, instruction_set = _tuning(offers, members.rank)
+    assert instruction_set is not None
     assert own_segment is not None
     assert address is not None
 
@@ -210,9 +203,8 @@ def _try_shm(
         else:
             if len(ranks) > 1:
                 nbytes = intra_node_bytes(members.size, chunk_bytes)
-                intra_node = IntraNodeBuffer(
-                    segment, link, ranks, others, nbytes, cores < 1, instruction_set
-                )
+                host_watcher = HostWatcher(segment, link, ranks, others)
+                intra_node = IntraNodeBuffer(host_watcher, nbytes, cores < 1, instruction_set)
             reducer = HostsReducer(link, placement, intra_node, chunk_bytes, cores, instruction_set)
     except OSError as failure:
         problem = shorten(f"cannot map rank {ranks[0]}'s memory: {failure}")

@@ -260,7 +260,6 @@ class Link:
         """
         for peer in self.members.peers:
             with contextlib.suppress(Failed):
-                self.wait_blocking(
-                    self.recv(self._probe, peer, Tag.PROBE), timedelta(milliseconds=1)
-                )
+                probe = self.recv(self._probe, peer, Tag.PROBE)
+                self.wait_blocking(probe, timedelta(milliseconds=1))
         self._helper.stop(wait_seconds=10 * TICK_SECONDS)

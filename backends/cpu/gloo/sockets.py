@@ -23,6 +23,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from accel.base import network
+from accel.comm import timeouts
 
 _TIMEVAL_BYTES = 16
 # These fields of Linux's `struct tcp_info`: the connection's state, the counts of unanswered
@@ -39,15 +40,15 @@ _STALLED_SECONDS = 2.0
 _remote: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()
 
 
-def create_with_keepalive(create: Callable[[], Any], timeout_of: Callable[[Any], float]) -> Any:
+def create_with_keepalive(create: Callable[[], Any]) -> Any:
     """Returns the gloo backend made by `create`, with TCP keep-alive on its remote connections.
 
-    `timeout_of(backend)` returns the group's timeout in seconds, which sets the probe interval.
+    The backend's timeout sets the interval between probes.
     """
     before = _to_other_hosts()
     backend = create()
     _remote[backend] = _to_other_hosts() - before
-    between_probes = min(10, max(1, int(timeout_of(backend) / 8)))
+    between_probes = min(10, max(1, int(timeouts.timeout_seconds(backend) / 8)))
     for fd in _remote[backend]:
         with contextlib.suppress(OSError), _borrowed(fd) as connection:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, between_probes)

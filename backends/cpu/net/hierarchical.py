@@ -16,10 +16,8 @@ Each round moves one piece of every span. A round's messages are in flight while
 prepared. A rank's outbox is the region of its host's shared memory that it writes.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -27,11 +25,9 @@ from accel.comm.reducer import Call
 
 from ..gloo.link import Link, Tag, Transfer
 from ..kernels.native import ReduceInto, copy_bytes
+from .intra_node import IntraNodeBuffer
 from .partials import Partials
 from .placement import Placement
-
-if TYPE_CHECKING:
-    from .intra_node import IntraNodeBuffer
 
 #: One round's sends and receives, and a function to call once they have completed.
 Round: TypeAlias = tuple[list[Transfer], Callable[[], None]]

@@ -1,5 +1,7 @@
 """The shared-memory buffer through which one host's ranks exchange data, in a multi-host group."""
 
+from __future__ import annotations
+
 import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,16 +11,18 @@ import torch
 from accel.comm.faults import Fault
 from accel.errors import AccelError
 
-from .. import _native
 from ..gloo.link import Failed, Link
-from ..kernels import native
+from ..kernels import extension, native
 from ..shm.segment import Segment
+
+if not extension.missing_reason:
+    from .. import _native
 
 _CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
-class _Watcher:
+class HostWatcher:
     """Callbacks from C++ while an intra-node barrier waits: detect dead or late local ranks.
 
     They raise `Failed` with what this rank saw. The link's failure detector, which hears from every
@@ -56,27 +60,20 @@ class IntraNodeBuffer:
     """
 
     def __init__(
-        self,
-        segment: Segment,
-        link: Link,
-        ranks: Sequence[int],
-        other_processes: Sequence[int],
-        nbytes: int,
-        crowded: bool,
-        instruction_set: str,
+        self, watcher: HostWatcher, nbytes: int, crowded: bool, instruction_set: str
     ) -> None:
-        """Maps `segment`, with outboxes of at least `nbytes`. Raises OSError if that fails.
+        """Maps the watcher's segment, with outboxes of at least `nbytes`, or raises OSError.
 
-        `ranks` are this host's ranks, and `other_processes` the indices of those in other
-        processes. `crowded` means that the host has more ranks than cores.
+        `crowded` means that the host has more ranks than cores.
         """
-        self._me, size = link.members.rank, len(ranks)
+        segment, ranks = watcher.segment, watcher.ranks
+        self._me, size = watcher.link.members.rank, len(ranks)
         index, chunk_bytes = ranks.index(self._me), nbytes + size * _CACHE_LINE
         chunks = chunk_bytes, chunk_bytes
         address = segment.map(_native.segment_bytes(size, chunks), index)
+        table = native.torch_table(instruction_set)
         self._channel = _native.Channel(
-            address, index, size, chunks, crowded, instruction_set,
-            native.torch_table(instruction_set), _Watcher(segment, link, ranks, other_processes),
+            address, index, size, chunks, crowded, instruction_set, table, watcher,
             Fault.INTERRUPTED,
         )  # fmt: skip
         self._slots = [

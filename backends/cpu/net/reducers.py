@@ -4,10 +4,6 @@
 gloo between hosts.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import torch
 
 from accel.comm.dispatch import Reduction
@@ -24,11 +20,9 @@ from .gloo_stream import Stream
 from .gloo_transfers import GlooTransfers, Scratch
 from .gloo_tree import Tree
 from .hierarchical import Hierarchical
+from .host_tree import HEADER_BYTES, HostTree
+from .intra_node import IntraNodeBuffer
 from .placement import Placement
-
-if TYPE_CHECKING:
-    from .host_tree import HostTree
-    from .intra_node import IntraNodeBuffer
 
 # How long a wait for a message spins before it sleeps, if there are enough cores.
 _SPIN_SECONDS = 0.002
@@ -41,8 +35,6 @@ MIN_BACKGROUND_BYTES = 4 << 20
 
 def intra_node_bytes(size: int, chunk_bytes: int | None) -> int:
     """Returns the outbox size that `HostsReducer` needs in its `IntraNodeBuffer`."""
-    from .host_tree import HEADER_BYTES
-
     opening = HEADER_BYTES + gloo_tree.capacity(chunk_bytes)
     return max(opening, size * hierarchical.piece_bytes(size, chunk_bytes))
 
@@ -64,18 +56,16 @@ class LinkReducer(Reducer):
         self._link, self._opening, self._hierarchical = link, opening, hierarchical
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        if not self._opening.carries(call):
-            return self._check_and_run(call, source, out)
-        with self._link:
-            if self._opening.exchange(call, source, out):
-                return
-            error = self._find_mismatch(call)
-        raise error
+        self._check_and_run(call, source, out, self._opening.carries(call))
 
-    def _check_and_run(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+    def _check_and_run(
+        self, call: Call, source: torch.Tensor, out: torch.Tensor, is_carried: bool = False
+    ) -> None:
+        """Compares the ranks' calls, and runs `call`. If `is_carried`, the opening does both."""
         with self._link:
-            if self._opening.exchange(call, None, out):
-                getattr(self._hierarchical, call.collective.method)(call, source, out)
+            if self._opening.exchange(call, source if is_carried else None, out):
+                if not is_carried:
+                    getattr(self._hierarchical, call.collective.method)(call, source, out)
                 return
             error = self._find_mismatch(call)
         raise error
@@ -105,7 +95,7 @@ class GlooReducer(LinkReducer):
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         if self._opening.carries(call):
-            return super().all_reduce(call, source, out)
+            return self._check_and_run(call, source, out, is_carried=True)
         with self._link:
             flow = self._stream.prepare(call.op, source, out)
             if self._opening.exchange(call, None, out):
@@ -139,8 +129,6 @@ class HostsReducer(LinkReducer):
         instruction_set: str,
     ) -> None:
         """Takes `intra_node=None` if this rank is alone on its host. `cores` is per rank."""
-        from .host_tree import HostTree  # needs the extension
-
         reduce, me = native.reduce_with(instruction_set), link.members.rank
         opening: Tree | HostTree
         if placement.is_regular():
@@ -149,9 +137,8 @@ class HostsReducer(LinkReducer):
                 opening = HostTree(opening, intra_node, placement.host_of(me)[0], me, reduce)
         else:
             opening = Tree(link, range(placement.size), chunk_bytes, reduce)
-        super().__init__(
-            link, opening, Hierarchical(link, placement, intra_node, chunk_bytes, reduce), cores
-        )
+        hierarchical = Hierarchical(link, placement, intra_node, chunk_bytes, reduce)
+        super().__init__(link, opening, hierarchical, cores)
         self._intra_node, self._cores = intra_node, cores
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:

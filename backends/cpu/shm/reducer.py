@@ -4,7 +4,6 @@ This module only passes calls to the C++ extension. The algorithms are in csrc/a
 csrc/one_way.cpp.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -14,7 +13,7 @@ from accel.comm import call_queue
 from accel.comm.communicator import Communicator
 from accel.comm.faults import Fault, fault_error
 from accel.comm.members import Members
-from accel.comm.reducer import METHODS, Call, Reducer
+from accel.comm.reducer import METHODS, Call, FastPathInto, Reducer
 from accel.comm.signature import mismatch_error
 from accel.comm.transfers import SequenceSpec, Transfers
 from accel.ops import Collective, ReduceOp
@@ -94,7 +93,7 @@ class ShmReducer(Reducer):
         )  # fmt: skip
         self._norms = native_norm.Norms(self.channel, instruction_set, size)
         self.fast_path = self.channel.fast_path
-        self.fast_path_into = functools.partial(_fast_path_into, self.channel, instruction_set)
+        self.fast_path_into = _fast_path_into(self.channel, instruction_set)
         self.fast_path_norm = self._norms.fast_path
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
@@ -122,9 +121,8 @@ class ShmReducer(Reducer):
         self.channel.sum_and_norm(self._reduction(call, source, total), norm_job)
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
-        self._sequences = self._sequences or SharedSequences(
-            native.reduce_with(self._instruction_set)
-        )
+        if self._sequences is None:
+            self._sequences = SharedSequences(native.reduce_with(self._instruction_set))
         return self._sequences.transfers(spec)
 
     def close(self) -> None:
@@ -137,20 +135,18 @@ class ShmReducer(Reducer):
         return call.signature.pack(), kernel, source.data_ptr(), out.data_ptr(), out.nbytes
 
 
-def _fast_path_into(
-    channel: _native.Channel,
-    instruction_set: str,
-    collective: Collective,
-    op: ReduceOp,
-    root: int,
-    source: torch.Tensor,
-    out: torch.Tensor,
-) -> bool:
-    """Implements `Reducer.fast_path_into`: runs the call if it can, and returns whether it did."""
-    plan = native.plan(instruction_set, collective, op, root, source.dtype)
-    if plan is None or out.dtype is not source.dtype:
-        return False
-    return channel.fast_path_into(collective, root, plan, source, out)
+def _fast_path_into(channel: _native.Channel, instruction_set: str) -> FastPathInto:
+    """Returns `Reducer.fast_path_into`, which runs a call if it can, and returns whether it did."""
+
+    def run(
+        collective: Collective, op: ReduceOp, root: int, source: torch.Tensor, out: torch.Tensor
+    ) -> bool:
+        plan = native.plan(instruction_set, collective, op, root, source.dtype)
+        if plan is None or out.dtype is not source.dtype:
+            return False
+        return channel.fast_path_into(collective, root, plan, source, out)
+
+    return run
 
 
 def _movement(call: Call, source: torch.Tensor, out: torch.Tensor) -> "_native.Job":

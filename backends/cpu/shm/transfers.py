@@ -89,7 +89,7 @@ class ShmTransfers(Transfers):
         whole[spec.span(spec.comm.rank)] = part
 
         def spans() -> Iterator[slice]:
-            self._barrier()
+            dispatch.barrier(spec.comm)
             yield EVERYTHING
 
         return whole, spans()
@@ -106,19 +106,16 @@ class ShmTransfers(Transfers):
             return matrix[: size * size * (piece.stop - piece.start)].chunk(size)
 
         def add(piece: slice) -> None:
-            self._barrier()
+            dispatch.barrier(spec.comm)
             addends = [products.chunk(size)[rank] for products in by_rank(piece)]
             self._shared.reduce(ReduceOp.SUM, addends, out[piece])
 
         for piece in earlier:
             self._multiply_piece(multiply, piece, by_rank(piece)[rank])
             add(piece)
-            self._barrier()
+            dispatch.barrier(spec.comm)
         self._multiply_piece(multiply, last, by_rank(last)[rank])
         return lambda: add(last)
-
-    def _barrier(self) -> None:
-        dispatch.barrier(self.spec.comm)
 
 
 def _allocate_shared(comm: Communicator, nbytes: int) -> Tensor | None:
