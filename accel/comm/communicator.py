@@ -61,7 +61,7 @@ class Communicator:
     def __init__(self, group: ProcessGroup | None) -> None:
         self.rank, self.size = (0, 1) if group is None else (group.rank(), group.size())
         #: Orders the group's calls. Every call on the general path holds its lock.
-        self.queue = CallQueue(self._update_fast_path, self._note_interrupt)
+        self.queue = CallQueue(self._update_fast_path, self.note_interrupt)
         #: The current fast paths, which `Reducer` describes. They are disabled after a failure, and
         #: while an asynchronous call is pending, because they would overtake that call.
         self.fast_path: FastPath = no_fast_path
@@ -126,6 +126,11 @@ class Communicator:
         self._update_fast_path()
         return is_first
 
+    def note_interrupt(self, members: Members | None = None) -> None:
+        """Fails the group because this rank broke off a call. `members` adds its global rank."""
+        members = members or Members(self.rank, self.size, None)
+        self.fail(fault_error(Fault.INTERRUPTED, [self.rank], members, 0))
+
     def check_failure(self) -> None:
         """Raises a copy of the recorded error if the group has failed, on the host or a device."""
         for poll in self.polls:
@@ -175,10 +180,6 @@ class Communicator:
             fast_paths = self._fast_paths if is_open else self._NO_FAST_PATHS
             self.fast_path, self.fast_path_into, self.fast_path_norm = fast_paths
 
-    def _note_interrupt(self) -> None:
-        members = Members(self.rank, self.size, None)
-        self.fail(fault_error(Fault.INTERRUPTED, [self.rank], members, 0))
-
     def _set_up(self, device: torch.device) -> Sequence[Reducer]:
         """Creates the reducers for `device` with that device current, and adds their fast paths."""
         if self.group is None:
@@ -227,7 +228,7 @@ class Communicator:
     def renew_locks(self) -> None:
         """Replaces the locks and the queue after a fork, as threads that held them are gone."""
         self._fast_path_lock = threading.RLock()
-        self.queue = CallQueue(self._update_fast_path, self._note_interrupt)
+        self.queue = CallQueue(self._update_fast_path, self.note_interrupt)
 
     def _free(self) -> None:
         self._fast_paths = self._NO_FAST_PATHS

@@ -77,9 +77,8 @@ class CudaPlatform(GpuPlatform):
 
     def peer_memory(self, index: int) -> PeerMemory:
         if not self.has_device_capability(80, index):
-            raise PlatformError(
-                f"it needs sm_80 or newer, not {self.get_device_architecture(index)}"
-            )
+            architecture = self.get_device_architecture(index)
+            raise PlatformError(f"it needs sm_80 or newer, not {architecture}")
         return CudaMemory()
 
     def details(self) -> Mapping[str, str]:

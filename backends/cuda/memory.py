@@ -23,9 +23,6 @@ class CudaMemory(PeerMemory):
     def __init__(self) -> None:
         super().__init__(ctypes.CDLL("libcuda.so.1"))
 
-    def _allocate(self, address: c_void_p, nbytes: int) -> None:
-        self._call("allocate", address, nbytes)
-
     def _describe(self, code: int) -> str:
         text = c_char_p()
         self._library.cuGetErrorString(code, ctypes.byref(text))

@@ -60,9 +60,8 @@ def agree(platform: Platform, group: ProcessGroup) -> GroupConfig:
         return store_gather.gather(store, action, members, value, timeout())
 
     def make_offer() -> _Offer:
-        return _Offer(
-            settings.checks_calls(), device_fingerprint(platform), settings.quick_reduce()
-        )
+        checks_calls, device = settings.checks_calls(), device_fingerprint(platform)
+        return _Offer(checks_calls, device, settings.quick_reduce())
 
     gather_offers = functools.partial(gather, f"begin to reduce {platform.device_type} tensors")
     offers = [_Offer(*offer) for offer in run_on_all_ranks(members, gather_offers, make_offer)]

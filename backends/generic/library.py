@@ -11,14 +11,17 @@ import torch
 from accel.base import c10d_internals, torch_internals
 from accel.comm.fast_path import plain_op
 from accel.comm.reducer import METHODS, Call, Reducer
-from accel.comm.transfers import SequenceSpec, Transfers
+from accel.comm.transfers import InBackground, SequenceSpec, Transfers
 from accel.ops import ReduceOp
 from accel.tensors import dtypes, numerics
 from accel.tensors.arguments import TORCH_OPS, is_integer_mean
 
 from .group_config import GroupConfig
-from .library_transfers import library_transfers
 from .ordered import OrderedReducer
+
+#: The smallest per-rank part of a sequence that is sent on a side stream. Below it, switching
+#: streams costs more time than the overlap saves.
+MIN_PART_BYTES = 1 << 20
 
 
 class LibraryReducer(Reducer):
@@ -27,18 +30,14 @@ class LibraryReducer(Reducer):
     collectives = METHODS
 
     def __init__(self, config: GroupConfig) -> None:
-        platform, size = config.platform, config.comm.size
+        platform, self._size = config.platform, config.comm.size
         self.name = platform.dist_backend
-        self._backend, self._unusable_reason, self._size = (
-            config.backend,
-            config.unusable_reason,
-            size,
-        )
+        self._backend, self._unusable_reason = config.backend, config.unusable_reason
         self._device_type, self._ordered = platform.device_type, OrderedReducer(config)
         self._options = {op: c10d_internals.all_reduce_options(TORCH_OPS[op]) for op in ReduceOp}
         # The library's AVG multiplies by 1 / size, which is exact only if the size is a power of
         # two. For other sizes, or without AVG, MEAN is a SUM followed by a division here.
-        self._divides = not platform.library_averages or size.bit_count() > 1
+        self._divides = not platform.library_averages or self._size.bit_count() > 1
         if self._divides:
             self._options[ReduceOp.MEAN] = self._options[ReduceOp.SUM]
 
@@ -93,8 +92,10 @@ class LibraryReducer(Reducer):
                 c10d_internals.broadcast(self._backend, out, call.root)
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
-        serves = self._unusable_reason is None and (spec.dtype, ReduceOp.SUM) in self._carriers
-        return library_transfers(spec, self._ordered) if serves else None
+        if self._unusable_reason or (spec.dtype, ReduceOp.SUM) not in self._carriers:
+            return None
+        overlaps = spec.fuse and spec.part_bytes >= MIN_PART_BYTES
+        return (OnSideStream if overlaps else LibraryTransfers)(spec, self._ordered)
 
     def _fast_path(
         self, data: Any, spelling: object, deterministic: object, in_place: bool
@@ -137,6 +138,24 @@ class LibraryReducer(Reducer):
         if op is ReduceOp.MEAN and self._divides:
             tensor.div_(numerics.divisor(self._size, tensor))
         return tensor
+
+
+class LibraryTransfers(Transfers):
+    """Moves the data of sequence-parallel matmuls on the caller's stream, without any overlap.
+
+    The library's own sums have no fixed order, so it only moves bytes. `OrderedReducer` adds them.
+    """
+
+    def __init__(self, spec: SequenceSpec, ordered: OrderedReducer) -> None:
+        super().__init__(spec)
+        self._ordered = ordered
+
+    def _reduce_scatter(self, addends: torch.Tensor, out: torch.Tensor) -> None:
+        self._ordered.reduce_scatter(self._sums.call_for(addends), addends.view(-1), out.view(-1))
+
+
+class OnSideStream(LibraryTransfers, InBackground):
+    """Runs the transfers on a side stream, so that they overlap the matmuls."""
 
 
 def _carrier(dtype: torch.dtype, op: ReduceOp) -> torch.dtype:

@@ -31,11 +31,8 @@ class OrderedReducer(Reducer):
     collectives = ("all_reduce", "reduce_scatter")
 
     def __init__(self, config: GroupConfig) -> None:
-        self._backend, self._unusable_reason, self._size = (
-            config.backend,
-            config.unusable_reason,
-            config.comm.size,
-        )
+        self._backend, self._unusable_reason = config.backend, config.unusable_reason
+        self._size = config.comm.size
 
     def declines(self, call: Call) -> str | None:
         return self._unusable_reason

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from accel.comm.reducer import Reducer
     from accel.platforms.attention import AttentionBackend
 
-    from .ipc.device import Device
     from .ipc.peer_memory import PeerMemory
 
 
@@ -62,10 +61,15 @@ class GpuPlatform(Platform):
 
         from ..generic import accelerator
         from ..generic.ordered import OrderedReducer
+        from .ipc.device import Device
         from .quick.reducer import QuickReducer
 
-        device = functools.partial(self._quick_reduce_device, torch.cuda.current_device())
-        quick = functools.partial(QuickReducer, open_device=device)
+        index = torch.cuda.current_device()
+
+        def open_device() -> Device:
+            return Device(index, self.peer_memory(index))
+
+        quick = functools.partial(QuickReducer, open_device=open_device)
         return accelerator.reducers(self, group, before=[quick], after=[OrderedReducer])
 
     def attention_backends(self) -> Sequence[AttentionBackend]:
@@ -89,11 +93,6 @@ class GpuPlatform(Platform):
 
         Raises PlatformError if quick-reduce does not support that device.
         """
-
-    def _quick_reduce_device(self, index: int) -> Device:
-        from .ipc.device import Device
-
-        return Device(index, self.peer_memory(index))
 
     def create_backend(self, store: Store, rank: int, size: int, timeout: timedelta) -> Any:
         import torch.distributed as dist

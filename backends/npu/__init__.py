@@ -66,7 +66,7 @@ class NpuPlatform(Platform):
             return []
         # Unlike is_available(), device_count() does not initialise the NPU runtime.
         count = self._device_module().device_count()
-        listed = mask.numbers() or []
+        listed = mask.numbers()
         return listed[:count] if len(listed) >= count else list(range(count))
 
     def describe_device(self, index: int) -> DeviceInfo:

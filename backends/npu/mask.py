@@ -9,14 +9,12 @@ from accel.problem import Problem
 VARIABLE = "ASCEND_RT_VISIBLE_DEVICES"
 
 
-def numbers() -> list[int] | None:
-    """Returns the device numbers in the mask, or None if the variable is unset.
+def numbers() -> list[int]:
+    """Returns the device numbers in the mask, or an empty list if the variable is unset.
 
     Parsing stops at the first character that is not a digit or a single comma.
     """
-    if VARIABLE not in os.environ:
-        return None
-    listed = re.match(r"[0-9]+(,[0-9]+)*", os.environ[VARIABLE])
+    listed = re.match(r"[0-9]+(,[0-9]+)*", os.environ.get(VARIABLE, ""))
     return [int(entry) for entry in listed[0].split(",")] if listed else []
 
 
@@ -26,7 +24,7 @@ def problem() -> Problem | None:
     With such a mask the runtime finds no device. The Problem is fatal so that the job does not
     silently fall back to the CPU.
     """
-    listed = numbers() or []
+    listed = numbers()
     if all(first < second for first, second in itertools.pairwise(listed)):
         return None
     return Problem(

@@ -27,6 +27,7 @@ class HipMemory(PeerMemory):
         "close": ("hipIpcCloseMemHandle", [c_void_p]),
         "swap capture mode": ("hipThreadExchangeStreamCaptureMode", [POINTER(c_int)]),
     }
+    allocation_flags = (UNCACHED,)
 
     def __init__(self) -> None:
         # Use the copy of libamdhip64 that torch has loaded. A second copy would not know torch's
@@ -35,9 +36,6 @@ class HipMemory(PeerMemory):
         if loaded is None:
             raise PlatformError("torch has not loaded libamdhip64")
         super().__init__(ctypes.CDLL(loaded[0]))
-
-    def _allocate(self, address: c_void_p, nbytes: int) -> None:
-        self._call("allocate", address, nbytes, UNCACHED)
 
     def _describe(self, code: int) -> str:
         self._library.hipGetLastError()  # clears the error, which torch would otherwise report

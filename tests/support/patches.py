@@ -57,12 +57,12 @@ def shrink_gpu_kernels():
     from accel.backends.gpu.quick import channel
 
     chip, plan = launches.Chip(4, 227 << 10), channel._Plan(256, 2, 8)
-    _replace(f"{_GPU}.attention.fused._chip", lambda device: chip)
+    _replace(f"{_GPU}.attention.launches.chip", lambda device: chip)
     _replace(f"{_GPU}.ipc.device_sync.POLLS_PER_CHECK", tl.constexpr(4))
     _replace(f"{_GPU}.quick.channel.ONE_SHOT_BYTES", 1024)
     _replace(f"{_GPU}.quick.channel._LONGEST_LAUNCH", 9000)
     _replace(f"{_GPU}.quick.channel._plan", lambda size, bits, itemsize: plan)
-    _replace(f"{_GPU}.quick.self_test.NUMELS", (100, 1024))
+    _replace(f"{_GPU}.quick.channel._SELF_TEST_NUMELS", (100, 1024))
     _replace(f"{_GPU}.sequence.window.CELLS_BYTES", 20 << 10)
 
 
@@ -86,7 +86,7 @@ def fuse_at_any_size(monkeypatch=None):
     _replace(f"{_CPU}.net.reducers.MIN_BACKGROUND_BYTES", 0, monkeypatch)
     _replace(f"{_CPU}.net.gloo_transfers.MIN_BYTES", 0, monkeypatch)
     _replace(f"{_CPU}.shm.transfers.MIN_BYTES", 0, monkeypatch)
-    _replace(f"{_GENERIC}.library_transfers.MIN_BYTES", 0, monkeypatch)
+    _replace(f"{_GENERIC}.library.MIN_PART_BYTES", 0, monkeypatch)
     set_hidden_per_row(1 << 30, monkeypatch)
 
 

@@ -14,8 +14,6 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
-    from .launches import Chip
-
 _HEAD_SIZES = (16, 32, 64, 128)
 # The kernels use 32-bit offsets within one head of one sequence.
 _LONGEST_SPAN = 1 << 31
@@ -47,9 +45,8 @@ class TritonAttention(AttentionBackend):
             return "a tensor is empty"
         if not all(map(_is_plain, (q, k, v))):
             return "a head's values are not in order (stride 1), or span 2**31 elements or more"
-        if call.output_scale is not None and not is_native(
-            self._platform, q.device, call.out_dtype
-        ):
+        quantizes = call.output_scale is not None
+        if quantizes and not is_native(self._platform, q.device, call.out_dtype):
             return f"this GPU does not convert to {call.out_dtype}"
         return _too_old(self._platform, q.device)
 
@@ -68,13 +65,15 @@ class TritonAttention(AttentionBackend):
         return None
 
     def run(self, call: AttentionCall) -> Tensor:
+        import torch
+
         from accel.tensors.heads import new_result
 
         from . import launches
 
         out = new_result(call.q, call.v, call.out_dtype)
-        with triton_support.on_device_of(out):
-            launches.attention(call, out, launches.tile_for(call, _chip(out.device))).run()
+        with torch.cuda.device_of(out):  # Triton launches on the current device
+            launches.attention(call, out, launches.tile_for(call, launches.chip(out.device))).run()
         return out
 
 
@@ -83,6 +82,8 @@ def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: tor
 
     Uses one Triton kernel if the GPU and the layout allow, and plain torch operations otherwise.
     """
+    import torch
+
     from accel.platforms import fp8
     from accel.tensors import float8
     from accel.tensors.heads import new_result
@@ -94,7 +95,7 @@ def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: tor
     from . import launches
 
     out = new_result(values, values, dtype)
-    with triton_support.on_device_of(out):
+    with torch.cuda.device_of(out):  # Triton launches on the current device
         launches.quantize(values, scale, out).run()
     return out
 
@@ -113,13 +114,3 @@ def _too_old(platform: Platform, device: torch.device) -> str | None:
     if torch.bfloat16 in platform.supported_dtypes(device):
         return None
     return f"{platform.get_device_architecture(device)} is too old: the kernel needs bfloat16"
-
-
-@functools.cache
-def _chip(device: torch.device) -> Chip:
-    import torch
-
-    from .launches import Chip
-
-    gpu = torch.cuda.get_device_properties(device)
-    return Chip(gpu.multi_processor_count, getattr(gpu, "shared_memory_per_block_optin", 64 << 10))

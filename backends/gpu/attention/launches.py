@@ -1,5 +1,6 @@
 """Chooses the tile sizes, grids and arguments for the kernels in device_attention.py."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -34,6 +35,12 @@ class Tile(NamedTuple):
     stages: int
     #: The number of programs among which the columns of v are split.
     slices: int = 1
+
+
+@functools.cache
+def chip(device: torch.device) -> Chip:
+    gpu = torch.cuda.get_device_properties(device)
+    return Chip(gpu.multi_processor_count, getattr(gpu, "shared_memory_per_block_optin", 64 << 10))
 
 
 def tile_for(call: AttentionCall, chip: Chip) -> Tile:

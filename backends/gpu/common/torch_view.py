@@ -41,9 +41,8 @@ def gpus() -> list[Gpu]:
     if has_started():
         return _ask()
     choices = ("_VISIBLE_DEVICES", "_DEVICE_ORDER")
-    found = _ask_in_child(
-        frozenset(pair for pair in os.environ.items() if pair[0].endswith(choices))
-    )
+    settings = frozenset(pair for pair in os.environ.items() if pair[0].endswith(choices))
+    found = _ask_in_child(settings)
     if isinstance(found, str):
         raise PlatformError(f"torch could not list the GPUs: {found}")
     return found

@@ -3,17 +3,11 @@
 Importing this module imports neither Triton nor torch.
 """
 
-from __future__ import annotations
-
-import contextlib
 import functools
 import importlib
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from packaging.version import Version
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _OLDEST = "3.6"
 
@@ -28,13 +22,6 @@ def missing_reason() -> str | None:
     if Version(version) < Version(_OLDEST):
         return f"accel's kernels need Triton {_OLDEST} or newer, not {version}"
     return None
-
-
-def on_device_of(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    """Returns a context that makes `tensor`'s device current, since Triton launches there."""
-    import torch
-
-    return torch.cuda.device_of(tensor)
 
 
 class Launch(NamedTuple):

@@ -5,8 +5,6 @@ step fails on any rank, all ranks raise `Unavailable` with the same reason, so t
 together.
 """
 
-from __future__ import annotations
-
 import abc
 import contextlib
 import functools
@@ -14,7 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -23,12 +21,10 @@ from accel.comm.negotiation import run_on_all_ranks
 from accel.errors import AccelError, PlatformError
 
 from ...generic.group_config import GroupConfig
+from .device import Device
 from .hardware import Hardware
 from .status_words import StatusWords
 from .watchdog import Process, Watchdog, this_process
-
-if TYPE_CHECKING:
-    from .device import Device
 
 # The group sizes that the kernels support.
 _SIZES = range(2, 9)
@@ -51,7 +47,8 @@ class Connection(abc.ABC):
     """One rank's buffer, its mappings of the peers' buffers, and the watchdog for their kernels.
 
     The constructor is collective, and raises `Unavailable` on all ranks if set-up fails on any. A
-    subclass provides the buffer's size and the kernels that use it.
+    subclass provides the buffer's size and the kernels that use it. It may read `_hardware` in
+    both of its methods, and `_status` in `_open`.
     """
 
     #: What the buffers are for, such as "quick-reduce". It appears in messages and in store keys.
@@ -73,12 +70,10 @@ class Connection(abc.ABC):
         config.comm.polls.append(self.watchdog.report)
 
     @abc.abstractmethod
-    def _buffer_bytes(self, size: int, hardware: Hardware) -> int: ...
+    def _buffer_bytes(self, size: int) -> int: ...
 
     @abc.abstractmethod
-    def _open(
-        self, buffers: Sequence[int], status: StatusWords, hardware: Hardware
-    ) -> Callable[[], bool]:
+    def _open(self, buffers: Sequence[int]) -> Callable[[], bool]:
         """Creates the object that uses `buffers`, which are zeroed and listed in rank order.
 
         Returns a function that runs the self-test and returns whether it passed. The test's kernels
@@ -128,7 +123,7 @@ class Connection(abc.ABC):
         # Use at most half of the SMs, to leave room for the kernels of other streams.
         processors = min(offer.processors for offer in offers) / 2
         self._hardware = Hardware(device.memory.target, processors, device.supports_pdl)
-        nbytes = self._buffer_bytes(len(offers), self._hardware)
+        nbytes = self._buffer_bytes(len(offers))
         self._buffer = device.memory.allocate(nbytes)
         self._cleanup.callback(device.while_current, device.memory.free, self._buffer)
         device.zero(self._buffer, nbytes)
@@ -146,7 +141,7 @@ class Connection(abc.ABC):
         self.watchdog = Watchdog(self._config, self._status, processes, self.purpose)
         self._cleanup.callback(self.watchdog.stop)
         self._cleanup.callback(device.synchronize)
-        self._self_test = self._open(buffers, self._status, self._hardware)
+        self._self_test = self._open(buffers)
 
     def _run_self_test(self) -> None:
         """Raises if the self-test fails, as on hosts whose peer access loses or delays writes."""

@@ -33,19 +33,18 @@ class PeerMemory(abc.ABC):
     target: ClassVar[str]
     #: Maps each action, such as "allocate", to the C function's name and argument types.
     functions: ClassVar[dict[str, tuple[str, list[Any]]]]
+    #: The arguments that the "allocate" function takes after the address and the size.
+    allocation_flags: ClassVar[tuple[int, ...]] = ()
 
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
-
-    @abc.abstractmethod
-    def _allocate(self, address: ctypes.c_void_p, nbytes: int) -> None: ...
 
     @abc.abstractmethod
     def _describe(self, code: int) -> str: ...
 
     def allocate(self, nbytes: int) -> int:
         address = ctypes.c_void_p()
-        self._allocate(address, nbytes)
+        self._call("allocate", address, nbytes, *self.allocation_flags)
         return address.value or 0
 
     def zero(self, address: int, nbytes: int, stream: int) -> None:

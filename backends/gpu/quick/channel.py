@@ -14,8 +14,9 @@ from typing import NamedTuple
 
 import torch
 
+from accel.comm.members import Members
 from accel.ops import ReduceOp
-from accel.tensors import codecs
+from accel.tensors import codecs, numerics
 from accel.tensors.norm import Norm
 
 from ..common.triton_support import Launch
@@ -40,6 +41,9 @@ _CELL_BYTES = 16 << 10
 _LONGEST_LAUNCH = 1 << 30
 # Triton vectorises loads only if the number of values is a multiple of this.
 _VECTOR = 16
+# The self-test's tensor sizes for the one-shot and the two-shot kernel. Each runs several times
+# with different data, to detect reads of stale data from an earlier call.
+_SELF_TEST_NUMELS = (1000, 1 << 18) * 3
 
 
 class _Plan(NamedTuple):
@@ -196,3 +200,30 @@ class Channel:
         mode = int(op is ReduceOp.MEAN or op is ReduceOp.MAX)
         arguments = source, out, count, buffers, self._status.address, self._rank, mode
         return Launch(kernel, programs, arguments, settings)
+
+
+class SelfTest:
+    """Checks that the kernels give correct sums on this host, before a group uses them."""
+
+    def __init__(self, channel: Channel, members: Members, device: torch.device) -> None:
+        """Prepares the inputs, and compiles and loads the kernels without launching them.
+
+        A compile error thus surfaces before any rank waits for this one inside a kernel.
+        """
+        self._cases: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._launches: list[Launch] = []
+        for seed, numel in enumerate(_SELF_TEST_NUMELS):
+            generator = torch.Generator("cpu").manual_seed(seed)
+            shape = members.size, numel
+            parts = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device="cpu")
+            mine = parts[members.rank].to(device, copy=True)
+            self._cases.append((mine, numerics.pairwise_sum(parts)))
+            self._launches += channel.launches(mine, mine, ReduceOp.SUM, "fp")
+        for launch in self._launches:
+            launch.load()
+
+    def run(self) -> bool:
+        """Runs the all-reduces, and returns whether all match the CPU's sums. Collective."""
+        for launch in self._launches:
+            launch.run()
+        return all(torch.equal(result.cpu(), expected) for result, expected in self._cases)

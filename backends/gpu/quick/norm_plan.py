@@ -49,7 +49,6 @@ def norm_plan(size: int, rows: int, row_bytes: int, lanes: int, programs: int) -
             is_too_thin = parts > 1 and words < MAX_WORDS and 2 * size * words <= _USUAL_INBOX
             fits = parts <= _MAX_PARTS and rows * parts <= programs and size * words <= _MAX_INBOX
             if fits and words >= lanes and not is_too_thin:
-                return NormPlan(
-                    parts, blocks, words, blocks > 1 and rows * row_bytes > _MAX_QUIET_BYTES
-                )
+                peeks = blocks > 1 and rows * row_bytes > _MAX_QUIET_BYTES
+                return NormPlan(parts, blocks, words, peeks)
     return None

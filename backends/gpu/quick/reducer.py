@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from accel.base import log
-from accel.comm.faults import Fault, fault_error
 from accel.comm.reducer import Call, Reducer
 from accel.comm.transfers import SequenceSpec, Transfers
 from accel.ops import ReduceOp
@@ -19,12 +18,10 @@ from accel.tensors.norm import Norm
 from ...generic.group_config import GroupConfig
 from ..ipc.connection import Connection, Unavailable
 from ..ipc.device import Device
-from ..ipc.status_words import StatusWords
 from ..sequence.peer_transfers import Windows
-from . import norm_plan, self_test
+from . import norm_plan
 
 if TYPE_CHECKING:
-    from ..ipc.hardware import Hardware
     from .channel import Channel
 
 
@@ -34,19 +31,17 @@ class ChannelConnection(Connection):
     purpose = "quick-reduce"
     channel: Channel
 
-    def _buffer_bytes(self, size: int, hardware: Hardware) -> int:
+    def _buffer_bytes(self, size: int) -> int:
         from .channel import buffer_bytes  # needs Triton
 
-        return buffer_bytes(size, hardware)
+        return buffer_bytes(size, self._hardware)
 
-    def _open(
-        self, buffers: Sequence[int], status: StatusWords, hardware: Hardware
-    ) -> Callable[[], bool]:
-        from .channel import Channel
+    def _open(self, buffers: Sequence[int]) -> Callable[[], bool]:
+        from .channel import Channel, SelfTest
 
         members = self._config.members
-        self.channel = Channel(members.rank, buffers, status, hardware)
-        return self_test.SelfTest(self.channel, members, self.device.torch_device).run
+        self.channel = Channel(members.rank, buffers, self._status, self._hardware)
+        return SelfTest(self.channel, members, self.device.torch_device).run
 
 
 class QuickReducer(Reducer):
@@ -146,8 +141,7 @@ class QuickReducer(Reducer):
         except BaseException:
             # This rank is now one launch behind, so its next call would be paired with its peers'
             # current one.
-            members = self._config.members
-            self._config.comm.fail(fault_error(Fault.INTERRUPTED, [members.rank], members, 0))
+            self._config.comm.note_interrupt(self._config.members)
             raise
 
     def _unavailable(self) -> str | None:

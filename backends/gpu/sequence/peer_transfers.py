@@ -21,14 +21,12 @@ from torch import Tensor
 from accel.base import log
 from accel.comm.transfers import Multiply, SequenceSpec, Transfers, Wait
 
-from ...generic import library_transfers
+from ...generic import library
 from ...generic.group_config import GroupConfig
 from ..ipc.connection import Connection, Unavailable
 from ..ipc.device import Device
-from ..ipc.status_words import StatusWords
 
 if TYPE_CHECKING:
-    from ..ipc.hardware import Hardware
     from .window import Window
 
 
@@ -38,18 +36,16 @@ class WindowConnection(Connection):
     purpose = "sequence-parallel matmuls"
     window: Window
 
-    def _buffer_bytes(self, size: int, hardware: Hardware) -> int:
+    def _buffer_bytes(self, size: int) -> int:
         from .window import buffer_bytes  # needs Triton
 
         return buffer_bytes(size)
 
-    def _open(
-        self, buffers: Sequence[int], status: StatusWords, hardware: Hardware
-    ) -> Callable[[], bool]:
+    def _open(self, buffers: Sequence[int]) -> Callable[[], bool]:
         from .window import SelfTest, Window
 
         rank = self._config.members.rank
-        self.window = Window(rank, buffers, status, self.device)
+        self.window = Window(rank, buffers, self._status, self.device)
         return SelfTest(self.window, rank, len(buffers), self.device.torch_device).run
 
 
@@ -68,9 +64,7 @@ class Windows:
         """
         # Small parts are left to the vendor's library. If that is unusable, they would go through
         # the host, which is slower than peer memory at every size.
-        is_small = (
-            spec.part_bytes < library_transfers.MIN_BYTES and not self._config.unusable_reason
-        )
+        is_small = spec.part_bytes < library.MIN_PART_BYTES and not self._config.unusable_reason
         if not spec.fuse or is_small:
             return None
         if not self._has_tried:
@@ -79,9 +73,9 @@ class Windows:
             except Unavailable as reason:
                 log.logger.info("accel's sequence-parallel matmuls use no peer memory: %s", reason)
             self._has_tried = True
-        connection = self._connection
-        fits = connection and spec.row_bytes <= connection.window.cell_bytes
-        return PeerTransfers(spec, connection) if connection and fits else None
+        if self._connection is None or spec.row_bytes > self._connection.window.cell_bytes:
+            return None
+        return PeerTransfers(spec, self._connection)
 
     def close(self) -> None:
         if self._connection is not None:

@@ -22,6 +22,7 @@ from . import device_window as kernels
 CELLS_BYTES = 128 << 20
 
 _ALIGNMENT = 4096
+_CONTROL_BYTES: int = kernels.CONTROL_BYTES.value
 _TILE = 2048
 
 
@@ -31,8 +32,7 @@ def cell_bytes(size: int) -> int:
 
 
 def buffer_bytes(size: int) -> int:
-    control: int = kernels.CONTROL_BYTES.value
-    return control + size * cell_bytes(size)
+    return _CONTROL_BYTES + size * cell_bytes(size)
 
 
 class Window:
@@ -106,8 +106,7 @@ class Window:
         return Launch(kernels.fill_nan, 1, arguments, self._settings)
 
     def _offset(self, index: int) -> int:
-        control: int = kernels.CONTROL_BYTES.value
-        return control + index * self.cell_bytes
+        return _CONTROL_BYTES + index * self.cell_bytes
 
 
 class SelfTest:
