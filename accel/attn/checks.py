@@ -11,7 +11,9 @@ from ..platforms import fp8
 from ..platforms.attention import AttentionCall
 from ..tensors import arguments, float8
 
-_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+#: The dtypes that autocast casts for torch's own attention. It leaves float64 alone.
+CASTABLE = (torch.float16, torch.bfloat16, torch.float32)
+_DTYPES = (*CASTABLE, torch.float64)
 
 
 def call_for(
@@ -20,7 +22,7 @@ def call_for(
     """Validates the arguments, applies autocast and the defaults, and builds the AttentionCall."""
     for name, tensor in (("q", q), ("k", k), ("v", v)):
         arguments.check_operand(name, tensor, "attend to")
-    q, k, v = as_autocast(q, k, v)
+    q, k, v = arguments.as_autocast([q, k, v], CASTABLE)
     if error := problem(q, k, v, is_causal, scale):
         raise error[0](error[1].format(q=q, k=k, v=v, is_causal=is_causal, scale=scale))
     if output_scale is not None:
@@ -33,14 +35,6 @@ def call_for(
     scale = q.shape[3] ** -0.5 if scale is None else float(scale)
     tracked = arguments.needs_gradient(q, k, v, output_scale)
     return AttentionCall(q, k, v, is_causal, scale, output_scale, out_dtype, tracked)
-
-
-def as_autocast(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Casts the inputs as autocast would for torch's own attention. float64 is left alone."""
-    if (dtype := arguments.autocast_dtype(q.device.type)) is None:
-        return q, k, v
-    q, k, v = (t.to(dtype) if t.dtype in _DTYPES[:3] else t for t in (q, k, v))
-    return q, k, v
 
 
 def problem(

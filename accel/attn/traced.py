@@ -3,7 +3,7 @@
 Only traced code and the fusion pass import this module.
 """
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ def attention(
     """
     if not (isinstance(q, Tensor) and isinstance(k, Tensor) and isinstance(v, Tensor)):
         return None
-    q, k, v = checks.as_autocast(q, k, v)
+    q, k, v = arguments.as_autocast([q, k, v], checks.CASTABLE)
     dtype = fp8.result_dtype(q, output_scale, out_dtype)
     if dtype is None or checks.problem(q, k, v, is_causal, scale) is not None:
         return None
@@ -44,10 +44,8 @@ def attention(
     if arguments.is_number(output_scale):
         output_scale = q.new_full((), output_scale, dtype=torch.float32)
     if not arguments.needs_gradient(q, k, v, output_scale):
-        found: Tensor = torch.ops.accel.attention(
-            q, k, v, is_causal, scale, output_scale, dtype, backend, ""
-        )
-        return found
+        options = is_causal, scale, output_scale, dtype, backend, ""
+        return cast(Tensor, torch.ops.accel.attention(q, k, v, *options))
     if (_forced() if backend is None else backend.lower()) != "auto":
         return None
     # accel's operator has no backward. Use torch's attention, whose backward torch can compile.

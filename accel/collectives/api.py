@@ -191,9 +191,8 @@ def _communicator(group: Group) -> Communicator:
     `all_reduce` and `all_reduce_` inline the lookup, because one more function call would slow them
     by a few percent.
     """
-    return communicators.get(id(default_group() if group is None else group)) or communicator_for(
-        group
-    )
+    comm = communicators.get(id(default_group() if group is None else group))
+    return comm or communicator_for(group)
 
 
 def _perform(

@@ -42,7 +42,7 @@ def perform(
     so they raise instead of waiting. `work.start` explains `for_cpp`.
     """
     with NotifyPeersOnError(comm, data, async_op):
-        arguments.check_async_op(async_op)
+        arguments.check_bool("async_op", async_op)
         plan = planner(comm, data, *options)
     return start(comm, plan, for_cpp) if async_op else comm.run(plan.job)
 
@@ -81,7 +81,10 @@ def all_reduce_(
     reduction = reduction_for(comm, op, codec, deterministic)
     tensor = as_tensor(data, "all_reduce_", ": use accel.all_reduce")
     arguments.check_reducible(tensor, reduction.op, reduction.codec)
-    arguments.check_fits_in_place(tensor.dtype, reduction.op)
+    if arguments.is_integer_mean(tensor.dtype, reduction.op):
+        raise TypeError(
+            f"the MEAN of {tensor.dtype} is float64 and does not fit in place: use accel.all_reduce"
+        )
     return _in_place(data, tensor, lambda: reduction.into(tensor, tensor))
 
 
@@ -106,9 +109,8 @@ def all_gather(comm: Communicator, data: object) -> Plan:
     tensor = as_tensor(data, "all_gather")
     arguments.check_tensor(tensor, "gather")
     shape = tensor.shape
-    out = torch.empty(
-        arguments.gathered_shape(shape, comm.size), dtype=tensor.dtype, device=tensor.device
-    )
+    gathered = arguments.gathered_shape(shape, comm.size)
+    out = torch.empty(gathered, dtype=tensor.dtype, device=tensor.device)
 
     def adjoint(gradient: torch.Tensor) -> list[torch.Tensor]:
         return [perform(reduce_scatter, comm, gradient, False, ReduceOp.SUM, None).view(shape)]

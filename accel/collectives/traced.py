@@ -42,8 +42,7 @@ def can_compile(data: object, op: object, group: Any, codec: object, determinist
         return False
     # MAX and MIN raise in their backward. The compiler traces the backward ahead of time, so the
     # error would come even if the backward never ran.
-    tracks = torch.is_grad_enabled() and any(leaf.requires_grad for leaf in leaves)
-    return name in ("sum", "mean") or not tracks
+    return name in ("sum", "mean") or not arguments.needs_gradient(*leaves)
 
 
 def all_reduce(data: Any, op: object, group: Any, codec: Any, deterministic: Any) -> Any:
@@ -92,11 +91,10 @@ def _op_name(op: object, codec: object, deterministic: object) -> str | None:
     """Returns the name of `op`, such as "sum", or None if any of the options is invalid."""
     # Pass the op by name, because some versions of the compiler do not treat torch's own ReduceOp
     # values as constants.
-    name: str | None = _checked_op_name(getattr(op, "name", op), codec, deterministic)
-    return name
+    return _checked_op_name(getattr(op, "name", op), codec, deterministic)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@torch_internals.constant_to_compiler
 def _checked_op_name(op: object, codec: object, deterministic: object) -> str | None:
     try:
         parsed = arguments.parse_op(op)
@@ -121,8 +119,9 @@ def _all_reduce(
     tensor: torch.Tensor, op: str, group: str, codec: str | None, deterministic: bool | None
 ) -> torch.Tensor:
     comm = communicator_for(group_for(group))
-    result = None if codec else comm.fast_path(tensor, ReduceOp(op), deterministic, False)
-    return _or_general(result, plans.all_reduce, comm, tensor, op, codec, deterministic)
+    if codec or (result := comm.fast_path(tensor, ReduceOp(op), deterministic, False)) is None:
+        result = plans.perform(plans.all_reduce, comm, tensor, False, op, codec, deterministic)
+    return result
 
 
 def _all_reduce_many(
@@ -146,24 +145,16 @@ def _reduce_scatter(
     tensor: torch.Tensor, op: str, group: str, size: int, deterministic: bool | None
 ) -> torch.Tensor:
     comm = communicator_for(group_for(group, size))
-    result = fast_path.reduce_scatter(comm, tensor, ReduceOp(op), deterministic)
-    return _or_general(result, plans.reduce_scatter, comm, tensor, op, deterministic)
+    if (result := fast_path.reduce_scatter(comm, tensor, ReduceOp(op), deterministic)) is None:
+        result = plans.perform(plans.reduce_scatter, comm, tensor, False, op, deterministic)
+    return result
 
 
 def _all_gather(tensor: torch.Tensor, group: str, size: int) -> torch.Tensor:
     comm = communicator_for(group_for(group, size))
-    return _or_general(fast_path.all_gather(comm, tensor), plans.all_gather, comm, tensor)
-
-
-def _or_general(
-    result: torch.Tensor | None,
-    planner: plans.Planner,
-    comm: Communicator,
-    data: object,
-    *options: Any,
-) -> torch.Tensor:
-    """Returns the fast path's `result`, or runs the call on the general path if there is none."""
-    return plans.perform(planner, comm, data, False, *options) if result is None else result
+    if (result := fast_path.all_gather(comm, tensor)) is None:
+        result = plans.perform(plans.all_gather, comm, tensor, False)
+    return result
 
 
 # The operators' fake implementations, which give the results' shapes and dtypes.

@@ -105,7 +105,7 @@ class Transfers:
         A span may be read once the iterator has yielded it. The caller must exhaust the iterator.
         """
         whole = self.spec.new_sequence()
-        self._start(functools.partial(dispatch.all_gather, self.spec.comm), part, whole)
+        self._start(dispatch.all_gather, self.spec.comm, part, whole)
         return whole, iter([EVERYTHING])
 
     def sum(self, multiply: Multiply, out: Tensor) -> Wait:
@@ -127,8 +127,8 @@ class Transfers:
     def _reduce_scatter(self, addends: Tensor, out: Tensor) -> None:
         self._sums.into(addends, out)
 
-    def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Wait:
-        self.spec.comm.run(functools.partial(call, source, out))
+    def _start(self, call: Callable[..., None], *arguments: object) -> Wait:
+        self.spec.comm.run(functools.partial(call, *arguments))
         return lambda: None
 
 
@@ -140,12 +140,8 @@ class InBackground(Transfers):
     def gather(self, part: Tensor) -> tuple[Tensor, Iterator[slice]]:
         spec, comm, whole = self.spec, self.spec.comm, self.spec.new_sequence()
         whole[spec.span(comm.rank)] = part
-
-        def send(root: int, tensor: Tensor, _: Tensor) -> None:
-            dispatch.broadcast(comm, tensor, root)
-
         parts = enumerate(whole.chunk(comm.size))
-        waits = [self._start(functools.partial(send, root), t, t) for root, t in parts]
+        waits = [self._start(dispatch.broadcast, comm, t, root) for root, t in parts]
 
         def spans() -> Iterator[slice]:
             yield spec.span(comm.rank)
@@ -168,9 +164,10 @@ class InBackground(Transfers):
             waits.append(self._start(self._reduce_scatter, addends, out[piece]))
         return lambda: [wait() for wait in waits]
 
-    def _start(self, call: Callable[[Tensor, Tensor], None], source: Tensor, out: Tensor) -> Wait:
-        job = functools.partial(call, source, out)
-        return work.start(self.spec.comm, work.Plan(job, (source, out))).wait
+    def _start(self, call: Callable[..., None], *arguments: object) -> Wait:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        plan = work.Plan(functools.partial(call, *arguments), tensors)
+        return work.start(self.spec.comm, plan).wait
 
 
 def transfers_for(spec: SequenceSpec) -> Transfers:

@@ -24,8 +24,10 @@ from .nodes import NoMatch, Writer, aten, require, value
 from .quantization_pattern import Quantization
 
 _COPY = aten.clone.default
+_RESHAPE = aten.reshape.default
 _SQUEEZES = aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.unsqueeze.default
 _MOVES = *nodes.RESHAPE, *_SQUEEZES, aten.permute.default, _COPY
+_ACCEL = torch.ops.accel.attention.default
 _FLASH = torch_internals.attention_kernel("flash_attention")
 _OTHERS = "flash_attention_for_cpu", "efficient_attention", "cudnn_attention"
 _KERNELS = _FLASH, *map(torch_internals.attention_kernel, _OTHERS)
@@ -43,10 +45,10 @@ class _Attention(NamedTuple):
 
 def rewrite(graph: Graph) -> None:
     """Fuses every attention in `graph` that a quantisation follows, in place."""
-    name, ours = rewrites.name_of(graph), torch.ops.accel.attention.default
-    for number, call in enumerate([n for n in graph.nodes if n.target in (ours, *_KERNELS)]):
+    name = rewrites.name_of(graph)
+    for number, call in enumerate([n for n in graph.nodes if n.target in (_ACCEL, *_KERNELS)]):
         with contextlib.suppress(NoMatch):
-            found = _parse_accel(call) if call.target is ours else _parse_torch(call)
+            found = _parse_accel(call) if call.target is _ACCEL else _parse_torch(call)
             then = quantization_pattern.after(found.steps[-1], _MOVES)
             _replace(found, then, site := f"{name}/attention/{number}")
             rewrites.note("attention_quant", _describe(found, then), site)
@@ -92,15 +94,12 @@ def _replace(found: _Attention, then: Quantization, site: str) -> None:
     """
     (q, _, v, *_), old = found.operands, then.steps[-1]
     dtype = value(old).dtype
-    moves: list[tuple[Any, Any]] = [
-        (aten.reshape.default if move.target in nodes.RESHAPE else move.target, move)
-        for move in then.moves
-        if move.target is not _COPY
-    ]
+    moves: list[Any] = [move for move in then.moves if move.target is not _COPY]
+    targets = [_RESHAPE if move.target in nodes.RESHAPE else move.target for move in moves]
     with torch_internals.fake_mode_of(value(old)):
         results = [heads.new_result(value(q), value(v), dtype)]
-        for target, move in moves:
-            arguments = [value(move).shape] if target is aten.reshape.default else move.args[1:]
+        for target, move in zip(targets, moves, strict=True):
+            arguments = [value(move).shape] if target is _RESHAPE else move.args[1:]
             results.append(target(results[-1], *arguments))
         needs_copy = not _has_layout(results[-1], value(old))
         require(not needs_copy or value(old).is_contiguous())
@@ -108,10 +107,8 @@ def _replace(found: _Attention, then: Quantization, site: str) -> None:
 
     writer = Writer(old)
     options = writer.as_tensor(then.scale, results[0]), dtype, found.backend, site
-    new = writer.add(
-        torch.ops.accel.attention.default, *found.operands, *options, result=results[0]
-    )
-    for (target, move), result in zip(moves, results[1:], strict=True):
+    new = writer.add(_ACCEL, *found.operands, *options, result=results[0])
+    for target, move, result in zip(targets, moves, results[1:], strict=True):
         new = writer.add(target, new, *move.args[1:], result=result)
     if needs_copy:
         new = writer.add(_COPY, new, result=copied, memory_format=torch.contiguous_format)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from ..base import torch_internals
+from ..tensors.arguments import check_bool
 from . import attention_pass, rewrites, rms_norm_pass
 
 _HOOK = "post_grad_custom_post_pass"
@@ -43,8 +44,7 @@ class _Fusions:
             "attention_quant": attention_quant,
         }
         for name, value in self._switches.items():
-            if not isinstance(value, bool):
-                raise TypeError(f"{name} must be True or False, not {value!r}")
+            check_bool(name, value)
         self._notes = self._first_notes()
 
     @property

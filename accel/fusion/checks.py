@@ -48,11 +48,8 @@ def out_dtype_if_valid(
     if not isinstance(x, Tensor) or not x.ndim or not is_number(eps) or not 0 <= eps <= _MAX_EPS:
         return None
     shape, dtype = x.shape, x.dtype
-    if not _has(weight, shape[-1:], dtype) or not (
-        residual is None or _has(residual, shape, dtype)
-    ):
-        return None
-    return fp8.result_dtype(x, scale, out_dtype)
+    fits = _has(weight, shape[-1:], dtype) and (residual is None or _has(residual, shape, dtype))
+    return fp8.result_dtype(x, scale, out_dtype) if fits else None
 
 
 def _has(value: object, shape: torch.Size, dtype: torch.dtype) -> bool:

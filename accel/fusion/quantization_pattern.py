@@ -31,14 +31,11 @@ def after(y: Node, may_move: Sequence[object]) -> Quantization:
     `may_move` lists the operators to accept as moves. `y` and each intermediate result must have
     only one user, because the rewrite removes them.
     """
-    steps, moves = [y], []
+    steps = [y]
 
     def follow_moves() -> None:
-        while (
-            len(steps[-1].users) == 1 and (user := next(iter(steps[-1].users))).target in may_move
-        ):
-            steps.append(user)
-            moves.append(user)
+        while len(users := list(steps[-1].users)) == 1 and users[0].target in may_move:
+            steps.append(users[0])
 
     follow_moves()
     if nodes.next_is(steps[-1], CAST):
@@ -54,7 +51,7 @@ def after(y: Node, may_move: Sequence[object]) -> Quantization:
     require(value(out).dtype in dtypes.FLOAT8 and value(out).ndim == wide.ndim)
     most = torch.finfo(value(out).dtype).max
     require((lower.args[1], upper.args[1]) == (-most, most))
-    return Quantization(scale, steps[1:], moves)
+    return Quantization(scale, steps[1:], [step for step in steps[1:] if step.target in may_move])
 
 
 def _divisor(scaled: Node, values: Node) -> Node | float:

@@ -6,7 +6,6 @@ the replaced all-reduce's place in that chain. torch's own all-reduce has no tok
 replacement starts a new chain.
 """
 
-import itertools
 import operator
 import sys
 from collections.abc import Iterator
@@ -145,7 +144,7 @@ def _replace(found: _Sum, match: Match, place: Node, site: str) -> None:
     found.result.replace_all_uses_with(found.source)
     if found.next_token is not None:
         _replace_token(found.next_token, next_token)
-    old = itertools.chain(reversed(match.replaced), (found.result, found.next_token, found.call))
+    old = *reversed(match.replaced), found.result, found.next_token, found.call
     for node in filter(None, old):
         graph.erase_node(node)
 

@@ -26,10 +26,9 @@ def leading(
     step = checks.leading_backward(wanted)
     checks.agree(comm, step + checks.WITH_GRAPH, x.shape, x, False)
     gradients = [gradient.to_dense() for gradient in gradients]
-    pairs = list(zip(gradients, ws, strict=True))
     results: list[Tensor | None] = [None] * len(wanted)
     if wanted[0]:
-        part = sum(gradient @ w.t() for gradient, w in pairs)
+        part = sum(gradient @ w.t() for gradient, w in zip(gradients, ws, strict=True))
         results[0] = plans.perform(plans.reduce_scatter, comm, part, False, ReduceOp.SUM, True)
     if any(wanted[1:]):
         whole = plans.perform(plans.all_gather, comm, x, False).flatten(0, -2)

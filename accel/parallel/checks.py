@@ -18,6 +18,7 @@ from ..base import settings
 from ..collectives import api as collectives
 from ..comm.communicator import Communicator
 from ..comm.members import Members
+from ..comm.signature import LOCAL_ERROR
 from ..errors import AccelError, CollectiveMismatchError
 from ..tensors import arguments
 from ..tensors.arguments import PLAIN_TYPES
@@ -52,7 +53,7 @@ class _Call(NamedTuple):
 
     def __str__(self) -> str:
         if self.step < 0:
-            return "a call with a bad argument, or no memory for it; see the error raised there"
+            return str(LOCAL_ERROR)
         graph, step = divmod(self.step, WITH_GRAPH)
         dtype = str(_DTYPES[self.dtype]).removeprefix("torch.")
         return (
@@ -86,13 +87,12 @@ def passes_quick_check(x: Any, ws: Any, fuse: object) -> bool:
 def check_kinds(x: object, ws: object, fuse: object) -> None:
     """Raises unless `x` is a usable tensor, `ws` a non-empty list of them, and `fuse` a bool."""
     if not isinstance(ws, list | tuple) or not ws:
-        raise TypeError(f"ws must be a list of one weight or more, not {_kind(ws)}")
-    for name, value in (("x", x), *(("a weight", w) for w in ws)):
-        if not isinstance(value, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {_kind(value)}")
-        arguments.check_tensor(value, "multiply")
-    if not isinstance(fuse, bool):
-        raise TypeError(f"fuse must be True or False, not {fuse!r}")
+        found = "an empty one" if isinstance(ws, list | tuple) else f"a {type(ws).__name__}"
+        raise TypeError(f"ws must be a list of one weight or more, not {found}")
+    arguments.check_operand("x", x, "multiply")
+    for w in ws:
+        arguments.check_operand("a weight", w, "multiply")
+    arguments.check_bool("fuse", fuse)
 
 
 def check_operands(x: Tensor, ws: Sequence[Tensor]) -> None:
@@ -167,11 +167,3 @@ def _exchange(comm: Communicator, call: _Call, fuse: bool) -> Any:
     rows = [[0] * (len(call) + 1)] * comm.size
     rows[comm.rank] = [*call, fuse]
     return collectives.all_reduce(torch.tensor(rows, device="cpu"), group=comm.group).tolist()
-
-
-def _kind(value: object) -> str:
-    return (
-        "an empty one"
-        if isinstance(value, list | tuple) and not value
-        else f"a {type(value).__name__}"
-    )

@@ -4,7 +4,7 @@ The signatures match those of the same functions in xformers.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -13,8 +13,12 @@ from torch.distributed import ProcessGroup
 
 from ..base.torch_internals import untraced
 from ..comm.communicator import Communicator, communicator_for
-from ..tensors.arguments import autocast_dtype
+from ..tensors import dtypes
+from ..tensors.arguments import as_autocast
 from . import adjoints, checks, schedules
+
+# The dtypes that autocast casts for a matmul. Operands are cast before they are sent.
+_CASTABLE = (torch.float16, torch.bfloat16, torch.float32, *dtypes.FLOAT8)
 
 
 def sequence_parallel_leading_matmul(
@@ -38,7 +42,8 @@ def sequence_parallel_leading_matmul(
         from . import traced
 
         if traced.can_compile(x, ws, fuse, process_group):
-            return traced.leading(*_autocast(x, ws), fuse, process_group)
+            x, *ws = as_autocast([x, *ws], _CASTABLE)
+            return traced.leading(x, ws, fuse, process_group)
     return untraced(_leading)(x, ws, fuse, process_group)
 
 
@@ -59,7 +64,7 @@ def sequence_parallel_trailing_matmul(
         from . import traced
 
         if traced.can_compile(x, [w], fuse, process_group):
-            x, (w,) = _autocast(x, [w])
+            x, w = as_autocast([x, w], _CASTABLE)
             return traced.trailing(x, w, fuse, process_group)
     return untraced(_trailing)(x, w, fuse, process_group)
 
@@ -79,27 +84,16 @@ def _trailing(x: Tensor, w: Tensor, fuse: bool, group: Any) -> Tensor:
         x, (w,) = _checked(comm, x, [w], fuse)
     if comm.size == 1:
         return x @ w
-    result: Tensor = _Trailing.apply(comm, fuse, x, w)  # type: ignore[no-untyped-call]
-    return result
+    return cast(Tensor, _Trailing.apply(comm, fuse, x, w))  # type: ignore[no-untyped-call]
 
 
 def _checked(comm: Communicator, x: Any, ws: Any, fuse: object) -> tuple[Tensor, list[Tensor]]:
     """Validates the arguments and returns them after autocast. Tells the peers if that raises."""
     with checks.notify_peers_on_error(comm):
         checks.check_kinds(x, ws, fuse)
-        x, ws = _autocast(x, ws)
+        x, *ws = as_autocast([x, *ws], _CASTABLE)
         checks.check_operands(x, ws)
     return x, ws
-
-
-def _autocast(x: Tensor, ws: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-    """Casts the operands as autocast would for a matmul, so they are sent in the cast dtype."""
-    if (dtype := autocast_dtype(x.device.type)) is None:
-        return x, list(ws)
-    x, *ws = (
-        t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in (x, *ws)
-    )
-    return x, list(ws)
 
 
 class _Leading(torch.autograd.Function):

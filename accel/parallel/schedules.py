@@ -125,9 +125,8 @@ def _transfers(
     with contextlib.ExitStack() as queue_lock:
         queue_lock.enter_context(comm.queue)
         fuse = checks.agree(comm, step, part.shape, part, fuse)
-        spec = SequenceSpec(
-            comm, math.prod(part.shape[:-1]), part.shape[-1], part.dtype, part.device, fuse
-        )
+        *leading_dims, width = part.shape
+        spec = SequenceSpec(comm, math.prod(leading_dims), width, part.dtype, part.device, fuse)
         try:
             transfers = transfers_for(spec)
             if not transfers.holds_the_queue:

@@ -74,9 +74,8 @@ def _leading_matmul_backward(
     group: str,
     size: int,
 ) -> list[Tensor]:
-    results = schedules.leading_backward(
-        _checked_communicator(group, size, x, ws), fuse, x, ws, gradients, wanted
-    )
+    comm = _checked_communicator(group, size, x, ws)
+    results = schedules.leading_backward(comm, fuse, x, ws, gradients, wanted)
     return [result for result in results if result is not None]
 
 

@@ -61,9 +61,9 @@ def check_deterministic(deterministic: object) -> bool:
     return deterministic
 
 
-def check_async_op(async_op: object) -> None:
-    if not isinstance(async_op, bool):
-        raise TypeError(f"async_op must be True or False, not {async_op!r}")
+def check_bool(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise TypeError(f"{name} must be True or False, not {value!r}")
 
 
 def parse_codec(codec: object, op: ReduceOp, deterministic: bool) -> str | None:
@@ -103,13 +103,16 @@ def needs_gradient(*operands: object) -> bool:
     return False
 
 
-def autocast_dtype(device_type: str) -> torch.dtype | None:
-    """Returns the dtype that autocast casts to on this device type, or None if autocast is off."""
+def as_autocast(tensors: list[torch.Tensor], castable: Sequence[torch.dtype]) -> list[torch.Tensor]:
+    """Casts the `tensors` whose dtypes are `castable`, if autocast is on for the first's device."""
+    device_type = tensors[0].device.type
     # torch 2.11 cannot trace `is_autocast_available`. Skipping it is safe, because torch compiles
     # only for devices that have autocast.
     is_available = is_dynamo_compiling() or torch.amp.is_autocast_available(device_type)
-    is_on = is_available and torch.is_autocast_enabled(device_type)
-    return torch.get_autocast_dtype(device_type) if is_on else None
+    if not (is_available and torch.is_autocast_enabled(device_type)):
+        return tensors
+    dtype = torch.get_autocast_dtype(device_type)
+    return [tensor.to(dtype) if tensor.dtype in castable else tensor for tensor in tensors]
 
 
 def check_operand(name: str, value: object, verb: str) -> None:
@@ -171,13 +174,6 @@ def is_integer_mean(dtype: torch.dtype, op: ReduceOp) -> bool:
     return op is ReduceOp.MEAN and not dtype.is_floating_point and not dtype.is_complex
 
 
-def check_fits_in_place(dtype: torch.dtype, op: ReduceOp) -> None:
-    if is_integer_mean(dtype, op):
-        raise TypeError(
-            f"the MEAN of {dtype} is float64 and does not fit in place: use accel.all_reduce"
-        )
-
-
 def check_writable(tensor: torch.Tensor) -> None:
     if not tensor.is_contiguous():
         check_no_overlap(tensor.shape, tensor.stride(), tensor)
@@ -207,10 +203,8 @@ def _overlaps(shape: Sequence[int], strides: Sequence[int]) -> bool:
         if step <= reach:
             # The axes interleave, which only as_strided and unfold can cause. They may still not
             # overlap, so list every element's offset and look for duplicates.
-            offsets = torch.meshgrid(
-                [torch.arange(n, device="cpu") * step for step, n in axes], indexing="ij"
-            )
-            every = torch.stack(offsets).sum(0)
+            offsets = [torch.arange(n, device="cpu") * step for step, n in axes]
+            every = torch.cartesian_prod(*offsets).sum(1)
             return bool(every.unique().numel() < every.numel())
         reach += step * (n - 1)
     return False

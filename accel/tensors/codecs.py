@@ -50,9 +50,8 @@ def encode(values: torch.Tensor, bits: int, has_float64: bool = True) -> torch.T
 
     # The product of two float32 values is exact in float64, so the level is rounded only once.
     wide = torch.float64 if has_float64 else torch.float32
-    levels = (
-        (blocks - low).to(wide).mul_(scale).round_().nan_to_num_(0, 0, 0).clamp_(0, 2**bits - 1)
-    )
+    scaled = (blocks - low).to(wide).mul_(scale)
+    levels = scaled.round_().nan_to_num_(0, 0, 0).clamp_(0, 2**bits - 1)
     return torch.cat([_pack(levels.int(), bits), header.view(torch.uint8)], 1)
 
 
@@ -66,10 +65,9 @@ def decode(packed: torch.Tensor, bits: int, dtype: torch.dtype = torch.float32) 
     rows = numerics.block_for(out) // BLOCK or 1
     for part, values in zip(packed.split(rows), out.split(rows), strict=True):
         header = part[:, -4:].reshape(-1).clone().view(torch.int32)[:, None]
+        low, step = _float(header & _UPPER_HALF), _float(header << 16)
         with DefaultFloatMode():
-            total = _unpack(part[:, :-4], bits) * _float(header << 16) + _float(
-                header & _UPPER_HALF
-            )
+            total = _unpack(part[:, :-4], bits) * step + low
         numerics.finish_into(ReduceOp.SUM, total, 1, values)
     return out.view(-1)
 
