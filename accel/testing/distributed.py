@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
+from contextlib import closing
 
 import pytest
 
@@ -60,10 +61,10 @@ def run(item: pytest.Function, plan: Distributed, pool: Pool, forced: Mapping[st
     ranks.pass_on_skip(outcomes)
 
 
-def try_the_device(config: pytest.Config, pool: Pool) -> str | None:
+def try_the_device(config: pytest.Config) -> str | None:
     """Runs a small computation on device 0 in a new worker. Returns what went wrong, or None."""
-    team = pool.new_team(1, os.environ)
-    try:
+    pool = Pool(config, dict(os.environ))
+    with closing(pool), closing(pool.new_team(1, os.environ)) as team:
         for step in (
             (steps.enter, sys.path, os.getcwd(), modules.sources_for(config)),
             (steps.choose_platform, registry.registered()),
@@ -75,8 +76,6 @@ def try_the_device(config: pytest.Config, pool: Pool) -> str | None:
                 return f"hung for {_SELF_TEST_SECONDS:g} s"
             if outcome.is_failure:
                 return failures.headline(outcome, None)
-    finally:
-        team.close()
     return None
 
 

@@ -25,13 +25,9 @@ class Hardware(NamedTuple):
 
     @property
     def devices(self) -> str:
-        kind = self.platform.name if self.is_served else self.device_type
+        is_served = self.device_type == self.platform.device_type
+        kind = self.platform.name if is_served else self.device_type
         return f"{self.device_count} {kind} device{'' if self.device_count == 1 else 's'}"
-
-    @property
-    def is_served(self) -> bool:
-        """Returns whether accel has a platform for this device type."""
-        return self.device_type == self.platform.device_type
 
 
 def detect() -> Hardware:

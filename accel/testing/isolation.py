@@ -5,6 +5,7 @@ global state, shows logs and reports unhandled exceptions by itself.
 """
 
 import contextlib
+import functools
 import logging
 import os
 import random
@@ -69,16 +70,12 @@ def warning_of_stray_exceptions() -> Iterator[None]:
         lines = traceback.format_exception(stray.exc_type, stray.exc_value, stray.exc_traceback)
         strays.append(kind(f"{lines[-1].strip()}, in {where}\n\n{''.join(lines)}"))
 
-    hooks = threading.excepthook, sys.unraisablehook
-    in_thread = pytest.PytestUnhandledThreadExceptionWarning
-    threading.excepthook = lambda stray: note(in_thread, "a thread", stray)
-    sys.unraisablehook = lambda stray: note(
-        pytest.PytestUnraisableExceptionWarning, "a finalizer", stray
-    )
-    try:
+    in_thread = functools.partial(note, pytest.PytestUnhandledThreadExceptionWarning, "a thread")
+    in_finalizer = functools.partial(note, pytest.PytestUnraisableExceptionWarning, "a finalizer")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(threading, "excepthook", in_thread)
+        patch.setattr(sys, "unraisablehook", in_finalizer)
         yield
-    finally:
-        threading.excepthook, sys.unraisablehook = hooks
     for warning in strays:
         warnings.warn(warning, stacklevel=1)
 

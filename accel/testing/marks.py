@@ -4,7 +4,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, NoReturn, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pytest
 
@@ -104,7 +104,8 @@ def plan_for(item: pytest.Item) -> Distributed | None:
     if not isinstance(size, int):
         given = case.params if case else {}
         if size is not None and "world_size" not in given:
-            _raise_misuse(mark, "a list of sizes works only on a test, a class or a module")
+            reason = "a list of sizes works only on a test, a class or a module"
+            raise Misuse(f"pytest.mark.distributed: {reason}")
         required = [_apply(each, _required) for each in item.iter_markers("require_distributed")]
         size = given.get("world_size", max(required, default=2))
         _apply(mark, lambda *_, **__: _count("world_size", size))
@@ -166,19 +167,15 @@ class _SkipChecks:
             return self.can_start(n)
         if n <= self._found.device_count:
             return None
-        masks = _masks_in_force(self._found)
-        return f"needs {n} devices, and sees {self._found.devices}{masks}"
+        masks = self._found.platform.masks
+        in_force = [f"{name}={os.environ[name]!r}" for name in masks if name in os.environ]
+        under = f" under {' '.join(in_force)}" if in_force else ""
+        return f"needs {n} devices, and sees {self._found.devices}{under}"
 
     def can_start(self, ranks: int) -> str | None:
         if ranks <= max(self._most_ranks, self._found.device_count or 0):
             return None
         return f"needs {ranks} ranks, and accel_max_ranks is {self._most_ranks}"
-
-
-def _masks_in_force(found: Hardware) -> str:
-    """Returns " under CUDA_VISIBLE_DEVICES=..." or the like, if such a variable is set."""
-    masks = [f"{name}={os.environ[name]!r}" for name in found.platform.masks if name in os.environ]
-    return f" under {' '.join(masks)}" if masks else ""
 
 
 def _count(name: str, value: object) -> int:
@@ -193,8 +190,4 @@ def _apply(mark: pytest.Mark, function: Callable[..., T]) -> T:
         inspect.signature(function).bind(*mark.args, **mark.kwargs)
         return function(*mark.args, **mark.kwargs)
     except (TypeError, ValueError) as error:
-        _raise_misuse(mark, str(error))
-
-
-def _raise_misuse(mark: pytest.Mark, reason: str) -> NoReturn:
-    raise Misuse(f"pytest.mark.{mark.name}: {reason}") from None
+        raise Misuse(f"pytest.mark.{mark.name}: {error}") from None

@@ -64,12 +64,9 @@ class Needs:
         return None
 
     def _needs_dtype(self, dtypes: object) -> str | None:
-        wanted = [
-            _float_dtype(d) for d in (dtypes if isinstance(dtypes, list | tuple) else [dtypes])
-        ]
-        platform = self._platform
-        for index in self._devices:
-            info = platform.describe_device(index)
+        given = dtypes if isinstance(dtypes, list | tuple) else [dtypes]
+        wanted = [_float_dtype(dtype) for dtype in given]
+        for info in map(self._platform.describe_device, self._devices):
             offered = {*info.dtypes, info.fp8_dtype, _FP8_TWINS.get(info.fp8_dtype or "")}
             if missing := [name for name in wanted if name not in offered]:
                 return f"needs {missing[0]}, which {info.name} does not support"

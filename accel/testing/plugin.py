@@ -200,14 +200,10 @@ def _probe(config: pytest.Config, name: str) -> None:
     Platform detection does not initialise the driver, so it cannot notice a broken one.
     """
     from . import distributed
-    from .pool import Pool
 
-    pool = Pool(config, dict(os.environ))
     try:
-        problem = distributed.try_the_device(config, pool)
+        problem = distributed.try_the_device(config)
     except AccelError as error:
         problem = f"could not start: {error}"
-    finally:
-        pool.close()
     if problem:
         raise pytest.UsageError(f"--accel-platform={name}: a self-test on device 0 {problem}")

@@ -118,7 +118,9 @@ def call(body: Body) -> None:
             text = f"{body.name} returned {type(result)!r}. Did you mean `assert`, not `return`?"
             kind = getattr(pytest, "PytestReturnNotNoneWarning", UserWarning)
             warnings.warn(text, kind, stacklevel=1)
-        _finish_device_work()
+        # Synchronise the device, so a kernel's fault or hang fails this test and not the next.
+        if module := _device_module():
+            module.synchronize()
 
 
 def describe_failure() -> tuple[str, str] | None:
@@ -175,12 +177,6 @@ def _device_module() -> Any:
 def _has_group() -> bool:
     """Returns whether the default process group is still the one that `join` created."""
     return _world is not None and dist.group.WORLD is _world
-
-
-def _finish_device_work() -> None:
-    """Synchronises the device, so a kernel's fault or hang fails this test and not the next."""
-    if module := _device_module():
-        module.synchronize()
 
 
 def _portable(warning: warnings.WarningMessage) -> tuple[str, type[Warning], str, int]:

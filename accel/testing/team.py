@@ -162,10 +162,8 @@ class Team:
             if gently:
                 for rank in self.ranks:
                     rank.pipe.close()
-                deadline = time.monotonic() + _EXIT_SECONDS
-                while any(map(self.is_alive, range(len(self.ranks)))):
-                    if time.monotonic() > deadline:
-                        break
+                end = time.monotonic() + _EXIT_SECONDS
+                while any(map(self.is_alive, range(len(self.ranks)))) and time.monotonic() < end:
                     time.sleep(0.005)
         finally:
             ranks, self.ranks = self.ranks, []

@@ -16,8 +16,6 @@ from torch import Tensor
 #: the ranks round-robin. The rank that sums a span is called its owner.
 BLOCK, SPAN = 64, 256
 BITS = {"int8": 8, "int6": 6, "int4": 4}
-#: The largest relative L2 error on Gaussian data.
-GAUSSIAN_ERROR = {"int8": 0.008, "int6": 0.031, "int4": 0.126}
 
 
 def _to_significant_bits(values: NDArray[Any], bits: int, direction: np.ufunc) -> Any:

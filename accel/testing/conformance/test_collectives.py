@@ -76,9 +76,8 @@ def test_large_tensors(check: Check, dtype: str) -> None:
     """
     # Small whole numbers, which sum exactly in any order.
     generator = torch.Generator().manual_seed(0)
-    periods = list(
-        torch.randint(8, (check.size, 4099), generator=generator).to(getattr(torch, dtype))
-    )
+    numbers = torch.randint(8, (check.size, 4099), generator=generator)
+    periods = list(numbers.to(getattr(torch, dtype)))
     rows = (17_000_000 if dtype == "float32" else 3_000_000) // check.size
     part = check.repeated(periods[check.rank], rows)
     whole = part.repeat(check.size)

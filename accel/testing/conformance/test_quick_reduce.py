@@ -75,12 +75,10 @@ def test_several_rounds_through_the_buffers(quick: Check, codec: str) -> None:
         periods = reference_codecs.gaussians(seed, quick.size, length, torch.bfloat16)
         mine = quick.repeated(periods[quick.rank], _SEVERAL_ROUNDS)
         assert quick.record_reducer(mine, codec=codec) == _NAME
-        is_lossy = codec in reference_codecs.BITS
-        right = (
-            reference_codecs.reduce(periods, "sum", codec)
-            if is_lossy
-            else reference.reduce(periods)
-        )
+        if codec in reference_codecs.BITS:
+            right = reference_codecs.reduce(periods, "sum", codec)
+        else:
+            right = reference.reduce(periods)
         assert_repeats(accel.all_reduce(mine, codec=codec), right, codec)
 
 

@@ -10,11 +10,14 @@ import torch.distributed as dist
 import accel
 from accel.tensors import codecs
 from accel.testing.conformance import reference, reference_codecs
-from accel.testing.conformance.reference_codecs import BITS, GAUSSIAN_ERROR, gaussians
+from accel.testing.conformance.reference_codecs import BITS, gaussians
 from support import patches
 from support.accelerators import needs_gpu
 from support.ranks import Ranks, assert_ranks_agree, on
 from support.tensors import CODEC_DTYPES
+
+#: The largest relative L2 error on Gaussian data.
+GAUSSIAN_ERROR = {"int8": 0.008, "int6": 0.031, "int4": 0.126}
 
 
 @pytest.mark.distributed(fresh=True)
