@@ -5,7 +5,6 @@ Each function reads the environment anew, and raises AccelError if a value is in
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..errors import AccelError
@@ -29,8 +28,7 @@ _VARIABLES = (
 )
 
 
-@dataclass(frozen=True)
-class CpuSettings:
+class CpuSettings(NamedTuple):
     """The values of ACCEL_CPU_TRANSPORT, ACCEL_CPU_ISA and ACCEL_CPU_CHUNK_BYTES."""
 
     transport: str

@@ -128,34 +128,26 @@ def _measure_size(
         else:
             right = timing.is_right(result, ctx.world_size, op, _is_exact(ctx) or codec is not None)
         timing.check(right, f"all_reduce of {format_size(nbytes)}")
-        by_codec[codec or "accel"] = {
-            "reducer": chosen.reducer,
-            "codec": chosen.codec,
-            "error": error,
-        }
-        calls[codec or "accel"] = functools.partial(all_reduce_, tensor, op, codec=codec)
+        name = codec or "accel"
+        by_codec[name] = {"reducer": chosen.reducer, "codec": chosen.codec, "error": error}
+        calls[name] = functools.partial(all_reduce_, tensor, op, codec=codec)
     calls["torch"] = functools.partial(dist.all_reduce, tensor, arguments.TORCH_OPS[op], theirs)
 
     reset = functools.partial(tensor.copy_, values)
     synchronize = torch.get_device_module(ctx.device).synchronize
     seconds = timing.compare(calls, reset, options.rounds, synchronize)
+    default = by_codec.pop("accel")
+    for name, facts in by_codec.items():
+        facts.update(codec=name, us=seconds[name] * 1e6, speedup=seconds["torch"] / seconds[name])
     return {
         "bytes": nbytes,
-        **by_codec.pop("accel"),
+        **default,
         "accel_us": seconds["accel"] * 1e6,
         "accel_gb_per_s": nbytes / seconds["accel"] / 1e9,
         "torch_us": seconds["torch"] * 1e6,
         "torch_gb_per_s": nbytes / seconds["torch"] / 1e9,
         "speedup": seconds["torch"] / seconds["accel"],
-        "codecs": [
-            facts
-            | {
-                "codec": name,
-                "us": seconds[name] * 1e6,
-                "speedup": seconds["torch"] / seconds[name],
-            }
-            for name, facts in by_codec.items()
-        ],
+        "codecs": list(by_codec.values()),
     }
 
 

@@ -87,13 +87,8 @@ def _run_suite(options: argparse.Namespace) -> int:
     arguments += [f"--accel-timeout={options.timeout}"]
     arguments += [f"--accel-max-ranks={max(sizes)}", "--accel-max-groups=1"]
     arguments += [f"--junitxml={out / 'junit.xml'}", "-o", "junit_family=xunit1"]
-    arguments += [
-        "-o",
-        "junit_suite_name=accel-conformance",
-        "-k",
-        (options.k or "").replace("-", "_"),
-    ]
-    arguments += ["-W", "ignore:ComplexHalf"]
+    arguments += ["-o", "junit_suite_name=accel-conformance", "-W", "ignore:ComplexHalf"]
+    arguments += ["-k", (options.k or "").replace("-", "_")]
 
     results = report.Report(sizes, options.k)
     # Treat SIGTERM like Ctrl-C, so that a run that hits a scheduler's time limit still has a

@@ -3,6 +3,7 @@
 The doctor runs it in a child process, and reads the one line of JSON that it prints.
 """
 
+import itertools
 import json
 
 import torch
@@ -41,14 +42,10 @@ def _check(ctx: Context) -> str:
     """Runs the self-test on one rank, and returns a summary. Raises if any result is wrong."""
     init(_TIMEOUT_SECONDS)
     reducers: dict[str, None] = {}
-    cases = [
-        (dtype, op, numel, deterministic)
-        for dtype in _DTYPES
-        for op in ReduceOp
-        for numel, deterministic in ((7, False), (7, True), (300_001, False), (300_001, True))
-        if dtype.is_floating_point or op is not ReduceOp.MEAN
-    ]
+    cases = itertools.product(_DTYPES, ReduceOp, (7, 300_001), (False, True))
     for dtype, op, numel, deterministic in cases:
+        if op is ReduceOp.MEAN and not dtype.is_floating_point:
+            continue
         values = timing.rank_data(ctx.rank, numel, dtype).to(ctx.device)
         reducer = explain(values, op=op, deterministic=deterministic).reducer
         result = all_reduce(values, op, deterministic=deterministic)

@@ -90,35 +90,30 @@ def compare(
 
     `reset` restores the inputs before each batch. `synchronize` waits for the device to finish.
     """
+
+    def time_batch(call: Callable[[], object], count: int) -> float:
+        """Returns the slowest rank's mean seconds per call, over `count` calls."""
+        reset()
+        all_reduce_(torch.zeros(1))  # acts as a barrier
+        call()  # untimed warm-up: wakes the library's threads and fills the caches
+        synchronize()
+        start = time.perf_counter()
+        for _ in range(count):
+            call()
+        synchronize()
+        return all_reduce((time.perf_counter() - start) / count, ReduceOp.MAX)
+
     counts = {}
     for name, call in calls.items():
-        guess = _time_batch(call, reset, synchronize, 1)
+        guess = time_batch(call, 1)
         if guess < _BATCH_SECONDS / 10:
-            guess = _time_batch(call, reset, synchronize, 10)
+            guess = time_batch(call, 10)
         counts[name] = max(1, min(_MAX_CALLS, round(_BATCH_SECONDS / guess)))
     times: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
-            times[name].append(_time_batch(call, reset, synchronize, counts[name]))
+            times[name].append(time_batch(call, counts[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
-
-
-def _time_batch(
-    call: Callable[[], object],
-    reset: Callable[[], object],
-    synchronize: Callable[[], object],
-    count: int,
-) -> float:
-    """Returns the slowest rank's mean seconds per call, over `count` calls."""
-    reset()
-    all_reduce_(torch.zeros(1))  # acts as a barrier
-    call()  # untimed warm-up: wakes the library's threads and fills the caches
-    synchronize()
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    synchronize()
-    return all_reduce((time.perf_counter() - start) / count, ReduceOp.MAX)
 
 
 def describe_host() -> dict[str, object]:

@@ -5,6 +5,7 @@ address and derive a port from the job's id. Across hosts, the user must set MAS
 """
 
 import os
+from collections.abc import Sequence
 
 from ..base import host
 from ..base.network import LOOPBACK
@@ -13,7 +14,7 @@ from .info import LaunchInfo, integer, local_rank, master_port, place, text
 
 def read_open_mpi() -> LaunchInfo | None:
     variables = [f"OMPI_COMM_WORLD_{part}" for part in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")]
-    return _read("openmpi", *variables, job=text("PMIX_NAMESPACE"))
+    return _read("openmpi", variables, job=text("PMIX_NAMESPACE"))
 
 
 def read_mpich() -> LaunchInfo | None:
@@ -22,18 +23,11 @@ def read_mpich() -> LaunchInfo | None:
         # `srun --mpi=pmi2` also sets PMI_RANK. Leave it to the SLURM reader, which finds an
         # address.
         return None
-    return _read("mpich", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS", job=None)
+    return _read("mpich", ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"], job=None)
 
 
-def _read(
-    name: str,
-    rank_variable: str,
-    size_variable: str,
-    local_rank_variable: str,
-    local_size_variable: str,
-    *,
-    job: str | None,
-) -> LaunchInfo | None:
+def _read(name: str, variables: Sequence[str], *, job: str | None) -> LaunchInfo | None:
+    rank_variable, size_variable, local_rank_variable, local_size_variable = variables
     found = place(rank_variable, size_variable)
     if found is None:
         return None

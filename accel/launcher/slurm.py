@@ -56,14 +56,13 @@ def _task_is_a_shell() -> bool:
 
 def _first_node() -> str | None:
     """Returns the first host in SLURM's node list, such as "gpu-08" for `gpu-[08-10,12],login`."""
-    variable = next((name for name in _NODE_LISTS if text(name)), None)
-    if variable is None:
-        return None
-    nodes = text(variable) or ""
-    first = re.sub(r"\[([0-9]+)[-,0-9]*\]", r"\1", nodes).partition(",")[0]
-    if not re.fullmatch(r"[\w.-]+", first):
-        raise AccelError(f"{variable}={nodes!r} is not a list of nodes: set MASTER_ADDR")
-    return first
+    for variable in _NODE_LISTS:
+        if nodes := text(variable):
+            first = re.sub(r"\[([0-9]+)[-,0-9]*\]", r"\1", nodes).partition(",")[0]
+            if not re.fullmatch(r"[\w.-]+", first):
+                raise AccelError(f"{variable}={nodes!r} is not a list of nodes: set MASTER_ADDR")
+            return first
+    return None
 
 
 def _tasks_on_this_node() -> int | None:

@@ -106,9 +106,8 @@ def _check_peers(platform: Platform, store: dist.Store, members: Members, limit:
     """Raises on all ranks if their platforms differ, or their library could not connect them."""
     # Unlike gloo, a vendor's library chooses its network interface once per process. If `init` has
     # restricted it to loopback, it cannot reach another host for this group either.
-    pinned = (
-        [] if platform.is_cpu() else filter(network.is_confining, platform.loopback_environment)
-    )
+    candidates = () if platform.is_cpu() else platform.loopback_environment
+    pinned = filter(network.is_confining, candidates)
     offer = platform.name, fingerprint(network_namespace()), " and ".join(pinned)
     offers = store_gather.gather(store, "name a platform", members, offer, limit.total_seconds())
     names, networks, variables = zip(*offers, strict=True)

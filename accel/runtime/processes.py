@@ -98,7 +98,6 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> l
     The error names the first rank to fail, preferring one whose failure is not secondary.
     """
     outcomes: dict[int, Any] = {}
-    failures: dict[int, _Failure] = {}
     deadline = float("inf")
     while len(outcomes) < len(pipes) and time.monotonic() < deadline:
         waiting = [rank for rank in range(len(pipes)) if rank not in outcomes]
@@ -108,8 +107,8 @@ def _collect(processes: Sequence[BaseProcess], pipes: Sequence[Connection]) -> l
             if not processes[rank].is_alive() or pipes[rank].poll():
                 outcomes[rank] = _receive(processes[rank], pipes[rank])
                 if isinstance(outcomes[rank], _Failure):
-                    failures[rank] = outcomes[rank]
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+    failures = {rank: each for rank, each in outcomes.items() if isinstance(each, _Failure)}
     if not failures:
         return [outcomes[rank] for rank in range(len(pipes))]
 

@@ -14,13 +14,16 @@ from ..errors import AccelError, CollectiveTimeoutError
 _POLL_SECONDS = 0.02
 
 
-def serve(host: str, port: int) -> dist.TCPStore:
-    """Starts a store server, which runs until the result is dropped. Port 0 picks a free port."""
+def serve(host: str, port: int, advice: str = "") -> dist.TCPStore:
+    """Starts a store server, which runs until the result is dropped. Port 0 picks a free port.
+
+    `advice` is appended to the error message if the port cannot be opened.
+    """
     try:
         listener = network.listen(host, port)
     except OSError as error:
         cause = str(error.strerror).partition(" (while")[0]
-        raise AccelError(f"cannot listen on port {port} of {host}: {cause}") from error
+        raise AccelError(f"cannot listen on port {port} of {host}: {cause}{advice}") from error
     port = listener.getsockname()[1]
     # Pass our own socket, because torch would listen on every interface even for a loopback host.
     return dist.TCPStore(

@@ -16,6 +16,7 @@ from ..platforms.platform import Platform
 from ..platforms.sharing import device_fingerprint, ranks_that_share
 from . import rendezvous
 
+_PORT_ADVICE = "; set MASTER_PORT to a free port"
 # A store that the launcher serves outlives `shutdown`, so each new world needs its own key prefix.
 _generations = itertools.count()
 
@@ -44,7 +45,7 @@ def create(platform: Platform, launch: LaunchInfo, timeout: timedelta) -> dist.T
             host, port = _master(launch)
             if not launch.serves_store:
                 host = network.LOOPBACK if one_host else host
-                server = _serve(host, port) if rank == 0 else None
+                server = rendezvous.serve(host, port, _PORT_ADVICE) if rank == 0 else None
             prefix = f"accel/{launch.attempt}/{next(_generations) if launch.serves_store else 0}"
             store = rendezvous.join(host, port, rank, size, timeout, prefix)
             shared = _compare_devices(platform, store, Members(rank, size, None), timeout)
@@ -95,13 +96,6 @@ def _compare_devices(
     offers = store_gather.gather(store, "name a device", members, offer, timeout.total_seconds())
     check_same_platform([name for name, _ in offers], members)
     return bool(ranks_that_share([device for _, device in offers]))
-
-
-def _serve(host: str, port: int) -> dist.TCPStore:
-    try:
-        return rendezvous.serve(host, port)
-    except AccelError as error:
-        raise AccelError(f"{error}; set MASTER_PORT to a free port") from error.__cause__
 
 
 def _master(launch: LaunchInfo) -> tuple[str, int]:
