@@ -1,4 +1,4 @@
-"""What users install: each way is built afresh and run from outside the checkout."""
+"""Tests each way to install accel, by building it afresh and running it outside the checkout."""
 
 import json
 import zipfile
@@ -16,7 +16,7 @@ def bench(programs):
 def test_a_wheel_built_from_the_source_archive(wheel, installed):
     assert "accel/py.typed" in zipfile.ZipFile(wheel).namelist()
     assert bench(installed)[0] == "shm"
-    # Where the README leaves a user, beside a source folder that is also called accel.
+    # The README has users run this in the checkout, where the source folder is also named accel.
     assert "Self-test passed" in run(installed / "accel", "doctor", "--check", cwd=ROOT).stdout
 
 

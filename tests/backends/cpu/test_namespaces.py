@@ -1,4 +1,4 @@
-"""Jobs that torchrun starts on hosts that are network namespaces."""
+"""Tests multi-host jobs that torchrun starts. Each host is a network namespace."""
 
 import itertools
 import json
@@ -18,7 +18,7 @@ BETWEEN_HOSTS = {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
 
 class Job:
     def __init__(self, network, hosts, folder, *arguments):
-        """One torchrun for each run of ranks on one host."""
+        """Starts one torchrun agent for each stretch of consecutive ranks that share a host."""
         self._folder, self._size = folder, len(hosts)
         nodes = [(host, len(list(ranks))) for host, ranks in itertools.groupby(hosts)]
         self._launchers = [
@@ -45,7 +45,7 @@ class Job:
 
 
 def tensors_sent(network, job, dtype):
-    """By each host, in one all_reduce."""
+    """Returns the bytes that each host sends in one all_reduce, divided by the tensor's size."""
     before = [host.bytes_sent() for host in network.hosts.values()]
     job.go(dtype)
     job.reports(dtype)
@@ -54,7 +54,7 @@ def tensors_sent(network, job, dtype):
 
 
 @pytest.mark.parametrize(
-    ("hosts", "disaster", "numel"),
+    ("hosts", "failure", "numel"),
     [
         ("aabb", "cut", 10),
         ("aaaabbbb", "cut", 4_000_000),
@@ -62,8 +62,8 @@ def tensors_sent(network, job, dtype):
         ("abab", "kill b", 10),
     ],
 )
-def test_bits_bytes_and_disasters(tmp_path, hosts, disaster, numel):
-    """All in one job for each placement, because a job takes long to start."""
+def test_results_traffic_and_failures(tmp_path, hosts, failure, numel):
+    """Checks the results, the traffic and a failure in one job, because a job is slow to start."""
     limits = dict(zip(DTYPES, (1.1, 1.6), strict=True)) if hosts == "aaaabbbb" else {}
     with Network() as network:
         job = Job(network, hosts, tmp_path, str(numel), *limits)
@@ -78,7 +78,7 @@ def test_bits_bytes_and_disasters(tmp_path, hosts, disaster, numel):
             assert all(1 <= tensors <= limit for tensors in sent)
 
         job.reports("looping")
-        victim = None if disaster == "cut" else disaster[-1]
+        victim = None if failure == "cut" else failure[-1]
         struck = time.monotonic() if victim else network.cut()
         if victim:
             network.hosts[victim].kill()

@@ -1,4 +1,4 @@
-"""The C++ kernel alone, under sanitizers and on an emulated Arm. See stress.cpp."""
+"""Builds stress.cpp, and runs the C++ collectives under the sanitizers and on emulated Arm."""
 
 import os
 import platform

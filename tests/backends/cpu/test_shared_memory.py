@@ -1,4 +1,4 @@
-"""What shared memory may use, and how ranks fall back together when they cannot have it."""
+"""Tests the limits on shared memory, and that all ranks fall back to gloo if one lacks it."""
 
 import errno
 import logging.handlers
@@ -254,7 +254,7 @@ def test_killing_every_rank_leaves_nothing_behind():
             ranks.signal(rank, signal.SIGKILL)
     left = set(Path("/dev/shm").iterdir()) - files
     assert [path for path in left if not path.name.startswith("__KMP_")] == []  # OpenMP's own
-    # It has no name in any file system, so it ends with the last process that holds it.
+    # The segment is in no file system, so it is freed when the last process holding it exits.
     assert name.startswith("/memfd:")
     assert not any(Path(f"/proc/{pid}").exists() for pid in ranks.pids)
 

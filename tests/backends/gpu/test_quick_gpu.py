@@ -1,4 +1,4 @@
-"""Quick-reduce on a real GPU, between processes that map each other's memory."""
+"""Tests quick-reduce on a real GPU, between processes that map each other's memory."""
 
 import signal
 import time
@@ -32,7 +32,7 @@ IN_GROUPS = pytest.mark.parametrize(
 
 @pytest.fixture
 def grouped(rank, world_size, size):
-    """So many processes, in groups of so many."""
+    """Splits the `world_size` ranks into groups of `size`, and sets `group` to this rank's."""
     make_groups(rank, world_size, size)
 
 
@@ -41,19 +41,19 @@ def make_groups(rank, processes, size):
     group = dist.new_subgroups(size)[0] if size < processes else dist.group.WORLD
 
 
-def kernel_steps(turn=0):
-    """What the first program of the two-shot kernel has counted, on this rank or one after it."""
+def kernel_steps(offset=0):
+    """Returns the two-shot kernel's step counter in the buffer of the rank `offset` after ours."""
     from accel.backends.gpu.quick import two_shot
 
     reducers = communicator.communicator_for(group).reducers(torch.get_default_device())
     (quick,) = (reducer for reducer in reducers if isinstance(reducer, QuickReducer))
-    address = quick._connection.channel._large_buffers[turn] + 4 * two_shot._STEPS.value
+    address = quick._connection.channel._large_buffers[offset] + 4 * two_shot._STEPS.value
     word = {"shape": (1,), "typestr": "<i4", "data": (address, False), "version": 2}
     return torch.as_tensor(types.SimpleNamespace(__cuda_array_interface__=word)).item()
 
 
 def integers(seed, numel, dtype, low, high):
-    """Every member's, on the GPU."""
+    """Returns one GPU tensor of random whole numbers for each rank of `group`."""
     generator = torch.Generator("cuda").manual_seed(
         seed * 100 + dist.get_process_group_ranks(group)[0]
     )
@@ -62,8 +62,8 @@ def integers(seed, numel, dtype, low, high):
     )
 
 
-class Alone:
-    """Stands for a rank's peers, so that the torch codec gives that rank's spans."""
+class SimulatedPeers:
+    """Simulates this rank's peers, so that the torch codec can compute the expected result."""
 
     def __init__(self, tensors, bits):
         from accel.tensors import codecs
@@ -88,7 +88,7 @@ def check_sum(result, tensors, codec):
     if len(tensors) == 2:
         torch.testing.assert_close(result.float(), exact, atol=2.5, rtol=0.1)
     rank, size, bits = group.rank(), group.size(), reference_codecs.BITS[codec]
-    in_torch = lossy.LossyReducer(Alone(tensors, bits), rank, size)
+    in_torch = lossy.LossyReducer(SimulatedPeers(tensors, bits), rank, size)
     expected = in_torch._reduce(tensors[rank], accel.ReduceOp.SUM, bits)
     assert torch.equal(*(t.view(-1, size, 256)[:, rank] for t in (result, expected)))
 
@@ -127,7 +127,7 @@ def test_random_integers(grouped, codec):
 @on("nccl")
 @IN_GROUPS
 def test_graph_replays_with_fresh_inputs_and_a_slow_rank(grouped):
-    """One graph has every codec in both dtypes, and NCCL's calls between them."""
+    """Captures every codec in both dtypes in one graph, with NCCL calls between them."""
     kinds = [(dtype, codec) for dtype in CODEC_DTYPES[:2] for codec in CODECS]
     inputs = {dtype: torch.zeros(8 * MI, dtype=dtype) for dtype in CODEC_DTYPES[:2]}
     small, count = torch.zeros(1000), torch.zeros(1, dtype=torch.int64)
@@ -154,7 +154,7 @@ def test_graph_replays_with_fresh_inputs_and_a_slow_rank(grouped):
         graph.replay()
         assert (small == turn * size + size * (size - 1) // 2).all()
         assert count.item() == turn * size
-        # Ranks have the same bits, so they share the checking.
+        # All ranks have the same bits, so each one checks only a share of the results.
         for at, (result, (dtype, codec)) in enumerate(zip(results, kinds, strict=True)):
             if (at + turn) % size == group.rank():
                 check_sum(result, tensors[dtype], codec)

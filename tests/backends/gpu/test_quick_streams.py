@@ -1,4 +1,4 @@
-"""Many calls of quick-reduce's kernels at full speed, with ranks as streams of one GPU."""
+"""Stress-tests quick-reduce's kernels. The ranks are streams of one GPU, so they overlap."""
 
 import functools
 import os
@@ -16,7 +16,7 @@ CALLS = 50_000
 
 
 def alternate_shapes(size):
-    """The pattern that hangs a kernel whose offsets depend on the call's size."""
+    """Alternates two sizes. This would hang a kernel whose buffer offsets depend on the size."""
     from streams import StreamRanks
 
     ranks, steps = StreamRanks(size), []
@@ -37,7 +37,7 @@ def alternate_shapes(size):
 
 
 def vary_the_data(size):
-    """Through both kernels. A value from the wrong place or from an earlier call shows."""
+    """Changes every value on every call, so a stale or misplaced read gives a wrong sum."""
     from streams import StreamRanks
 
     ranks, steps = StreamRanks(size), []
@@ -60,7 +60,7 @@ def vary_the_data(size):
 
 
 def norm_in_every_way(size):
-    """Plans take turns on the same cells. A value or a sum of squares from another call shows."""
+    """Alternates shapes that share one buffer, so reading another call's data gives an error."""
     from streams import StreamRanks
 
     ranks, steps = StreamRanks(size), []
@@ -144,7 +144,7 @@ def spawn_two_ranks():
 
 
 def test_memcheck_finds_nothing(monkeypatch):
-    # Without torch's cache, each tensor has its own allocation, and a read beyond it shows.
+    # Without torch's cache, each tensor has its own allocation, so a read beyond it is caught.
     monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
     tool = [require("compute-sanitizer"), "--target-processes=all", "--error-exitcode=9"]
     assert "ERROR SUMMARY: 0 errors" in in_a_process("spawn_two_ranks()", wrapper=tool).stdout
