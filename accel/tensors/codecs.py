@@ -24,7 +24,7 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 BLOCK = 64
 #: An all-reduce assigns runs of this many values to the ranks, round-robin. Each rank sums its runs
 #: for the group, so its own contribution to them is not quantised before the sum.
-SPAN = 256
+STRIPE = 256
 
 _UPPER_HALF = -0x10000  # masks the bits of a float32 that bfloat16 keeps
 _NAN = 0x7FC0  # in bfloat16

@@ -55,9 +55,9 @@ class LibraryExchange(Exchange):
 class LossyReducer(Reducer):
     """Runs the all-reduces that name a lossy codec, as a reduce-scatter and then an all-gather.
 
-    The tensor is cut into spans of `codecs.SPAN` values, which are assigned to the ranks
-    round-robin. Every rank encodes each span and sends it to the span's owner. The owner adds the
-    decoded spans to its own unencoded values, encodes the sum, and sends it to all ranks.
+    The tensor is cut into stripes of `codecs.STRIPE` values, which are assigned to the ranks
+    round-robin. Every rank encodes each stripe and sends it to the stripe's owner. The owner adds the
+    decoded stripes to its own unencoded values, encodes the sum, and sends it to all ranks.
     """
 
     name = "codec"
@@ -81,7 +81,7 @@ class LossyReducer(Reducer):
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         assert call.codec is not None
-        cycle = self._size * codecs.SPAN
+        cycle = self._size * codecs.STRIPE
         piece = max(1, PIECE[source.is_cpu] // cycle) * cycle
         # Inference mode allows writing to any tensor, even an inference tensor, as the other
         # reducers can.
@@ -95,11 +95,11 @@ class LossyReducer(Reducer):
     def _reduce(self, values: torch.Tensor, op: ReduceOp, bits: int) -> torch.Tensor:
         """Returns the all-reduce of one piece of the tensor, sent with `bits` bits per value."""
         rank, size, count = self._rank, self._size, values.numel()
-        # Pad so that every rank owns the same number of whole spans. Repeating the last value does
+        # Pad so that every rank owns the same number of whole stripes. Repeating the last value does
         # not widen the range that the last block's quantisation must cover.
         wide = values.float()
-        filled = torch.cat([wide, wide[-1:].expand(-count % (size * codecs.SPAN))])
-        by_owner = filled.view(-1, size, codecs.SPAN).transpose(0, 1).reshape(size, -1)
+        filled = torch.cat([wide, wide[-1:].expand(-count % (size * codecs.STRIPE))])
+        by_owner = filled.view(-1, size, codecs.STRIPE).transpose(0, 1).reshape(size, -1)
 
         outgoing = codecs.encode(by_owner, bits, self._has_float64).view(size, -1)
         incoming = torch.empty_like(outgoing)
@@ -112,4 +112,4 @@ class LossyReducer(Reducer):
 
         self._exchange.all_gather(incoming, codecs.encode(total, bits, self._has_float64).view(-1))
         results = codecs.decode(incoming, bits, values.dtype)
-        return results.view(size, -1, codecs.SPAN).transpose(0, 1).reshape(-1)[:count]
+        return results.view(size, -1, codecs.STRIPE).transpose(0, 1).reshape(-1)[:count]

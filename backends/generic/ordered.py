@@ -23,7 +23,7 @@ _ALIGNMENT_BYTES = 16
 class OrderedReducer(Reducer):
     """Runs the reductions that the vendor's library declines, such as deterministic ones.
 
-    In an all-reduce, each rank receives one span of every rank's tensor, reduces those in the
+    In an all-reduce, each rank receives one shard of every rank's tensor, reduces those in the
     canonical order, and sends the result to all ranks. That sends as many bytes as a ring does.
     """
 
@@ -41,32 +41,32 @@ class OrderedReducer(Reducer):
         itemsize = call.dtype.itemsize
         unit = self._size * _ALIGNMENT_BYTES // itemsize
         piece = max(1, PIECE_BYTES // itemsize // unit) * unit
-        # The first `divisible` elements split into equal, aligned spans. The rest are all-gathered.
+        # The first `divisible` elements split into equal, aligned shards. The rest are all-gathered.
         divisible = 0 if self._size * out.nbytes <= GATHER_BYTES else call.numel // unit * unit
         with torch.inference_mode():
             for start in range(0, divisible, piece):
                 part = slice(start, min(start + piece, divisible))
-                self._by_spans(call.op, source[part], out[part])
+                self._by_shards(call.op, source[part], out[part])
             if divisible < call.numel:
                 self._by_gathering(call.op, source[divisible:], out[divisible:])
 
     def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         step = max(1, PIECE_BYTES // self._size // call.dtype.itemsize)
         with torch.inference_mode():
-            spans = source.view(torch.uint8).view(self._size, out.nbytes)
+            shards = source.view(torch.uint8).view(self._size, out.nbytes)
             for start in range(0, out.numel(), step):
                 mine = out[start : start + step]
-                outgoing = spans.narrow(1, start * out.itemsize, mine.nbytes).contiguous().view(-1)
+                outgoing = shards.narrow(1, start * out.itemsize, mine.nbytes).contiguous().view(-1)
                 incoming = torch.empty_like(outgoing)
                 c10d_internals.all_to_all(self._backend, incoming, outgoing)
                 self._reduce_rows(call.op, incoming, mine)
 
-    def _by_spans(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
-        """All-reduces with an all-to-all, a local reduction of one span, and an all-gather."""
-        spans = source.new_empty(source.nbytes, dtype=torch.uint8)
-        c10d_internals.all_to_all(self._backend, spans, source.view(torch.uint8))
+    def _by_shards(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
+        """All-reduces with an all-to-all, a local reduction of one shard, and an all-gather."""
+        shards = source.new_empty(source.nbytes, dtype=torch.uint8)
+        c10d_internals.all_to_all(self._backend, shards, source.view(torch.uint8))
         mine = out.new_empty(out.numel() // self._size)
-        self._reduce_rows(op, spans, mine)
+        self._reduce_rows(op, shards, mine)
         c10d_internals.all_gather(self._backend, out.view(torch.uint8), mine.view(torch.uint8))
 
     def _by_gathering(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:

@@ -12,9 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-#: BLOCK consecutive values share one offset and one step size. Spans of SPAN values are assigned to
-#: the ranks round-robin. The rank that sums a span is called its owner.
-BLOCK, SPAN = 64, 256
+#: BLOCK consecutive values share one offset and one step size. Stripes of STRIPE values are assigned to
+#: the ranks round-robin. The rank that sums a stripe is called its owner.
+BLOCK, STRIPE = 64, 256
 BITS = {"int8": 8, "int6": 6, "int4": 4}
 
 
@@ -42,7 +42,7 @@ def _round_trip(values: NDArray[Any], bits: int) -> NDArray[Any]:
 def reduce(tensors: Sequence[Tensor], op: str, codec: str) -> Tensor:
     """Returns the exact result that an all-reduce of `tensors` with a lossy `codec` must give.
 
-    Each span's owner starts from its own unquantised values, and adds the other ranks' quantised
+    Each stripe's owner starts from its own unquantised values, and adds the other ranks' quantised
     values in ring order. The result is then quantised once more.
     """
     size, count, bits = len(tensors), tensors[0].numel(), BITS[codec]
@@ -50,7 +50,7 @@ def reduce(tensors: Sequence[Tensor], op: str, codec: str) -> Tensor:
         np.pad(t.cpu().float().reshape(-1).numpy(), (0, -count % BLOCK), "edge") for t in tensors
     ]
     at = np.arange(len(rows[0]))
-    owner = at // SPAN % size
+    owner = at // STRIPE % size
     with np.errstate(all="ignore"):
         sent = np.stack([_round_trip(row, bits) for row in rows])
         total = np.stack(rows)[owner, at]

@@ -3,11 +3,11 @@
 // Small tensors use a one-shot algorithm: every rank writes its whole tensor to shared memory, and
 // then reduces all ranks' tensors itself.
 //
-// Larger tensors use a two-shot algorithm. The tensor is split into one contiguous span per rank,
-// and that rank is the span's owner. Each span is split into cell-sized pieces. Rounds are
+// Larger tensors use a two-shot algorithm. The tensor is split into one contiguous shard per rank,
+// and that rank is the shard's owner. Each shard is split into cell-sized pieces. Rounds are
 // separated by barriers, and each piece takes three consecutive rounds:
 //
-//   stage    each rank copies its piece of a peer's span into its cell for that peer;
+//   stage    each rank copies its piece of a peer's shard into its cell for that peer;
 //   reduce   the owner reduces those cells with its own piece, and writes the result to them all;
 //   collect  each rank copies the result from its cell to its output tensor.
 //
@@ -28,12 +28,12 @@
 namespace accel {
 namespace {
 
-// The combined size of one tile of every span, unless that would make a tile under kMinTileBytes.
+// The combined size of one tile of every shard, unless that would make a tile under kMinTileBytes.
 constexpr size_t kAllTilesBytes = 1024;
 constexpr size_t kMinTileBytes = 256;
 // How many bytes ahead the input tensor is prefetched.
 constexpr size_t kPrefetchDistance = 1024;
-// Switching to long steps repeats the first round, so a span must have more pieces than this.
+// Switching to long steps repeats the first round, so a shard must have more pieces than this.
 constexpr size_t kPiecesWorthRestarting = 4;
 
 // Prefetches bytes [from, to) in the exclusive cache state. A plain read would leave the lines
@@ -93,38 +93,38 @@ Outcome AllReduce::one_shot(const Job& job, Monitor& monitor) {
 }
 
 Outcome AllReduce::two_shot(const Job& job, Monitor& monitor) {
-  const size_t span = divide_up(job.bytes, team_.size() * kCacheLine) * kCacheLine;
-  advance(job, span, 0);
+  const size_t shard = divide_up(job.bytes, team_.size() * kCacheLine) * kCacheLine;
+  advance(job, shard, 0);
   team_.header(team_.rank(), team_.step() + 1).wants_long_steps = job.wants_long_steps;
   const Outcome agreement = agree(team_, job.signature, monitor);
   if (agreement != Outcome::kDone) return agreement;
 
-  const bool is_long = span > kPiecesWorthRestarting * team_.cell_bytes();
-  if (!is_long || !any_wants_long_steps(team_)) return later_rounds(job, span, monitor);
+  const bool is_long = shard > kPiecesWorthRestarting * team_.cell_bytes();
+  if (!is_long || !any_wants_long_steps(team_)) return later_rounds(job, shard, monitor);
   // Long steps change the size and position of the cells, so the first piece must be staged again.
   team_.take_long_steps(true);
-  advance(job, span, 0);
+  advance(job, shard, 0);
   const bool passed = team_.barrier(monitor);
-  const Outcome outcome = passed ? later_rounds(job, span, monitor) : Outcome::kStopped;
+  const Outcome outcome = passed ? later_rounds(job, shard, monitor) : Outcome::kStopped;
   team_.take_long_steps(false);
   return outcome;
 }
 
 // Runs the rest of two_shot, once the first piece is staged and a barrier has been passed.
-Outcome AllReduce::later_rounds(const Job& job, size_t span, Monitor& monitor) {
-  const ptrdiff_t pieces = divide_up(span, team_.cell_bytes());
+Outcome AllReduce::later_rounds(const Job& job, size_t shard, Monitor& monitor) {
+  const ptrdiff_t pieces = divide_up(shard, team_.cell_bytes());
   const ptrdiff_t rounds_per_tick = divide_up(kTickBytes, team_.size() * team_.cell_bytes());
   for (ptrdiff_t round = 1; round <= pieces; ++round) {
-    advance(job, span, round);
+    advance(job, shard, round);
     if (round % rounds_per_tick == 0 && !monitor.tick(0)) return Outcome::kStopped;
     if (!team_.barrier(monitor)) return Outcome::kStopped;
   }
-  advance(job, span, pieces + 1);
+  advance(job, shard, pieces + 1);
   return Outcome::kDone;
 }
 
 // Stages piece `round`, reduces piece `round - 1` and collects piece `round - 2`.
-void AllReduce::advance(const Job& job, size_t span, ptrdiff_t round) {
+void AllReduce::advance(const Job& job, size_t shard, ptrdiff_t round) {
   const int me = team_.rank(), size = team_.size();
   const uint64_t step = team_.step();
 
@@ -133,8 +133,8 @@ void AllReduce::advance(const Job& job, size_t span, ptrdiff_t round) {
   };
   const auto piece = [&](int owner, ptrdiff_t index) -> Piece {
     if (index < 0) return {0, 0};
-    const size_t begin = owner * span + index * team_.cell_bytes();
-    const size_t end = std::min({begin + team_.cell_bytes(), (owner + 1) * span, job.bytes});
+    const size_t begin = owner * shard + index * team_.cell_bytes();
+    const size_t end = std::min({begin + team_.cell_bytes(), (owner + 1) * shard, job.bytes});
     return begin < end ? Piece{begin, end - begin} : Piece{0, 0};
   };
 

@@ -16,8 +16,8 @@ class AllReduce {
  private:
   Outcome one_shot(const Job& job, Monitor& monitor);
   Outcome two_shot(const Job& job, Monitor& monitor);
-  Outcome later_rounds(const Job& job, size_t span, Monitor& monitor);
-  void advance(const Job& job, size_t span, ptrdiff_t round);
+  Outcome later_rounds(const Job& job, size_t shard, Monitor& monitor);
+  void advance(const Job& job, size_t shard, ptrdiff_t round);
 
   // What this rank exchanges with one peer in a round of two_shot: it copies the reduced piece from
   // `cell` to `out`, and the next input piece from `in` to `cell`.

@@ -1,11 +1,11 @@
 """All-reduces large tensors over gloo, as a pipelined reduce-scatter and all-gather.
 
-The tensor is split into one contiguous span per rank, and that rank is the span's owner. Each rank
-sends every owner its values for that owner's span. The owner reduces them and sends the result to
+The tensor is split into one contiguous shard per rank, and that rank is the shard's owner. Each rank
+sends every owner its values for that owner's shard. The owner reduces them and sends the result to
 all ranks. Values are sent in the tensor's own dtype, and each of n ranks sends 2(n-1)/n of the
 tensor.
 
-Each round moves one piece of every span, and two rounds are in flight. Receives are posted well
+Each round moves one piece of every shard, and two rounds are in flight. Receives are posted well
 before the matching sends. gloo then writes to the socket on the sending thread, which leaves its
 network thread free to read.
 """
@@ -73,9 +73,9 @@ class Flow:
         self._op, self._source, self._out = op, source, out
         members = stream.link.members
         self._me, self._peers = members.rank, members.peers
-        self._span = -(-source.numel() // members.size)
+        self._shard = -(-source.numel() // members.size)
         self._step = stream.piece_bytes // source.dtype.itemsize
-        self._rounds = -(-self._span // self._step)
+        self._rounds = -(-self._shard // self._step)
         #: The posted receives of each round in flight, oldest round first.
         self.arrivals = collections.deque([self._post_receives(0)])
 
@@ -102,18 +102,18 @@ class Flow:
             link.join(job)
 
     def _piece(self, tensor: torch.Tensor, owner: int, index: int) -> torch.Tensor:
-        """Returns piece `index` of `owner`'s span of `tensor`. It may be short or empty."""
-        span, step = self._span, self._step
-        return tensor[owner * span + index * step : owner * span + min((index + 1) * step, span)]
+        """Returns piece `index` of `owner`'s shard of `tensor`. It may be short or empty."""
+        shard, step = self._shard, self._step
+        return tensor[owner * shard + index * step : owner * shard + min((index + 1) * step, shard)]
 
     def _post_receives(self, index: int) -> list[Transfer]:
-        """Posts the receives for every peer's values of piece `index` of this rank's span."""
+        """Posts the receives for every peer's values of piece `index` of this rank's shard."""
         slot = self._stream.slots[index % _DEPTH]
         nbytes = self._piece(self._source, self._me, index).nbytes
         return [self._link.recv(slot[peer], peer, Tag.SCATTER, nbytes) for peer in self._peers]
 
     def _scatter(self, index: int) -> list[Transfer]:
-        """Sends each peer piece `index` of its span, and posts the receive for the result."""
+        """Sends each peer piece `index` of its shard, and posts the receive for the result."""
         transfers = []
         for peer in self._peers:
             piece = self._piece(self._source, peer, index)
@@ -125,7 +125,7 @@ class Flow:
         return transfers
 
     def _reduce(self, index: int) -> torch.Tensor:
-        """Reduces piece `index` of this rank's span into the output, and returns that slice."""
+        """Reduces piece `index` of this rank's shard into the output, and returns that slice."""
         result = self._piece(self._out, self._me, index)
         if nbytes := result.nbytes:
             parts = [row[:nbytes].view(result.dtype) for row in self._stream.slots[index % _DEPTH]]

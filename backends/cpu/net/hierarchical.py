@@ -1,18 +1,18 @@
 """Collectives between hosts, arranged so that a value is sent to each other host at most once.
 
-A tensor is split into one contiguous span per rank, and that rank is the span's owner. On every
+A tensor is split into one contiguous shard per rank, and that rank is the shard's owner. On every
 other host, one rank is the owner's proxy: it handles all network traffic between its host and that
 owner. The collectives are built from two phases:
 
 - Reduce: ranks pass their values to the proxies through shared memory. Each proxy reduces them and
   sends the unrounded partial results to the owner, which completes the reduction.
-- Share: each owner sends its span to its proxies, which pass it on through shared memory.
+- Share: each owner sends its shard to its proxies, which pass it on through shared memory.
 
 Reduce-scatter is the first phase, all-gather is the second, and all-reduce is both. To keep the
 order of additions fixed, a proxy sends one partial result per block of ranks on its host (see
 `placement.py`). A rank that shares memory with no other counts as a host of its own.
 
-Each round moves one piece of every span. A round's messages are in flight while the next round is
+Each round moves one piece of every shard. A round's messages are in flight while the next round is
 prepared. A rank's outbox is the region of its host's shared memory that it writes.
 """
 
@@ -37,9 +37,9 @@ _ALIGNMENT = 16
 
 
 def piece_bytes(size: int, chunk_bytes: int | None) -> int:
-    """Returns how many bytes of each span one round moves, in a group of `size` ranks.
+    """Returns how many bytes of each shard one round moves, in a group of `size` ranks.
 
-    A rank's outbox in the intra-node buffer must hold `size` such pieces, one for every span.
+    A rank's outbox in the intra-node buffer must hold `size` such pieces, one for every shard.
     """
     share = min(chunk_bytes or _CHUNK_BYTES, _CHUNK_BYTES) // size
     return max(_ALIGNMENT, share // _ALIGNMENT * _ALIGNMENT)
@@ -80,17 +80,17 @@ class Hierarchical:
         }
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        span = -(-call.numel // self._size)
-        mine = out[self._me * span : (self._me + 1) * span]
-        self._reduce_spans(call, source, span, mine)
-        self._share_spans(out.view(torch.uint8), span * out.itemsize)
+        shard = -(-call.numel // self._size)
+        mine = out[self._me * shard : (self._me + 1) * shard]
+        self._reduce_shards(call, source, shard, mine)
+        self._share_shards(out.view(torch.uint8), shard * out.itemsize)
 
     def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        self._reduce_spans(call, source, out.numel(), out)
+        self._reduce_shards(call, source, out.numel(), out)
 
     def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         copy_bytes(out[self._me * call.numel :], source)
-        self._share_spans(out, call.numel)
+        self._share_shards(out, call.numel)
 
     def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
         """Broadcasts down a binary tree of hosts, so that no host sends more than two copies.
@@ -124,16 +124,16 @@ class Hierarchical:
         self._pipeline(range(0, call.numel, step), begin)
         link.wait(sends)
 
-    def _reduce_spans(self, call: Call, source: torch.Tensor, span: int, out: torch.Tensor) -> None:
-        """Runs the reduce phase: reduces this rank's span of every rank's `source` into `out`.
+    def _reduce_shards(self, call: Call, source: torch.Tensor, shard: int, out: torch.Tensor) -> None:
+        """Runs the reduce phase: reduces this rank's shard of every rank's `source` into `out`.
 
-        `span` is the length of each span, in elements.
+        `shard` is the length of each shard, in elements.
         """
         link, me, partials = self._link, self._me, Partials(call, self._reduce)
         step = self._piece_bytes // source.itemsize
 
         def begin(start: int) -> Round:
-            pieces = self._pieces(source, span, start, step)
+            pieces = self._pieces(source, shard, start, step)
             terms, transfers = {}, []
             if numel := pieces[me].numel():
                 for block, sender in self._senders.items():
@@ -158,17 +158,17 @@ class Hierarchical:
             terms.update({block: term(block, me) for block in self._own_blocks})
             return transfers, lambda: partials.finish(terms, self._size, out[start : start + numel])
 
-        self._pipeline(range(0, span, step), begin)
+        self._pipeline(range(0, shard, step), begin)
 
-    def _share_spans(self, out: torch.Tensor, span: int) -> None:
-        """Runs the share phase: fills `out` with every owner's span.
+    def _share_shards(self, out: torch.Tensor, shard: int) -> None:
+        """Runs the share phase: fills `out` with every owner's shard.
 
-        `out` is a byte tensor that already holds this rank's span. `span` is in bytes.
+        `out` is a byte tensor that already holds this rank's shard. `shard` is in bytes.
         """
         link, me = self._link, self._me
 
         def begin(start: int) -> Round:
-            pieces = self._pieces(out, span, start, self._piece_bytes)
+            pieces = self._pieces(out, shard, start, self._piece_bytes)
             expected = [owner for owner in self._clients if pieces[owner].numel()]
             transfers = [link.recv(pieces[owner], owner, Tag.COLLECT) for owner in expected]
             if pieces[me].numel():
@@ -182,7 +182,7 @@ class Hierarchical:
 
             return transfers, finish
 
-        self._pipeline(range(0, span, self._piece_bytes), begin)
+        self._pipeline(range(0, shard, self._piece_bytes), begin)
 
     def _pipeline(self, starts: range, begin: Callable[[int], Round]) -> None:
         """Runs one round per offset in `starts`, beginning each before finishing the one before."""
@@ -193,13 +193,13 @@ class Hierarchical:
                 self._link.wait(previous[0])
                 previous[1]()
 
-    def _pieces(self, tensor: torch.Tensor, span: int, start: int, step: int) -> list[torch.Tensor]:
-        """Returns, for each owner, up to `step` elements of its span from offset `start`.
+    def _pieces(self, tensor: torch.Tensor, shard: int, start: int, step: int) -> list[torch.Tensor]:
+        """Returns, for each owner, up to `step` elements of its shard from offset `start`.
 
         The last owners' pieces may be short or empty.
         """
-        stop = min(start + step, span)
-        return [tensor[owner * span + start : owner * span + stop] for owner in range(self._size)]
+        stop = min(start + step, shard)
+        return [tensor[owner * shard + start : owner * shard + stop] for owner in range(self._size)]
 
     def _post(self, pieces: list[torch.Tensor], owners: Sequence[int]) -> dict[int, torch.Tensor]:
         """Copies the pieces of `owners` to this rank's outbox, and waits for the host's ranks.

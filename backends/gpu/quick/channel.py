@@ -172,9 +172,9 @@ class Channel:
 
         One launch is usually enough. The tensor is split if it is too long for 32-bit indices, or
         if it is large and an odd tail would prevent vectorised loads. Splits fall on multiples of
-        `size * codecs.SPAN` values, so they do not change a lossy codec's result.
+        `size * codecs.STRIPE` values, so they do not change a lossy codec's result.
         """
-        count, cycle = source.numel(), self._size * codecs.SPAN
+        count, cycle = source.numel(), self._size * codecs.STRIPE
         if count <= _LONGEST_LAUNCH and (count % _VECTOR == 0 or source.nbytes <= ONE_SHOT_BYTES):
             if count:
                 yield self._launch(source, out, op, codec)

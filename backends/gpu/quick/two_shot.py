@@ -1,11 +1,11 @@
 """The two-shot all-reduce kernel, for large tensors and for the lossy codecs.
 
-The tensor is divided into spans of `codecs.SPAN` values, which the ranks own round-robin. Each
+The tensor is divided into stripes of `codecs.STRIPE` values, which the ranks own round-robin. Each
 program works through its share of the tensor in rounds, which are short enough for the buffers to
 stay in the L2 cache. A round has three steps:
 
-1. Write each peer's spans into that peer's buffer, then set this rank's flag on every peer.
-2. Wait for the peers' flags. Reduce this rank's spans into its own buffer, and set the flags again.
+1. Write each peer's stripes into that peer's buffer, then set this rank's flag on every peer.
+2. Wait for the peers' flags. Reduce this rank's stripes into its own buffer, and set the flags again.
 3. Wait for the peers' flags again, then read each peer's results from that peer's buffer.
 
 Flags are set with release ordering and polled with acquire ordering, at system scope. The waits are
@@ -27,7 +27,7 @@ from ..common import device_math as math
 from ..common.device_math import ROW
 from ..ipc import device_sync as sync
 
-_SPAN = tl.constexpr(codecs.SPAN)
+_STRIPE = tl.constexpr(codecs.STRIPE)
 #: The size of the state at the start of a region, which is an array of int32. It holds one flag per
 #: sender, the program's step count at index _STEPS, and whether it has given up at index _FAILED.
 CONTROL_BYTES = tl.constexpr(128)
@@ -230,7 +230,7 @@ def _plain(cell, dtype: tl.constexpr, TILE: tl.constexpr):
 def _indices(start, owner, TILE: tl.constexpr, SIZE: tl.constexpr):
     """Returns a tile's tensor indices: the first TILE values from `start` that `owner` owns."""
     rows = tl.arange(0, TILE // ROW) * ROW
-    firsts = start + owner * _SPAN + rows // _SPAN * (SIZE * _SPAN) + rows % _SPAN
+    firsts = start + owner * _STRIPE + rows // _STRIPE * (SIZE * _STRIPE) + rows % _STRIPE
     return tl.multiple_of(firsts, ROW)[:, None] + tl.arange(0, ROW)[None, :]
 
 

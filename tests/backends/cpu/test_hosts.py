@@ -46,7 +46,7 @@ def check_everything(rank, sizes, dtypes):
     assert (explanation.reducer, list(explanation.declined)) == ("shm+gloo", ["shm"])
     for seed, (rows, dtype) in enumerate((rows, dtype) for rows in sizes for dtype in dtypes):
         check_all(rank, seed, rows, dtype, reference.ops_for(dtype)[seed % 2 :: 2])
-        # An all-reduce splits the tensor into one span per rank. At this size, the last spans can
+        # An all-reduce splits the tensor into one shard per rank. At this size, the last shards can
         # be short or empty.
         tensors = reference.random_tensors(seed, dist.get_world_size(), rows + 1, dtype)
         result = accel.all_reduce_(tensors[rank].clone())

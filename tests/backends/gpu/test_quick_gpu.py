@@ -69,8 +69,8 @@ class SimulatedPeers:
         from accel.tensors import codecs
 
         size, self._rank = len(tensors), group.rank()
-        spans = [t.view(-1, size, codecs.SPAN)[:, self._rank].float() for t in tensors]
-        self._parts = torch.stack([codecs.encode(span, bits).view(-1) for span in spans])
+        stripes = [t.view(-1, size, codecs.STRIPE)[:, self._rank].float() for t in tensors]
+        self._parts = torch.stack([codecs.encode(stripe, bits).view(-1) for stripe in stripes])
 
     def all_to_all(self, out, rows):
         out.copy_(self._parts)

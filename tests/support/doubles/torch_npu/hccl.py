@@ -51,8 +51,8 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
         on_host(out).copy_(self._gather(source).view(-1))
 
     def alltoall_base(self, out, source, out_sizes, source_sizes, options):
-        spans = self._gather(source).view(self.size(), self.size(), -1)
-        on_host(out).copy_(spans[:, self.rank()].reshape(-1))
+        shards = self._gather(source).view(self.size(), self.size(), -1)
+        on_host(out).copy_(shards[:, self.rank()].reshape(-1))
 
     def _gather(self, tensor):
         """Checks `tensor` as HCCL would, and returns all ranks' tensors, stacked on the CPU."""
