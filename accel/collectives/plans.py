@@ -39,7 +39,8 @@ def perform(
     """Runs the plan from `planner(comm, data, *options)`. Returns its result.
 
     With `async_op`, it returns a `Work` instead. If the planner raises, the other ranks are told,
-    so they raise instead of waiting. `work.start` explains `for_cpp`.
+    so they raise instead of waiting. Pass `for_cpp` if torch's C++ code, such as DDP, may read the
+    future of that `Work`.
     """
     with NotifyPeersOnError(comm, data, async_op):
         arguments.check_bool("async_op", async_op)

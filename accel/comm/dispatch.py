@@ -67,8 +67,7 @@ def barrier(comm: Communicator) -> None:
 class Reduction(NamedTuple):
     """The options of a reduction on one group, with methods that run it on tensors or numbers.
 
-    `Call` and `Signature` describe the fields. Hold the lock of `comm.queue` when calling `into` or
-    `of_numbers`.
+    Hold the lock of `comm.queue` when calling `into` or `of_numbers`.
     """
 
     comm: Communicator
@@ -76,8 +75,10 @@ class Reduction(NamedTuple):
     deterministic: bool
     codec: str | None = None
     collective: Collective = Collective.ALL_REDUCE
+    #: What the ranks compare besides the size and dtype, such as a checksum of a dict's keys.
     layout: int = 0
     root: int = 0
+    #: Whether the tensor is several of the user's tensors packed together.
     is_packed: bool = False
 
     def new_result(self, tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:

@@ -36,7 +36,10 @@ Multiply = Callable[[slice, Tensor], object]
 
 
 class SequenceSpec(NamedTuple):
-    """Describes the sequence that one pass moves. Ranks agree on all but `comm` and `device`."""
+    """Describes the sequence that one forward or backward pass of a matmul sends between ranks.
+
+    All fields but `comm` and `device` are the same on every rank.
+    """
 
     comm: Communicator
     #: The number of rows in one rank's part.
@@ -60,12 +63,12 @@ class SequenceSpec(NamedTuple):
         return torch.empty(rows, self.width, dtype=self.dtype, device=self.device)
 
     def span(self, rank: int, piece: slice | None = None) -> slice:
-        """Returns the sequence's rows that hold the part of `rank`, or `piece` of that part."""
+        """Returns the rows of the sequence that belong to `rank`, or the slice `piece` of them."""
         first, piece = rank * self.rows, piece or slice(0, self.rows)
         return slice(first + piece.start, first + piece.stop)
 
     def pieces(self, most_bytes: int) -> list[slice]:
-        """Splits a part into the fewest pieces of at most `most_bytes`, as equal as possible."""
+        """Splits one rank's rows into the fewest near-equal slices of at most `most_bytes`."""
         count = -(-self.rows // (most_bytes // self.row_bytes))
         return [
             slice(self.rows * at // count, self.rows * (at + 1) // count) for at in range(count)

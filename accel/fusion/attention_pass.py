@@ -87,10 +87,11 @@ def _parse_torch(call: Node) -> _Attention:
 
 
 def _replace(found: _Attention, then: Quantization, site: str) -> None:
-    """Replaces the attention and its quantisation with one call, followed by the same moves.
+    """Replaces the attention and its quantisation with one call.
 
-    The moves are first tried on fake tensors. If the new result cannot be given the old result's
-    strides, raises NoMatch and leaves the graph unchanged.
+    The reshapes and transposes that lay between them are applied to the new call's result. They are
+    first tried on fake tensors. If the new result cannot be given the old result's strides, raises
+    NoMatch and leaves the graph unchanged.
     """
     (q, _, v, *_), old = found.operands, then.steps[-1]
     dtype = value(old).dtype

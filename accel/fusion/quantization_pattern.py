@@ -28,8 +28,8 @@ class Quantization(NamedTuple):
 def after(y: Node, may_move: Sequence[object]) -> Quantization:
     """Matches the quantisation that follows `y`, or raises NoMatch.
 
-    `may_move` lists the operators to accept as moves. `y` and each intermediate result must have
-    only one user, because the rewrite removes them.
+    `may_move` lists the operators, such as reshapes, that may come between them. `y` and each
+    intermediate result must have only one user, because the rewrite removes them.
     """
     steps = [y]
 

@@ -57,7 +57,7 @@ def noted() -> collections.Counter[str]:
 
 
 def read(notes: Iterable[str]) -> list[Rewrite]:
-    """Converts notes to `Rewrite` entries, adding how each site has run."""
+    """Converts the records from `noted` to `Rewrite` entries, adding how each call has run."""
     found = []
     for key in notes:
         fusion, description, site = json.loads(key.removeprefix(_PREFIX))

@@ -33,8 +33,9 @@ def perform(
     group: Any,
     site: str = "",
 ) -> tuple[Tensor, Tensor]:
-    """Runs `all_reduce_rms_norm` eagerly. `Norm` explains `rounds_first`.
+    """Runs `all_reduce_rms_norm` eagerly.
 
+    `rounds_first` rounds to the dtype of `x` before multiplying by `weight`, as Llama's norm does.
     If the fusion pass inserted this call, `site` is the id under which to record how it ran, for
     `Backend.report`. Otherwise `site` is empty.
     """

@@ -63,10 +63,10 @@ class _Call(NamedTuple):
 
 
 def leading_backward(wanted: Sequence[bool]) -> int:
-    """Returns the step for the leading matmul's backward pass.
+    """Returns the number that identifies the leading matmul's backward pass, for `agree`.
 
-    `wanted` says which of `[x, *ws]` need gradients. The step depends on it because the gradient of
-    `x` needs a reduce-scatter, and those of the weights need an all-gather.
+    `wanted` says which of `[x, *ws]` need gradients. The number depends on it because the gradient
+    of `x` needs a reduce-scatter, and those of the weights need an all-gather.
     """
     return _LEADING_BACKWARD + wanted[0] + 2 * any(wanted[1:])
 
@@ -129,7 +129,7 @@ def notify_peers_on_error(comm: Communicator) -> Iterator[None]:
 def agree(comm: Communicator, step: int, part: Sequence[int], like: Tensor, fuse: bool) -> bool:
     """Checks that all ranks are running the same pass, and returns whether all want to fuse.
 
-    This is a collective. It compares `step`, the shape `part` of this rank's part, and the dtype of
+    All ranks call this. It compares `step`, the shape `part` of this rank's part, and the dtype of
     `like` and whether it is on the CPU. If any differ, every rank raises CollectiveMismatchError.
     To fuse is to overlap the communication with the matmuls.
     """

@@ -145,7 +145,7 @@ def _set_device(platform: Platform, local_rank: int) -> torch.device:
 def _set_up_reducers(state: _State, comm: communicator.Communicator) -> None:
     """Creates the world's reducers now, while all ranks are known to be in `init`.
 
-    Creating them is collective. Once they exist, one rank can call `accel.explain` on its own.
+    All ranks must create them together. After that, one rank can call `accel.explain` on its own.
     """
     with comm.queue:
         comm.reducers(state.context.device)

@@ -14,8 +14,13 @@ from .gloo.link import Link, Tag
 
 
 class GlooExchange(Exchange):
+    """Exchanges encoded bytes over gloo.
+
+    `checker` is the group's lossless reducer. Each call first uses it to check that all ranks made
+    the same call.
+    """
+
     def __init__(self, link: Link, checker: Reducer) -> None:
-        """Takes as `checker` the group's lossless reducer, which compares the ranks' calls."""
         self._link, self._checker = link, checker
 
     def begin(self, call: Call) -> Link:

@@ -134,7 +134,7 @@ def _agree(link: Link) -> list[Reducer]:
 
 
 def _make_offer() -> tuple[Offer, Segment | None]:
-    """Returns this rank's offer and its segment. The caller must keep the segment alive."""
+    """Returns this rank's `Offer` and its shared memory, which the caller must keep alive."""
     chosen, segment, obstacle = settings.cpu(), None, extension.missing_reason
     # Validate ACCEL_CPU_ISA now, because an error in this function is reported to all ranks.
     extension.pick_instruction_set(chosen.isa)

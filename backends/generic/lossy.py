@@ -56,8 +56,8 @@ class LossyReducer(Reducer):
     """Runs the all-reduces that name a lossy codec, as a reduce-scatter and then an all-gather.
 
     The tensor is cut into stripes of `codecs.STRIPE` values, which are assigned to the ranks
-    round-robin. Every rank encodes each stripe and sends it to the stripe's owner. The owner adds the
-    decoded stripes to its own unencoded values, encodes the sum, and sends it to all ranks.
+    round-robin. Every rank encodes each stripe and sends it to the stripe's owner. The owner adds
+    the decoded stripes to its own unencoded values, encodes the sum, and sends it to all ranks.
     """
 
     name = "codec"
@@ -95,8 +95,8 @@ class LossyReducer(Reducer):
     def _reduce(self, values: torch.Tensor, op: ReduceOp, bits: int) -> torch.Tensor:
         """Returns the all-reduce of one piece of the tensor, sent with `bits` bits per value."""
         rank, size, count = self._rank, self._size, values.numel()
-        # Pad so that every rank owns the same number of whole stripes. Repeating the last value does
-        # not widen the range that the last block's quantisation must cover.
+        # Pad so that every rank owns the same number of whole stripes. Repeating the last value
+        # does not widen the range that the last block's quantisation must cover.
         wide = values.float()
         filled = torch.cat([wide, wide[-1:].expand(-count % (size * codecs.STRIPE))])
         by_owner = filled.view(-1, size, codecs.STRIPE).transpose(0, 1).reshape(size, -1)

@@ -41,7 +41,8 @@ class OrderedReducer(Reducer):
         itemsize = call.dtype.itemsize
         unit = self._size * _ALIGNMENT_BYTES // itemsize
         piece = max(1, PIECE_BYTES // itemsize // unit) * unit
-        # The first `divisible` elements split into equal, aligned shards. The rest are all-gathered.
+        # The first `divisible` elements split into equal, aligned shards. The rest are
+        # all-gathered.
         divisible = 0 if self._size * out.nbytes <= GATHER_BYTES else call.numel // unit * unit
         with torch.inference_mode():
             for start in range(0, divisible, piece):

@@ -63,7 +63,7 @@ def shrink_gpu_kernels():
     _replace(f"{_GPU}.quick.channel._LONGEST_LAUNCH", 9000)
     _replace(f"{_GPU}.quick.channel._plan", lambda size, bits, itemsize: plan)
     _replace(f"{_GPU}.quick.channel._SELF_TEST_NUMELS", (100, 1024))
-    _replace(f"{_GPU}.sequence.window.CELLS_BYTES", 20 << 10)
+    _replace(f"{_GPU}.sequence.window.SLOTS_BYTES", 20 << 10)
 
 
 def shorten_self_test():

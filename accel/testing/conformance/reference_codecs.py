@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-#: BLOCK consecutive values share one offset and one step size. Stripes of STRIPE values are assigned to
-#: the ranks round-robin. The rank that sums a stripe is called its owner.
+#: BLOCK consecutive values share one offset and one step size. Stripes of STRIPE values are
+#: assigned to the ranks round-robin. The rank that sums a stripe is called its owner.
 BLOCK, STRIPE = 64, 256
 BITS = {"int8": 8, "int6": 6, "int4": 4}
 

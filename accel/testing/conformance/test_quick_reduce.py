@@ -68,8 +68,8 @@ def test_a_lossy_codec_has_the_documented_bits(quick: Check, codec: str) -> None
 
 @pytest.mark.parametrize("codec", ["fp", *reference_codecs.BITS])
 def test_several_rounds_through_the_buffers(quick: Check, codec: str) -> None:
-    # The data repeats after every rank has summed 61 stripes of values. 61 is prime, so no two rounds
-    # through the buffers hold the same data.
+    # The data repeats after every rank has summed 61 stripes of values. 61 is prime, so no two
+    # rounds through the buffers hold the same data.
     length = reference_codecs.STRIPE * quick.size * 61
     for seed in range(2):
         periods = reference_codecs.gaussians(seed, quick.size, length, torch.bfloat16)

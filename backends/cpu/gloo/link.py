@@ -81,8 +81,8 @@ class Link:
     def of(group: ProcessGroup) -> "Link":
         """Returns the group's link, creating it on first use.
 
-        If the group has no gloo backend, creating the link connects a separate one, which is
-        collective.
+        If the group has no gloo backend, this connects a separate one, so all ranks must make the
+        first call together.
         """
         comm = communicator_for(group)
         if comm.link is None:

@@ -1,9 +1,9 @@
 """All-reduces large tensors over gloo, as a pipelined reduce-scatter and all-gather.
 
-The tensor is split into one contiguous shard per rank, and that rank is the shard's owner. Each rank
-sends every owner its values for that owner's shard. The owner reduces them and sends the result to
-all ranks. Values are sent in the tensor's own dtype, and each of n ranks sends 2(n-1)/n of the
-tensor.
+The tensor is split into one contiguous shard per rank, and that rank is the shard's owner. Each
+rank sends every owner its values for that owner's shard. The owner reduces them and sends the
+result to all ranks. Values are sent in the tensor's own dtype, and each of n ranks sends 2(n-1)/n
+of the tensor.
 
 Each round moves one piece of every shard, and two rounds are in flight. Receives are posted well
 before the matching sends. gloo then writes to the socket on the sending thread, which leaves its
@@ -27,7 +27,7 @@ _DEPTH = 2
 
 
 class Stream:
-    """Holds a group's receive buffers for large all-reduces: _DEPTH pieces from each peer."""
+    """Holds a group's receive buffers for large all-reduces: one per peer and round in flight."""
 
     def __init__(self, link: Link, chunk_bytes: int | None, reduce: ReduceInto) -> None:
         self.link, self.reduce = link, reduce
@@ -102,18 +102,21 @@ class Flow:
             link.join(job)
 
     def _piece(self, tensor: torch.Tensor, owner: int, index: int) -> torch.Tensor:
-        """Returns piece `index` of `owner`'s shard of `tensor`. It may be short or empty."""
+        """Returns the slice of `tensor` that `owner` reduces in round `index`. It may be empty."""
         shard, step = self._shard, self._step
         return tensor[owner * shard + index * step : owner * shard + min((index + 1) * step, shard)]
 
     def _post_receives(self, index: int) -> list[Transfer]:
-        """Posts the receives for every peer's values of piece `index` of this rank's shard."""
+        """Posts the receives for the peers' values that this rank reduces in round `index`."""
         slot = self._stream.slots[index % _DEPTH]
         nbytes = self._piece(self._source, self._me, index).nbytes
         return [self._link.recv(slot[peer], peer, Tag.SCATTER, nbytes) for peer in self._peers]
 
     def _scatter(self, index: int) -> list[Transfer]:
-        """Sends each peer piece `index` of its shard, and posts the receive for the result."""
+        """Sends each peer the values that it reduces in round `index`.
+
+        Also posts a receive for each peer's result.
+        """
         transfers = []
         for peer in self._peers:
             piece = self._piece(self._source, peer, index)
@@ -125,7 +128,7 @@ class Flow:
         return transfers
 
     def _reduce(self, index: int) -> torch.Tensor:
-        """Reduces piece `index` of this rank's shard into the output, and returns that slice."""
+        """Reduces this rank's slice for round `index` into the output, and returns that slice."""
         result = self._piece(self._out, self._me, index)
         if nbytes := result.nbytes:
             parts = [row[:nbytes].view(result.dtype) for row in self._stream.slots[index % _DEPTH]]

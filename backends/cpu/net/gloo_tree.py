@@ -1,4 +1,4 @@
-"""The recursive-doubling exchange that starts every collective over gloo.
+"""The handshake: a recursive-doubling exchange that starts every collective over gloo.
 
 The exchange checks that all ranks made the same call. For a small all-reduce it also carries the
 data, so nothing more needs to be sent.
@@ -96,7 +96,7 @@ def capacity(chunk_bytes: int | None) -> int:
 
 
 class Tree:
-    """Runs this rank's steps of the exchange, and owns the message buffers."""
+    """Runs this rank's steps of a recursive-doubling exchange, and owns the message buffers."""
 
     def __init__(
         self, link: Link, ranks: Sequence[int], chunk_bytes: int | None, reduce: ReduceInto

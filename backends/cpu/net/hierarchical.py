@@ -6,7 +6,7 @@ owner. The collectives are built from two phases:
 
 - Reduce: ranks pass their values to the proxies through shared memory. Each proxy reduces them and
   sends the unrounded partial results to the owner, which completes the reduction.
-- Share: each owner sends its shard to its proxies, which pass it on through shared memory.
+- Gather: each owner sends its shard to its proxies, which pass it on through shared memory.
 
 Reduce-scatter is the first phase, all-gather is the second, and all-reduce is both. To keep the
 order of additions fixed, a proxy sends one partial result per block of ranks on its host (see
@@ -20,6 +20,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 import torch
+from torch import Tensor
 
 from accel.comm.reducer import Call
 
@@ -79,20 +80,20 @@ class Hierarchical:
             if block[0] not in self._home
         }
 
-    def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+    def all_reduce(self, call: Call, source: Tensor, out: Tensor) -> None:
         shard = -(-call.numel // self._size)
         mine = out[self._me * shard : (self._me + 1) * shard]
         self._reduce_shards(call, source, shard, mine)
-        self._share_shards(out.view(torch.uint8), shard * out.itemsize)
+        self._gather_shards(out.view(torch.uint8), shard * out.itemsize)
 
-    def reduce_scatter(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+    def reduce_scatter(self, call: Call, source: Tensor, out: Tensor) -> None:
         self._reduce_shards(call, source, out.numel(), out)
 
-    def all_gather(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+    def all_gather(self, call: Call, source: Tensor, out: Tensor) -> None:
         copy_bytes(out[self._me * call.numel :], source)
-        self._share_shards(out, call.numel)
+        self._gather_shards(out, call.numel)
 
-    def broadcast(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
+    def broadcast(self, call: Call, source: Tensor, out: Tensor) -> None:
         """Broadcasts down a binary tree of hosts, so that no host sends more than two copies.
 
         Only one rank per host uses the network: the root, or else the host's first rank. It passes
@@ -124,7 +125,7 @@ class Hierarchical:
         self._pipeline(range(0, call.numel, step), begin)
         link.wait(sends)
 
-    def _reduce_shards(self, call: Call, source: torch.Tensor, shard: int, out: torch.Tensor) -> None:
+    def _reduce_shards(self, call: Call, source: Tensor, shard: int, out: Tensor) -> None:
         """Runs the reduce phase: reduces this rank's shard of every rank's `source` into `out`.
 
         `shard` is the length of each shard, in elements.
@@ -139,11 +140,11 @@ class Hierarchical:
                 for block, sender in self._senders.items():
                     terms[block] = torch.empty(numel, dtype=partials.dtype_for(block), device="cpu")
                     transfers.append(link.recv(terms[block], sender, Tag.SCATTER))
-            slots = self._post(pieces, [o for o in range(self._size) if self._proxies[o] != me])
+            outboxes = self._post(pieces, [o for o in range(self._size) if self._proxies[o] != me])
 
-            def term(block: range, owner: int) -> torch.Tensor:
+            def term(block: range, owner: int) -> Tensor:
                 piece = pieces[owner]
-                parts = [piece if r == me else self._cell(slots[r], owner, piece) for r in block]
+                parts = [piece if r == me else self._slot(outboxes[r], owner, piece) for r in block]
                 if len(block) > 1:
                     return partials.join(parts)
                 # Copy a peer's values, because its outbox is reused before this result is read.
@@ -160,8 +161,8 @@ class Hierarchical:
 
         self._pipeline(range(0, shard, step), begin)
 
-    def _share_shards(self, out: torch.Tensor, shard: int) -> None:
-        """Runs the share phase: fills `out` with every owner's shard.
+    def _gather_shards(self, out: Tensor, shard: int) -> None:
+        """Runs the gather phase: fills `out` with every rank's shard.
 
         `out` is a byte tensor that already holds this rank's shard. `shard` is in bytes.
         """
@@ -175,17 +176,20 @@ class Hierarchical:
                 transfers += [link.send(pieces[me], to, Tag.COLLECT) for to in self._my_proxies]
 
             def finish() -> None:
-                slots = self._post(pieces, [me, *self._clients])
+                outboxes = self._post(pieces, [me, *self._clients])
                 for owner, proxy in enumerate(self._proxies):
                     if proxy != me:
-                        copy_bytes(pieces[owner], self._cell(slots[proxy], owner, pieces[owner]))
+                        copy_bytes(pieces[owner], self._slot(outboxes[proxy], owner, pieces[owner]))
 
             return transfers, finish
 
         self._pipeline(range(0, shard, self._piece_bytes), begin)
 
     def _pipeline(self, starts: range, begin: Callable[[int], Round]) -> None:
-        """Runs one round per offset in `starts`, beginning each before finishing the one before."""
+        """Runs one round for each offset in `starts`, by calling `begin(start)`.
+
+        Round n + 1 begins before round n is waited for, so that they overlap.
+        """
         in_flight: Round | None = None
         for start in (*starts, None):
             previous, in_flight = in_flight, None if start is None else begin(start)
@@ -193,18 +197,19 @@ class Hierarchical:
                 self._link.wait(previous[0])
                 previous[1]()
 
-    def _pieces(self, tensor: torch.Tensor, shard: int, start: int, step: int) -> list[torch.Tensor]:
-        """Returns, for each owner, up to `step` elements of its shard from offset `start`.
+    def _pieces(self, tensor: Tensor, shard: int, start: int, step: int) -> list[Tensor]:
+        """Returns what one round moves: up to `step` elements of each rank's shard, from `start`.
 
-        The last owners' pieces may be short or empty.
+        The last ranks' slices may be short or empty.
         """
         stop = min(start + step, shard)
         return [tensor[owner * shard + start : owner * shard + stop] for owner in range(self._size)]
 
-    def _post(self, pieces: list[torch.Tensor], owners: Sequence[int]) -> dict[int, torch.Tensor]:
-        """Copies the pieces of `owners` to this rank's outbox, and waits for the host's ranks.
+    def _post(self, pieces: list[Tensor], owners: Sequence[int]) -> dict[int, Tensor]:
+        """Writes `pieces[owner]` to shared memory for each of `owners`, and waits for this host.
 
-        Returns the outbox of each rank on this host. All of those ranks must call this together.
+        Returns the shared buffer (outbox) of each rank on this host. All of those ranks must call
+        this together.
         """
         if self._intra_node is None:
             return {}
@@ -213,7 +218,7 @@ class Hierarchical:
             copy_bytes(outbox[owner * self._piece_bytes :], pieces[owner])
         return self._intra_node.barrier()
 
-    def _cell(self, slot: torch.Tensor, owner: int, like: torch.Tensor) -> torch.Tensor:
-        """Returns `owner`'s piece within the outbox `slot`, with the size and dtype of `like`."""
+    def _slot(self, outbox: Tensor, owner: int, like: Tensor) -> Tensor:
+        """Returns the part of a shared buffer that is for rank `owner`, viewed like `like`."""
         start = owner * self._piece_bytes
-        return slot[start : start + like.nbytes].view(like.dtype)
+        return outbox[start : start + like.nbytes].view(like.dtype)

@@ -26,9 +26,9 @@ class Partials:
         self._wide = dtypes.accumulator(call.dtype) if self._op is ReduceOp.SUM else call.dtype
 
     def dtype_for(self, block: range) -> torch.dtype:
-        """Returns the dtype in which `block`'s partial result is sent.
+        """Returns the dtype in which the partial result of the ranks `block` is sent.
 
-        A block of one rank has added nothing, so its values keep the tensor's dtype.
+        A single rank has added nothing, so its values keep the tensor's dtype.
         """
         return self._wide if len(block) > 1 else self._call.dtype
 
@@ -39,9 +39,9 @@ class Partials:
         return total
 
     def finish(self, terms: Mapping[range, torch.Tensor], size: int, out: torch.Tensor) -> None:
-        """Combines the blocks' partial results in `terms`, and writes the final values to `out`.
+        """Combines the partial results in `terms`, and writes the final values to `out`.
 
-        The blocks must together cover all `size` ranks.
+        `terms` is keyed by ranges of ranks, which must together cover all `size` ranks.
         """
         if len(terms) == size:
             return self._reduce(self._call.op, [terms[range(r, r + 1)] for r in range(size)], out)
@@ -53,7 +53,7 @@ class Partials:
             numerics.finish_into(self._call.op, total, size, part)
 
     def _fold(self, terms: Mapping[range, torch.Tensor], ranks: range) -> torch.Tensor:
-        """Returns the partial result of the subtree `ranks`, combining its blocks from `terms`."""
+        """Returns the partial result of `ranks`, from those of the smaller ranges in `terms`."""
         if ranks in terms:
             return terms[ranks]
         return self.join([self._fold(terms, half) for half in numerics.halves(ranks)])

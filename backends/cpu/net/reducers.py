@@ -34,36 +34,39 @@ MIN_BACKGROUND_BYTES = 4 << 20
 
 
 def intra_node_bytes(size: int, chunk_bytes: int | None) -> int:
-    """Returns the outbox size that `HostsReducer` needs in its `IntraNodeBuffer`."""
-    opening = HEADER_BYTES + gloo_tree.capacity(chunk_bytes)
-    return max(opening, size * hierarchical.piece_bytes(size, chunk_bytes))
+    """Returns how many bytes of shared memory each rank of a `HostsReducer` needs to write to."""
+    handshake = HEADER_BYTES + gloo_tree.capacity(chunk_bytes)
+    return max(handshake, size * hierarchical.piece_bytes(size, chunk_bytes))
 
 
 class LinkReducer(Reducer):
     """The base class of the reducers that communicate over gloo.
 
-    Every collective starts with the `opening` exchange, which checks that all ranks made the same
-    call and also completes a small all-reduce. Any other call then runs on `hierarchical`. `cores`
-    is the number of cores per rank.
+    Every collective starts with the `handshake`: an exchange of small messages, which checks that
+    all ranks made the same call. A small all-reduce sends its data in those messages. Any other
+    call then runs on `hierarchical`. `cores` is the number of cores per rank.
     """
 
     collectives = METHODS
 
     def __init__(
-        self, link: Link, opening: Tree | HostTree, hierarchical: Hierarchical, cores: float
+        self, link: Link, handshake: Tree | HostTree, hierarchical: Hierarchical, cores: float
     ) -> None:
         link.spin_seconds = 0.0 if cores < _CORES_FOR_GLOO else _SPIN_SECONDS
-        self._link, self._opening, self._hierarchical = link, opening, hierarchical
+        self._link, self._handshake, self._hierarchical = link, handshake, hierarchical
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        self._check_and_run(call, source, out, self._opening.carries(call))
+        self._check_and_run(call, source, out, self._handshake.carries(call))
 
     def _check_and_run(
         self, call: Call, source: torch.Tensor, out: torch.Tensor, is_carried: bool = False
     ) -> None:
-        """Compares the ranks' calls, and runs `call`. If `is_carried`, the opening does both."""
+        """Checks that all ranks made the same call, and runs it.
+
+        `is_carried` means that the data is small enough to travel in the handshake.
+        """
         with self._link:
-            if self._opening.exchange(call, source if is_carried else None, out):
+            if self._handshake.exchange(call, source if is_carried else None, out):
                 if not is_carried:
                     getattr(self._hierarchical, call.collective.method)(call, source, out)
                 return
@@ -94,11 +97,11 @@ class GlooReducer(LinkReducer):
         self._stream, self._scratch = Stream(link, chunk_bytes, reduce), Scratch()
 
     def all_reduce(self, call: Call, source: torch.Tensor, out: torch.Tensor) -> None:
-        if self._opening.carries(call):
+        if self._handshake.carries(call):
             return self._check_and_run(call, source, out, is_carried=True)
         with self._link:
             flow = self._stream.prepare(call.op, source, out)
-            if self._opening.exchange(call, None, out):
+            if self._handshake.exchange(call, None, out):
                 return flow.run()
             error = self._find_mismatch(call)
         raise error
@@ -128,17 +131,21 @@ class HostsReducer(LinkReducer):
         cores: float,
         instruction_set: str,
     ) -> None:
-        """Takes `intra_node=None` if this rank is alone on its host. `cores` is per rank."""
+        """Sets up the handshake and the collectives for the ranks' `placement` on hosts.
+
+        `intra_node` is this host's shared buffer, or None if this rank is alone there. `cores` is
+        the number of cores per rank.
+        """
         reduce, me = native.reduce_with(instruction_set), link.members.rank
-        opening: Tree | HostTree
+        handshake: Tree | HostTree
         if placement.is_regular():
-            opening = Tree(link, [host[0] for host in placement.hosts], chunk_bytes, reduce)
+            handshake = Tree(link, [host[0] for host in placement.hosts], chunk_bytes, reduce)
             if intra_node is not None:
-                opening = HostTree(opening, intra_node, placement.host_of(me)[0], me, reduce)
+                handshake = HostTree(handshake, intra_node, placement.host_of(me)[0], me, reduce)
         else:
-            opening = Tree(link, range(placement.size), chunk_bytes, reduce)
+            handshake = Tree(link, range(placement.size), chunk_bytes, reduce)
         hierarchical = Hierarchical(link, placement, intra_node, chunk_bytes, reduce)
-        super().__init__(link, opening, hierarchical, cores)
+        super().__init__(link, handshake, hierarchical, cores)
         self._intra_node, self._cores = intra_node, cores
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:

@@ -7,7 +7,7 @@ run-time `mode` is nonzero for MAX and MEAN, and zero for MIN and SUM.
 The codecs give the same values as accel/tensors/codecs.py. They quantise blocks of 64 values. Each
 value becomes a BITS-bit integer, its level, and decodes as `low + level * step`. A block's 32-bit
 header holds `low` in its upper half and `step` in its lower half, both as bfloat16. The codec
-functions work on tensors of shape [rows, ROW].
+functions work on tensors of shape [rows, ROW], where a row is the 8 values that one thread holds.
 """
 
 import triton
@@ -141,8 +141,8 @@ def dequantize(levels, header):
 
 
 @triton.jit
-def store_packed(cell, levels, header, BITS: tl.constexpr):
-    """Bit-packs the output of `quantize`, and stores it at the address `cell`.
+def store_packed(slot, levels, header, BITS: tl.constexpr):
+    """Bit-packs the output of `quantize`, and stores it at the address `slot`.
 
     A row packs into ROW * BITS bits. Three arrays are stored back to back: the first 32 bits of
     each row, the remaining bits of each row (none for int4), and the header of each block.
@@ -153,27 +153,27 @@ def store_packed(cell, levels, header, BITS: tl.constexpr):
     first = tl.sum(tl.where(columns < 4, placed, 0), 1)
     second = tl.sum(tl.where(columns < 4, 0, placed), 1)
     if BITS == 8:
-        tl.store(_array(cell + 4 * ROWS, tl.int32) + rows, second)
+        tl.store(_array(slot + 4 * ROWS, tl.int32) + rows, second)
     else:
         first += second << 4 * BITS
         if BITS == 6:
-            tl.store(_array(cell + 4 * ROWS, tl.int16) + rows, (second >> 8).to(tl.int16))
-    tl.store(_array(cell, tl.int32) + rows, first)
-    tl.store(_array(cell + BITS * ROWS, tl.int32) + rows // ROW, header)
+            tl.store(_array(slot + 4 * ROWS, tl.int16) + rows, (second >> 8).to(tl.int16))
+    tl.store(_array(slot, tl.int32) + rows, first)
+    tl.store(_array(slot + BITS * ROWS, tl.int32) + rows // ROW, header)
 
 
 @triton.jit
-def load_decoded(cell, ROWS: tl.constexpr, BITS: tl.constexpr):
-    """Loads ROWS rows that `store_packed` wrote at the address `cell`, and decodes to float32."""
+def load_decoded(slot, ROWS: tl.constexpr, BITS: tl.constexpr):
+    """Loads ROWS rows that `store_packed` wrote at the address `slot`, and decodes to float32."""
     rows, columns = _rows(ROWS), tl.arange(0, ROW)[None, :]
-    first = tl.load(_array(cell, tl.uint32) + rows)
+    first = tl.load(_array(slot, tl.uint32) + rows)
     if BITS == 8:
-        second = tl.load(_array(cell + 4 * ROWS, tl.uint32) + rows)
+        second = tl.load(_array(slot + 4 * ROWS, tl.uint32) + rows)
     else:
         second = first >> 4 * BITS
         if BITS == 6:
-            second |= tl.load(_array(cell + 4 * ROWS, tl.uint16) + rows).to(tl.uint32) << 8
-    header = tl.load(_array(cell + BITS * ROWS, tl.int32) + rows // ROW)
+            second |= tl.load(_array(slot + 4 * ROWS, tl.uint16) + rows).to(tl.uint32) << 8
+    header = tl.load(_array(slot + BITS * ROWS, tl.int32) + rows // ROW)
 
     # Instead of shifting each level down to bit 0, OR in a float exponent that makes the level's
     # lowest bit worth 1. Subtracting that exponent's value then leaves the level as a float.
@@ -186,7 +186,7 @@ def load_decoded(cell, ROWS: tl.constexpr, BITS: tl.constexpr):
 
 @triton.jit
 def _on_grid(steps, header):
-    """Returns `low + steps * step`, with `low` and `step` unpacked from each row's header."""
+    """Decodes levels as `low + steps * step`. Each row's header holds its `low` and `step`."""
     # The product is exact, so an FMA gives the same bits as a separate multiply and add.
     return tl.fma(steps, _float(header << 16)[:, None], _float(header & -0x10000)[:, None])
 

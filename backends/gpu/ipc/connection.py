@@ -46,9 +46,9 @@ class _Offer(NamedTuple):
 class Connection(abc.ABC):
     """One rank's buffer, its mappings of the peers' buffers, and the watchdog for their kernels.
 
-    The constructor is collective, and raises `Unavailable` on all ranks if set-up fails on any. A
-    subclass provides the buffer's size and the kernels that use it. It may read `_hardware` in
-    both of its methods, and `_status` in `_open`.
+    All ranks must call the constructor together. It raises `Unavailable` on all ranks if set-up
+    fails on any. A subclass provides the buffer's size and the kernels that use it. It may read
+    `_hardware` in both of its methods, and `_status` in `_open`.
     """
 
     #: What the buffers are for, such as "quick-reduce". It appears in messages and in store keys.

@@ -167,5 +167,5 @@ def _words(address):
 
 @triton.jit
 def _pick(words, chosen):
-    """Returns, on every thread, the sum of the words that the `chosen` lanes hold."""
+    """Returns the sum of the values in the threads where `chosen` is true, on every thread."""
     return tl.sum(tl.where(chosen, words, 0))

@@ -32,7 +32,10 @@ class Word(enum.IntEnum):
 
 
 class StatusWords:
-    """The host's access to the status words. Kernels receive `address` as their `status`."""
+    """A few integers that both the host and the kernels see, for timeouts and failures.
+
+    `Word` lists them. Kernels receive `address` as their `status` argument.
+    """
 
     def __init__(self, pinned: bool) -> None:
         self._tensor = torch.zeros(len(Word), dtype=torch.int32, device="cpu", pin_memory=pinned)

@@ -2,7 +2,7 @@
 
 Every rank's buffer has three sections: for the one-shot kernel, the two-shot kernel and the fused
 norm kernel. A section has one region per Triton program. A region holds the program's counters and
-flags, followed by cells: fixed-size slots that each hold one rank's data. The layout does not
+flags, followed by fixed-size slots that each hold one rank's data. The layout does not
 depend on a call's size, dtype or codec.
 
 This module needs only the buffers' addresses. Allocating and mapping them is left to the caller.
@@ -31,12 +31,12 @@ ONE_SHOT_BYTES = 64 << 10
 # How many programs of the fused norm kernel are resident on one SM at a time.
 _NORM_RESIDENT = 16
 _MAX_NORM_PROGRAMS = 1024
-_NORM_CELL_BYTES = 8 * MAX_WORDS
+_NORM_SLOT_BYTES = 8 * MAX_WORDS
 _REGISTERS_PER_PROCESSOR = 64 << 10
 _MAX_PROCESSORS = 160
 # The largest `resident` that `_plan` returns. The two-shot section is sized for it.
 _MAX_RESIDENT = 8
-_CELL_BYTES = 16 << 10
+_SLOT_BYTES = 16 << 10
 # The most values in one launch, because the kernels use 32-bit indices.
 _LONGEST_LAUNCH = 1 << 30
 # Triton vectorises loads only if the number of values is a multiple of this.
@@ -61,7 +61,7 @@ def _plan(size: int, bits: int, itemsize: int) -> _Plan:
     """Returns the two-shot parameters for `size` ranks. `bits` is 0 for a lossless call.
 
     The values come from measurements. Longer rounds synchronise less often, which helps until the
-    cells in use outgrow the L2 cache.
+    slots in use outgrow the L2 cache.
     """
     if size == 2:
         return _Plan(4096 // itemsize, 2 * itemsize if bits else 4, 8)
@@ -72,13 +72,13 @@ def _plan(size: int, bits: int, itemsize: int) -> _Plan:
 
 def buffer_bytes(size: int, hardware: Hardware) -> int:
     """Returns the size of each rank's buffer in a group of `size` ranks."""
-    region: int = device_ll.CONTROL_BYTES.value + 2 * size * _NORM_CELL_BYTES
+    region: int = device_ll.CONTROL_BYTES.value + 2 * size * _NORM_SLOT_BYTES
     return _norm_offset(size, hardware) + region * _norm_programs(hardware)
 
 
 def _norm_offset(size: int, hardware: Hardware) -> int:
     """Returns where the fused norm's section starts: after the one-shot and two-shot sections."""
-    region: int = two_shot.CONTROL_BYTES.value + (size + 1) * _CELL_BYTES
+    region: int = two_shot.CONTROL_BYTES.value + (size + 1) * _SLOT_BYTES
     return _one_shot_region_bytes(size) + region * _programs(hardware, _MAX_RESIDENT)
 
 
@@ -156,7 +156,7 @@ class Channel:
             "WORDS": plan.words,
             "PEEKS": plan.peeks,
             "ALIGNED": not any(end % 4 for end in ends),
-            "CELL": _NORM_CELL_BYTES,
+            "SLOT": _NORM_SLOT_BYTES,
             "PDL": supports_pdl,
         }
         settings |= _registers(target, warp_size(target) * _NORM_RESIDENT)
@@ -170,9 +170,10 @@ class Channel:
     ) -> Iterator[Launch]:
         """Yields the launches that all-reduce the flat tensor `source` into `out`.
 
-        One launch is usually enough. The tensor is split if it is too long for 32-bit indices, or
-        if it is large and an odd tail would prevent vectorised loads. Splits fall on multiples of
-        `size * codecs.STRIPE` values, so they do not change a lossy codec's result.
+        One launch is usually enough. The tensor is split if it is too long for 32-bit indices. A
+        large tensor is also split if its length is not a multiple of 16, so that most of it can use
+        vectorised loads. Splits fall on multiples of `size * codecs.STRIPE` values, so they do not
+        change a lossy codec's result.
         """
         count, cycle = source.numel(), self._size * codecs.STRIPE
         if count <= _LONGEST_LAUNCH and (count % _VECTOR == 0 or source.nbytes <= ONE_SHOT_BYTES):
@@ -195,7 +196,7 @@ class Channel:
             kernel, buffers = two_shot.two_shot, self._large_buffers
             tile, tiles, resident = _plan(self._size, bits, source.itemsize)
             programs = min(_programs(self._hardware, resident), _ceiling(count, self._size * tile))
-            settings |= {"BITS": bits, "TILE": tile, "TILES": tiles, "CELL": _CELL_BYTES}
+            settings |= {"BITS": bits, "TILE": tile, "TILES": tiles, "SLOT": _SLOT_BYTES}
             settings |= _registers(target, THREADS * resident)
         mode = int(op is ReduceOp.MEAN or op is ReduceOp.MAX)
         arguments = source, out, count, buffers, self._status.address, self._rank, mode
@@ -223,7 +224,7 @@ class SelfTest:
             launch.load()
 
     def run(self) -> bool:
-        """Runs the all-reduces, and returns whether all match the CPU's sums. Collective."""
+        """Returns whether the all-reduces match the CPU's sums. All ranks call this together."""
         for launch in self._launches:
             launch.run()
         return all(torch.equal(result.cpu(), expected) for result, expected in self._cases)

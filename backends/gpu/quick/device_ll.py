@@ -5,8 +5,8 @@ LL protocol, each word (4 bytes of data) is sent together with a 4-byte flag in 
 which arrives atomically. The flag is the exchange's sequence number. The receiver polls the data
 itself until the flag matches.
 
-Each program has a region in every rank's buffer: CONTROL_BYTES of state, then two sets of cells. A
-set has one cell of CELL bytes for each sender. Successive exchanges alternate between the two sets.
+Each program has a region in every rank's buffer: CONTROL_BYTES of state, then two sets of slots. A
+set has one slot of SLOT bytes for each sender. Successive exchanges alternate between the two sets.
 A rank reuses a set only after its peers have started the exchange in between, which proves that
 they have finished reading that set.
 """
@@ -26,14 +26,14 @@ _MAX_PEEKS = tl.constexpr(64)
 
 
 @triton.jit
-def region_of(program, SIZE: tl.constexpr, CELL: tl.constexpr):
-    """Returns the byte offset of `program`'s region, for a group of SIZE ranks."""
-    return program * (CONTROL_BYTES + 2 * SIZE * CELL)
+def region_of(program, SIZE: tl.constexpr, SLOT: tl.constexpr):
+    """Returns the byte offset of the part of a buffer that the Triton program `program` uses."""
+    return program * (CONTROL_BYTES + 2 * SIZE * SLOT)
 
 
 @triton.jit
 def state(control):
-    """Loads a program's count of exchanges, and whether it has given up, from its region."""
+    """Returns (exchanges so far, whether it has given up) for one program, read from `control`."""
     return tl.load(_word_at(control)), tl.load(_word_at(control + _FAILED)) != 0
 
 
@@ -54,10 +54,10 @@ def exchange(
     status,
     rank,
     PEEKS: tl.constexpr,
-    CELL: tl.constexpr,
+    SLOT: tl.constexpr,
     TARGET: tl.constexpr,
 ):
-    """Sends a block of words to each peer, and spins until a block has arrived from each.
+    """Sends a block of 32-bit words to each peer, and spins until a block has arrived from each.
 
     `buffers[i]` is the buffer of rank `(rank + i) % SIZE`, and `words[i]` is the block for that
     rank. `region` is this program's offset in each buffer, and `number` is the sequence number.
@@ -67,28 +67,28 @@ def exchange(
     `failed` is true and all blocks are NaN. A program that has failed sends nothing.
 
     With PEEKS, the program first polls only the last word from each peer. This is for launches with
-    so many programs that polling whole cells would slow down the senders.
+    so many programs that polling whole slots would slow down the senders.
     """
     SIZE: tl.constexpr = len(buffers)
     lanes = lanes_of(words[0].shape[0])
-    inbox = region + CONTROL_BYTES + (number & 1) * (SIZE * CELL)
-    cells = inbox + 8 * lanes
+    inbox = region + CONTROL_BYTES + (number & 1) * (SIZE * SLOT)
+    slots = inbox + 8 * lanes
     for distance in tl.static_range(1, SIZE):
-        send(buffers[distance] + cells + rank * CELL, words[distance], number, not failed)
+        send(buffers[distance] + slots + rank * SLOT, words[distance], number, not failed)
 
     if PEEKS:
         _wait_for_last_words(
-            buffers[0] + inbox + 8 * (lanes.shape[0] - 1), number, rank, SIZE, CELL, TARGET
+            buffers[0] + inbox + 8 * (lanes.shape[0] - 1), number, rank, SIZE, SLOT, TARGET
         )
     received = words
     waiting, polls, checks, since, gone, expired = not failed, 0, 0, 0, 0, False
     while waiting:
         received, absent = (), tl.zeros(lanes.shape, tl.int32)
         for sender in tl.static_range(SIZE):
-            # Masking out this rank's own cell saves traffic, but the compiler may then serialise
+            # Masking out this rank's own slot saves traffic, but the compiler may then serialise
             # the loads. So the mask is used only with PEEKS.
             is_read = (rank != sender) if PEEKS else None
-            word, is_here = poll(buffers[0] + cells + sender * CELL, number, is_read, TARGET)
+            word, is_here = poll(buffers[0] + slots + sender * SLOT, number, is_read, TARGET)
             received += (word,)
             absent |= tl.where(is_here, 0, 1 << sender)
         absent &= ~(1 << rank)
@@ -109,9 +109,9 @@ def exchange(
 
 @triton.jit
 def _wait_for_last_words(
-    first, number, rank, SIZE: tl.constexpr, CELL: tl.constexpr, TARGET: tl.constexpr
+    first, number, rank, SIZE: tl.constexpr, SLOT: tl.constexpr, TARGET: tl.constexpr
 ):
-    """Polls the last word of each peer's cell until all have arrived, at most _MAX_PEEKS times.
+    """Polls the last word of each peer's slot until all have arrived, at most _MAX_PEEKS times.
 
     This only reduces memory traffic. Words can arrive in any order, so the caller must still check
     the flag of every word.
@@ -119,7 +119,7 @@ def _wait_for_last_words(
     senders, peeks = lanes_of(32), 0
     is_peer = (senders < SIZE) & (senders != rank)
     while peeks < _MAX_PEEKS:
-        _, is_here = poll(first + senders * CELL, number, is_peer, TARGET)
+        _, is_here = poll(first + senders * SLOT, number, is_peer, TARGET)
         peeks += tl.where(tl.max(tl.where(is_peer & ~is_here, 1, 0)) == 0, _MAX_PEEKS, 1)
 
 
@@ -146,9 +146,9 @@ def poll(address, number, mask, TARGET: tl.constexpr):
 
 @triton.jit
 def reduced(words, dtype: tl.constexpr, mode, EXTREMUM: tl.constexpr):
-    """Reduces one block of words per rank, in the fixed pairwise order of `math.tree`.
+    """Reduces the ranks' 32-bit `words` elementwise, in the fixed pairwise order of `math.tree`.
 
-    Returns a tuple of float32 blocks, one for each of the one or two `dtype` values in a word.
+    Returns a tuple of float32 tensors, as `unpack` does.
     """
     results = ()
     for column in tl.static_range(32 // dtype.primitive_bitwidth):
@@ -161,7 +161,10 @@ def reduced(words, dtype: tl.constexpr, mode, EXTREMUM: tl.constexpr):
 
 @triton.jit
 def unpack(word, dtype: tl.constexpr):
-    """Returns the one or two `dtype` values in each word, as a tuple of float32 blocks."""
+    """Splits each 32-bit word into its `dtype` values: one float32, or two 16-bit floats.
+
+    Returns a tuple with one float32 tensor for each position in the word.
+    """
     if dtype == tl.float32:
         values = (word.to(tl.float32, bitcast=True),)
     else:
@@ -186,7 +189,7 @@ def pack(values):
 
 @triton.jit
 def load_word(source, at, count, ALIGNED: tl.constexpr):
-    """Loads the words at the word indices `at` from `source`, which has `count` values.
+    """Loads 32-bit words from `source`, a tensor of `count` values. `at` counts in words.
 
     Values past the end read as zero. ALIGNED promises that `source` starts and ends on a 4-byte
     boundary, so that each word takes a single load.
@@ -204,7 +207,7 @@ def load_word(source, at, count, ALIGNED: tl.constexpr):
 
 @triton.jit
 def store_word(out, at, count, values, ALIGNED: tl.constexpr):
-    """Stores a word's one or two `values` at each word index `at`. The inverse of `load_word`."""
+    """Stores `values`, a tuple like the result of `unpack`, in `out`. `at` counts in words."""
     PER_WORD: tl.constexpr = len(values)
     if ALIGNED and PER_WORD == 2:
         pair: tl.constexpr = tl.int32 if values[0].dtype.primitive_bitwidth == 16 else tl.int16

@@ -36,7 +36,7 @@ def add_rms_norm(
     WORDS: tl.constexpr,
     PEEKS: tl.constexpr,
     ALIGNED: tl.constexpr,
-    CELL: tl.constexpr,
+    SLOT: tl.constexpr,
     PDL: tl.constexpr,
     THREADS: tl.constexpr,
     TARGET: tl.constexpr,
@@ -52,16 +52,16 @@ def add_rms_norm(
     and it is two-shot: each rank sums its own block, then sends that sum to its peers.
 
     PDL means programmatic dependent launch, so the kernel must wait for the previous
-    kernel before it reads memory. For PEEKS and CELL see `ll.exchange`, and for ALIGNED
+    kernel before it reads memory. For PEEKS and SLOT see `ll.exchange`, and for ALIGNED
     `ll.load_word`.
     """
     SIZE: tl.constexpr = len(buffers)
     dtype: tl.constexpr = source.dtype.element_ty
     program = tl.program_id(0)
     part, start = program % PARTS, program // PARTS * WIDTH
-    region, at = ll.region_of(program, SIZE, CELL), part * BLOCKS * WORDS + ll.lanes_of(WORDS)
+    region, at = ll.region_of(program, SIZE, SLOT), part * BLOCKS * WORDS + ll.lanes_of(WORDS)
     lanes = ll.lanes_of(64 if PARTS > THREADS else THREADS)
-    others = buffers[0] + ll.region_of(program - part + lanes, SIZE, CELL)
+    others = buffers[0] + ll.region_of(program - part + lanes, SIZE, SLOT)
     if PDL:
         tl.extra.cuda.gdc_wait()
 
@@ -87,13 +87,13 @@ def add_rms_norm(
 
     last = number + 1
     words, failed = ll.exchange(
-        words, buffers, region, last, failed, status, rank, PEEKS, CELL, TARGET
+        words, buffers, region, last, failed, status, rank, PEEKS, SLOT, TARGET
     )
     sums = (ll.pack(_narrowed(ll.reduced(words, dtype, 0, False), dtype, TARGET)),)
     if BLOCKS > 1:
         last, words = last + 1, sums * SIZE
         sums, failed = ll.exchange(
-            words, buffers, region, last, failed, status, rank, PEEKS, CELL, TARGET
+            words, buffers, region, last, failed, status, rank, PEEKS, SLOT, TARGET
         )
 
     totals, squares = (), tl.zeros((WORDS,), tl.float32)
@@ -135,7 +135,7 @@ def add_rms_norm(
 
 @triton.jit
 def _blocks(source, at, count, BLOCKS: tl.constexpr, ALIGNED: tl.constexpr):
-    """Loads BLOCKS consecutive blocks of words. `at` holds the word indices of the first block."""
+    """Loads BLOCKS consecutive blocks of 32-bit words. `at` indexes the words of the first."""
     words = ()
     for block in tl.static_range(BLOCKS):
         words += (ll.load_word(source, at + block * at.shape[0], count, ALIGNED),)

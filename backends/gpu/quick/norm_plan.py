@@ -7,7 +7,7 @@ measurements.
 
 from typing import NamedTuple
 
-#: The most words in a block. A receive buffer (a cell) needs 8 bytes per word, including the flag.
+#: The most words in a block. A receive buffer (a slot) needs 8 bytes per word, including the flag.
 MAX_WORDS = 128
 #: The largest tensor that the kernel handles. accel.fusion's pass does not fuse larger ones either.
 MAX_BYTES = 512 << 10
@@ -16,7 +16,7 @@ _MAX_PARTS = 64
 # The most bytes that a rank sends in a one-shot all-reduce, over all peers. Above this, two-shot is
 # faster.
 _MAX_DIRECT_BYTES = 96 << 10
-# In a two-shot all-reduce of a tensor larger than this, polling whole cells slows down the senders.
+# In a two-shot all-reduce of a tensor larger than this, polling whole slots slows down the senders.
 _MAX_QUIET_BYTES = 256 << 10
 # How many words, over all ranks, a program waits for at once: the fastest number, and the most that
 # fit in its registers.
@@ -24,13 +24,16 @@ _USUAL_INBOX, _MAX_INBOX = 256, 512
 
 
 class NormPlan(NamedTuple):
-    """How a row is split: into `parts` parts, each of `blocks` blocks of `words` 4-byte words."""
+    """How the fused norm kernel divides one row of the tensor among Triton programs.
+
+    `parts` programs share the row. Each handles `blocks` blocks of `words` 32-bit words.
+    """
 
     parts: int
     #: 1 for a one-shot all-reduce. For two-shot, the number of ranks: each rank sums one block.
     blocks: int
     words: int
-    #: Whether a program polls only the last word from each peer before it reads whole cells.
+    #: Whether a program polls only the last word from each peer before it reads whole slots.
     peeks: bool
 
 

@@ -33,15 +33,15 @@ def one_shot(
     a peer writes NaN.
     """
     SIZE: tl.constexpr = len(buffers)
-    CELL: tl.constexpr = 8 * THREADS
+    SLOT: tl.constexpr = 8 * THREADS
     dtype: tl.constexpr = source.dtype.element_ty
-    region = ll.region_of(tl.program_id(0), SIZE, CELL)
+    region = ll.region_of(tl.program_id(0), SIZE, SLOT)
     at = tl.program_id(0) * THREADS + ll.lanes_of(THREADS)
 
     number, failed = ll.state(buffers[0] + region)
     own = ll.load_word(source, at, count, False)
     words, failed = ll.exchange(
-        (own,) * SIZE, buffers, region, number + 1, failed, status, rank, False, CELL, TARGET
+        (own,) * SIZE, buffers, region, number + 1, failed, status, rank, False, SLOT, TARGET
     )
     ll.save(buffers[0] + region, number + 1, failed)
     totals, results = ll.reduced(words, dtype, mode, EXTREMUM), ()

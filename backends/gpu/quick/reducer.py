@@ -85,9 +85,10 @@ class QuickReducer(Reducer):
         return self._unavailable()
 
     def codec_for(self, call: Call) -> str:
-        """Returns the call's own codec, or else ACCEL_QUICK_REDUCE's if the call may be lossy.
+        """Returns the codec that the call names, or else the one that ACCEL_QUICK_REDUCE names.
 
-        Any other call uses the lossless codec.
+        That setting applies only to a large SUM or MEAN that need not be deterministic. Any other
+        call gets the lossless codec.
         """
         if call.codec is not None:
             return call.codec

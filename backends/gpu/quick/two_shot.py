@@ -5,16 +5,16 @@ program works through its share of the tensor in rounds, which are short enough 
 stay in the L2 cache. A round has three steps:
 
 1. Write each peer's stripes into that peer's buffer, then set this rank's flag on every peer.
-2. Wait for the peers' flags. Reduce this rank's stripes into its own buffer, and set the flags again.
+2. Wait for the peers' flags. Reduce this rank's stripes into its buffer, and set the flags again.
 3. Wait for the peers' flags again, then read each peer's results from that peer's buffer.
 
 Flags are set with release ordering and polled with acquire ordering, at system scope. The waits are
 bounded (see device_sync.py). A program that gives up fills the rest of its output with NaN and
 never writes to a peer again, so a late peer cannot read a mix of two calls.
 
-Each program has a region in every rank's buffer, with one cell (a slot of CELL bytes) per sender
+Each program has a region in every rank's buffer, with one slot of SLOT bytes per sender
 and one for the result. Their offsets do not depend on the call's size or codec. No double buffering
-is needed: a cell is overwritten only after its readers have set their next flag, which they do
+is needed: a slot is overwritten only after its readers have set their next flag, which they do
 after reading it.
 """
 
@@ -49,21 +49,21 @@ def two_shot(
     BITS: tl.constexpr,
     TILE: tl.constexpr,
     TILES: tl.constexpr,
-    CELL: tl.constexpr,
+    SLOT: tl.constexpr,
 ):
     """All-reduces `count` values from `source` into `out`.
 
     `buffers[i]` is the buffer of rank `(rank + i) % SIZE`, and `status` is the address of the
     status words. EXTREMUM and `mode` select the op (see device_math.py). BITS is the codec's bits
     per value, or 0 for a lossless call. In one round of one program, each rank reduces up to TILES
-    tiles of TILE values, which must fit in CELL bytes.
+    tiles of TILE values, which must fit in SLOT bytes.
     """
     SIZE: tl.constexpr = len(buffers)
     dtype: tl.constexpr = source.dtype.element_ty
     TILE_BYTES: tl.constexpr = TILE * (2 * BITS + 1 if BITS else 2 * dtype.primitive_bitwidth) // 16
-    tl.static_assert(TILES * TILE_BYTES <= CELL)
-    region = tl.program_id(0) * (CONTROL_BYTES + (SIZE + 1) * CELL)
-    cells = region + CONTROL_BYTES
+    tl.static_assert(TILES * TILE_BYTES <= SLOT)
+    region = tl.program_id(0) * (CONTROL_BYTES + (SIZE + 1) * SLOT)
+    slots = region + CONTROL_BYTES
 
     lanes = tl.arange(0, THREADS)
     is_peer = (lanes < SIZE) & (lanes != rank)
@@ -79,7 +79,7 @@ def two_shot(
     # range.
     filler = tl.load(source + count - 1)
     STRIDE: tl.constexpr = SIZE * TILE
-    # Use as few rounds as the cell size allows. Then make the rounds as short as possible, so that
+    # Use as few rounds as the slot size allows. Then make the rounds as short as possible, so that
     # the work is spread over all programs.
     share = tl.cdiv(count, STRIDE * tl.num_programs(0))
     length = tl.cdiv(share, tl.cdiv(share, TILES)) * STRIDE
@@ -94,8 +94,8 @@ def two_shot(
                     at = _indices(start + tile * STRIDE, (rank + distance) % SIZE, TILE, SIZE)
                     parts += (_load(source, at, count, filler),)
                 for distance in tl.static_range(1, SIZE):
-                    cell = _part_cell(rank, SIZE - distance, BITS) * CELL + tile * TILE_BYTES
-                    _send(buffers[distance] + cells + cell, parts[distance - 1], BITS)
+                    slot = _part_slot(rank, SIZE - distance, BITS) * SLOT + tile * TILE_BYTES
+                    _send(buffers[distance] + slots + slot, parts[distance - 1], BITS)
             sync.store_release(their_flags, step + 1, is_peer, TARGET)
             healthy = sync.wait(my_flags, step + 1, lanes, is_peer, status, TARGET)
 
@@ -103,13 +103,13 @@ def two_shot(
             for tile in range(tiles):
                 at = _indices(start + tile * STRIDE, rank, TILE, SIZE)
                 own = _load(source, at, count, filler)
-                inbox = buffers[0] + cells + tile * TILE_BYTES
-                outbox = inbox + _result_cell(1 - rank, SIZE, BITS) * CELL
+                inbox = buffers[0] + slots + tile * TILE_BYTES
+                outbox = inbox + _result_slot(1 - rank, SIZE, BITS) * SLOT
                 if BITS:
-                    result = _reduce_lossy(own, inbox, outbox, mode, SIZE, CELL, BITS)
+                    result = _reduce_lossy(own, inbox, outbox, mode, SIZE, SLOT, BITS)
                     result = math.narrowed(result, dtype, TARGET)
                 else:
-                    total = _tree(own, inbox, rank, mode, 0, SIZE, CELL, EXTREMUM)
+                    total = _tree(own, inbox, rank, mode, 0, SIZE, SLOT, EXTREMUM)
                     result = math.finished(total, mode, SIZE, EXTREMUM, dtype)
                     _send(outbox, result, BITS)
                 _store(out, at, count, result)
@@ -118,10 +118,10 @@ def two_shot(
 
         if healthy:
             for tile in range(tiles):
-                cell = cells + _result_cell(rank, SIZE, BITS) * CELL + tile * TILE_BYTES
+                slot = slots + _result_slot(rank, SIZE, BITS) * SLOT + tile * TILE_BYTES
                 results = ()
                 for distance in tl.static_range(1, SIZE):
-                    results += (_fetch(buffers[distance] + cell, dtype, TILE, BITS, TARGET),)
+                    results += (_fetch(buffers[distance] + slot, dtype, TILE, BITS, TARGET),)
                 for distance in tl.static_range(1, SIZE):
                     at = _indices(start + tile * STRIDE, (rank + distance) % SIZE, TILE, SIZE)
                     _store(out, at, count, results[distance - 1])
@@ -137,29 +137,29 @@ def two_shot(
 
 
 @triton.jit
-def _part_cell(sender, sender_distance, BITS: tl.constexpr):
-    """Returns the index of the cell in the owner's buffer that `sender` writes to.
+def _part_slot(sender, sender_distance, BITS: tl.constexpr):
+    """Returns which slot of the reducing rank's buffer `sender` writes to.
 
-    Cells are in the order in which the owner adds them, so that it reads at constant offsets. That
+    Slots are in the order in which that rank adds them, so that it reads at constant offsets. That
     is rank order for a lossless call. With a codec it is the order of `sender_distance`, which is
-    `(sender - owner) % SIZE`.
+    `(sender - reducing rank) % SIZE`.
     """
     return sender_distance if BITS else sender
 
 
 @triton.jit
-def _result_cell(reader, SIZE: tl.constexpr, BITS: tl.constexpr):
-    """Returns the index of the cell in which the owner leaves its result for rank `reader`.
+def _result_slot(reader, SIZE: tl.constexpr, BITS: tl.constexpr):
+    """Returns which slot of the reducing rank's buffer holds the result for rank `reader`.
 
-    With two ranks, the result overwrites the cell that the peer wrote, which halves the memory in
-    use. With more ranks, all peers read one extra cell.
+    With two ranks, the result overwrites the slot that the peer wrote, which halves the memory in
+    use. With more ranks, all peers read one extra slot.
     """
-    return _part_cell(reader, 1, BITS) if SIZE == 2 else SIZE
+    return _part_slot(reader, 1, BITS) if SIZE == 2 else SIZE
 
 
 @triton.jit
 def _reduce_lossy(
-    own, inbox, outbox, mode, SIZE: tl.constexpr, CELL: tl.constexpr, BITS: tl.constexpr
+    own, inbox, outbox, mode, SIZE: tl.constexpr, SLOT: tl.constexpr, BITS: tl.constexpr
 ):
     """Adds the peers' quantised tiles in `inbox` to `own`, and quantises the result into `outbox`.
 
@@ -167,7 +167,7 @@ def _reduce_lossy(
     """
     total = own.to(tl.float32)
     for distance in tl.static_range(1, SIZE):
-        total += math.load_decoded(inbox + distance * CELL, own.shape[0], BITS)
+        total += math.load_decoded(inbox + distance * SLOT, own.shape[0], BITS)
     levels, header = math.quantize(math.divided(total, mode, SIZE), BITS)
     math.store_packed(outbox, levels, header, BITS)
     return math.dequantize(levels, header)
@@ -181,54 +181,54 @@ def _tree(
     mode,
     FIRST: tl.constexpr,
     COUNT: tl.constexpr,
-    CELL: tl.constexpr,
+    SLOT: tl.constexpr,
     EXTREMUM: tl.constexpr,
 ):
     """Reduces the tiles of ranks FIRST to FIRST + COUNT - 1, in the pairwise order of `math.tree`.
 
-    This rank's tile is `own`. The peers' tiles are loaded from their cells, starting at `inbox`.
+    This rank's tile is `own`. The peers' tiles are loaded from their slots, starting at `inbox`.
     """
     if COUNT == 1:
-        pointers = _plain(inbox + FIRST * CELL, own.dtype, own.numel)
+        pointers = _plain(inbox + FIRST * SLOT, own.dtype, own.numel)
         total = tl.load(pointers, rank != FIRST, own).to(tl.float32)
     else:
         HALF: tl.constexpr = 4 if COUNT > 4 else 2 if COUNT > 2 else 1
-        left = _tree(own, inbox, rank, mode, FIRST, HALF, CELL, EXTREMUM)
-        right = _tree(own, inbox, rank, mode, FIRST + HALF, COUNT - HALF, CELL, EXTREMUM)
+        left = _tree(own, inbox, rank, mode, FIRST, HALF, SLOT, EXTREMUM)
+        right = _tree(own, inbox, rank, mode, FIRST + HALF, COUNT - HALF, SLOT, EXTREMUM)
         total = math.combine(left, right, mode, EXTREMUM)
     return total
 
 
 @triton.jit
-def _send(cell, values, BITS: tl.constexpr):
-    """Stores a tile at the address `cell`, quantised unless BITS is 0."""
+def _send(slot, values, BITS: tl.constexpr):
+    """Stores a tile at the address `slot`, quantised unless BITS is 0."""
     if BITS:
         levels, header = math.quantize(values.to(tl.float32), BITS)
-        math.store_packed(cell, levels, header, BITS)
+        math.store_packed(slot, levels, header, BITS)
     else:
-        tl.store(_plain(cell, values.dtype, values.numel), values)
+        tl.store(_plain(slot, values.dtype, values.numel), values)
 
 
 @triton.jit
-def _fetch(cell, dtype: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr, TARGET: tl.constexpr):
-    """Loads a tile from the address `cell`, and decodes it unless BITS is 0."""
+def _fetch(slot, dtype: tl.constexpr, TILE: tl.constexpr, BITS: tl.constexpr, TARGET: tl.constexpr):
+    """Loads a tile from the address `slot`, and decodes it unless BITS is 0."""
     if BITS:
-        values = math.narrowed(math.load_decoded(cell, TILE // ROW, BITS), dtype, TARGET)
+        values = math.narrowed(math.load_decoded(slot, TILE // ROW, BITS), dtype, TARGET)
     else:
-        values = tl.load(_plain(cell, dtype, TILE))
+        values = tl.load(_plain(slot, dtype, TILE))
     return values
 
 
 @triton.jit
-def _plain(cell, dtype: tl.constexpr, TILE: tl.constexpr):
-    """Returns the pointers, of shape [rows, ROW], to an unquantised tile at the address `cell`."""
-    first = tl.multiple_of(cell.to(tl.pointer_type(dtype)), 16)
+def _plain(slot, dtype: tl.constexpr, TILE: tl.constexpr):
+    """Returns pointers to TILE unquantised values at the address `slot`, in rows of ROW values."""
+    first = tl.multiple_of(slot.to(tl.pointer_type(dtype)), 16)
     return first + tl.arange(0, TILE // ROW)[:, None] * ROW + tl.arange(0, ROW)[None, :]
 
 
 @triton.jit
 def _indices(start, owner, TILE: tl.constexpr, SIZE: tl.constexpr):
-    """Returns a tile's tensor indices: the first TILE values from `start` that `owner` owns."""
+    """Returns the tensor indices of the next TILE values from `start` that rank `owner` reduces."""
     rows = tl.arange(0, TILE // ROW) * ROW
     firsts = start + owner * _STRIPE + rows // _STRIPE * (SIZE * _STRIPE) + rows % _STRIPE
     return tl.multiple_of(firsts, ROW)[:, None] + tl.arange(0, ROW)[None, :]

@@ -1,9 +1,9 @@
 """Moves the data of sequence-parallel matmuls by direct GPU copies that overlap the matmuls.
 
-Each rank has a window with one cell per rank (see `window.py`). In rank r's window, cell r holds
-the rows that all peers gather from r. Any other cell p holds r's addends for rank p: its
-contribution to the sum that p receives. Data moves in rounds. A round writes each cell at most
-once, and begins only when all ranks have finished reading the previous round's cells.
+Each rank has a window with one slot per rank (see `window.py`). In rank r's window, slot r holds
+the rows that all peers gather from r. Any other slot p holds r's addends for rank p: its
+contribution to the sum that p receives. Data moves in rounds. A round writes each slot at most
+once, and begins only when all ranks have finished reading the previous round's slots.
 
 The barriers run between the matmuls, on the matmuls' own stream. The side stream only copies, so a
 waiting kernel never takes an SM away from a matmul.
@@ -50,7 +50,10 @@ class WindowConnection(Connection):
 
 
 class Windows:
-    """Provides a group's peer-memory transfers. The first matmul that would gain sets them up."""
+    """Provides a group's transfers through peer GPU memory, for sequence-parallel matmuls.
+
+    The memory is set up by the first matmul that is large enough to use it.
+    """
 
     def __init__(self, config: GroupConfig, open_device: Callable[[], Device]) -> None:
         self._config, self._open_device = config, open_device
@@ -73,7 +76,7 @@ class Windows:
             except Unavailable as reason:
                 log.logger.info("accel's sequence-parallel matmuls use no peer memory: %s", reason)
             self._has_tried = True
-        if self._connection is None or spec.row_bytes > self._connection.window.cell_bytes:
+        if self._connection is None or spec.row_bytes > self._connection.window.slot_bytes:
             return None
         return PeerTransfers(spec, self._connection)
 
@@ -85,13 +88,13 @@ class Windows:
 class PeerTransfers(Transfers):
     """Runs the transfers of one forward or backward pass through the ranks' windows.
 
-    Each rank's part of the sequence is cut into pieces that fit in a cell. A round moves one piece.
+    Each rank's part of the sequence is cut into pieces that fit in a slot. A round moves one piece.
     """
 
     def __init__(self, spec: SequenceSpec, connection: WindowConnection) -> None:
         super().__init__(spec)
         self._connection, self._window = connection, connection.window
-        self._pieces = spec.pieces(self._window.cell_bytes)
+        self._pieces = spec.pieces(self._window.slot_bytes)
         #: The gather's state: the pieces that no round has sent yet, each with the tensor that it
         #: is gathered into, and the spans that are being copied, each with its wait function.
         self._unsent: collections.deque[tuple[slice, Tensor]] = collections.deque()
@@ -134,12 +137,12 @@ class PeerTransfers(Transfers):
         spec, rank, window = self.spec, self.spec.comm.rank, self._window
         addends = spec.new_sequence()
         for piece in self._pieces:
-            # The first piece shares the gather's round, if there is one: they use different cells.
+            # The first piece shares the gather's round, if there is one: they use different slots.
             if piece.start or not self._has_begun:
                 self._begin_round()
             own = addends[spec.span(rank, piece)]
             for receiver, sender in spec.steps():
-                multiply(spec.span(receiver, piece), window.cell(receiver, own))
+                multiply(spec.span(receiver, piece), window.slot(receiver, own))
                 window.barrier()
                 self._fetch(sender, rank, addends[spec.span(sender, piece)])
             multiply(spec.span(rank, piece), own)
@@ -151,7 +154,7 @@ class PeerTransfers(Transfers):
         return wait
 
     def _begin_round(self) -> None:
-        """Waits until all ranks have read the cells, then sends the gather's next piece, if any."""
+        """Waits until the peers have read the last round's data, then sends any next piece."""
         spec, rank, window = self.spec, self.spec.comm.rank, self._window
         self._last_copy()
         window.barrier()
@@ -160,14 +163,14 @@ class PeerTransfers(Transfers):
             return
         piece, whole = self._unsent.popleft()
         own = whole[spec.span(rank, piece)]
-        window.cell(rank, own).copy_(own)
+        window.slot(rank, own).copy_(own)
         window.barrier()
         self._arriving.append((spec.span(rank, piece), lambda: None))
         for _, sender in spec.steps():
             span = spec.span(sender, piece)
             self._arriving.append((span, self._fetch(sender, sender, whole[span])))
 
-    def _fetch(self, peer: int, cell: int, out: Tensor) -> Wait:
-        """Starts copying a cell of `peer`'s window into `out`, and returns its wait function."""
-        self._last_copy = self._window.fetch(peer, cell, out)
+    def _fetch(self, peer: int, slot: int, out: Tensor) -> Wait:
+        """Starts copying a slot of `peer`'s window into `out`, and returns its wait function."""
+        self._last_copy = self._window.fetch(peer, slot, out)
         return self._last_copy

@@ -1,6 +1,6 @@
 """The window: a rank's IPC buffer for the transfers of the sequence-parallel matmuls.
 
-A window has one cell (a fixed-size slot) per rank. To send data, a rank writes it into a cell of
+A window has one fixed-size slot per rank. To send data, a rank writes it into a slot of
 its own window. After a barrier, the peers copy it out on a side stream.
 """
 
@@ -18,21 +18,21 @@ from ..ipc.hardware import launch_settings
 from ..ipc.status_words import StatusWords
 from . import device_window as kernels
 
-#: The total size of the cells in one window.
-CELLS_BYTES = 128 << 20
+#: The total size of the slots in one window.
+SLOTS_BYTES = 128 << 20
 
 _ALIGNMENT = 4096
 _CONTROL_BYTES: int = kernels.CONTROL_BYTES.value
 _TILE = 2048
 
 
-def cell_bytes(size: int) -> int:
-    """Returns the size of one cell in a group of `size` ranks."""
-    return CELLS_BYTES // size // _ALIGNMENT * _ALIGNMENT
+def slot_bytes(size: int) -> int:
+    """Returns the size of one slot in a group of `size` ranks."""
+    return SLOTS_BYTES // size // _ALIGNMENT * _ALIGNMENT
 
 
 def buffer_bytes(size: int) -> int:
-    return _CONTROL_BYTES + size * cell_bytes(size)
+    return _CONTROL_BYTES + size * slot_bytes(size)
 
 
 class Window:
@@ -47,7 +47,7 @@ class Window:
     ) -> None:
         self._rank, self._buffers, self._status, self._device = rank, tuple(buffers), status, device
         self._settings = launch_settings(device.memory.target)
-        self.cell_bytes = cell_bytes(len(buffers))
+        self.slot_bytes = slot_bytes(len(buffers))
         self._own = device.bytes_at(buffers[rank], buffer_bytes(len(buffers)))
 
     def load(self) -> None:
@@ -59,8 +59,8 @@ class Window:
         self._barrier().load()
         self._fill_nan_launch(self._own).load()
 
-    def cell(self, index: int, like: Tensor) -> Tensor:
-        """Returns cell `index` of this rank's window, viewed with the shape and dtype of `like`."""
+    def slot(self, index: int, like: Tensor) -> Tensor:
+        """Returns slot `index` of this rank's window, viewed with the shape and dtype of `like`."""
         start = self._offset(index)
         return self._own[start : start + like.nbytes].view(like.dtype).view(like.shape)
 
@@ -77,7 +77,7 @@ class Window:
         self._barrier(leaves=True).run()
 
     def fetch(self, peer: int, index: int, out: Tensor) -> Callable[[], None]:
-        """Starts copying cell `index` of `peer`'s window into `out`, on a side stream.
+        """Starts copying slot `index` of `peer`'s window into `out`, on a side stream.
 
         Returns a function that makes the current stream wait for the copy.
         """
@@ -106,20 +106,20 @@ class Window:
         return Launch(kernels.fill_nan, 1, arguments, self._settings)
 
     def _offset(self, index: int) -> int:
-        return _CONTROL_BYTES + index * self.cell_bytes
+        return _CONTROL_BYTES + index * self.slot_bytes
 
 
 class SelfTest:
     """Checks the window's barrier, copies and sum on this host, before a group uses them.
 
-    Each cell is used three times with different data, to detect reads of stale data. The
-    constructor compiles the kernels, and `run`, which is collective, returns whether the results
-    are correct.
+    Each slot is used three times with different data, to detect reads of stale data. The
+    constructor compiles the kernels. All ranks must then call `run` together, which returns whether
+    the results are correct.
     """
 
     def __init__(self, window: Window, rank: int, size: int, device: torch.device) -> None:
         generator = torch.Generator("cpu").manual_seed(0)
-        shape = 3, size, min(window.cell_bytes, 1 << 16) // 2
+        shape = 3, size, min(window.slot_bytes, 1 << 16) // 2
         self._window, self._rank = window, rank
         self._expected = torch.randn(shape, generator=generator, dtype=torch.bfloat16, device="cpu")
         self._found = torch.zeros_like(self._expected, device=device)
@@ -131,7 +131,7 @@ class SelfTest:
     def run(self) -> bool:
         window, rank = self._window, self._rank
         for rows in self._found:
-            window.cell(rank, rows[rank]).copy_(rows[rank])
+            window.slot(rank, rows[rank]).copy_(rows[rank])
             window.barrier()
             for peer, row in enumerate(rows):
                 if peer != rank:

@@ -41,9 +41,9 @@ def interpret():
 @on(None)
 def test_peer_memory_in_one_round_and_in_several(rank, world_size):
     transfers_used = interpret()
-    from accel.backends.gpu.sequence.window import cell_bytes
+    from accel.backends.gpu.sequence.window import slot_bytes
 
-    many = cell_bytes(world_size) // (8 * 4) * 3 // 2 + 1
+    many = slot_bytes(world_size) // (8 * 4) * 3 // 2 + 1
     compare_both((world_size * many, 8, 3))
     if world_size == 2:
         compare_both((2, 3, 5, 1), dtype=torch.float16)
@@ -134,10 +134,10 @@ def test_gpus_on_two_hosts_use_the_library(rank, transfers_used, which, monkeypa
 @needs_gpu
 @pytest.mark.distributed([2, 3, 8])
 @on("nccl")
-def test_parts_that_are_larger_than_a_cell(rank, world_size, transfers_used):
-    from accel.backends.gpu.sequence.window import cell_bytes
+def test_parts_that_are_larger_than_a_slot(rank, world_size, transfers_used):
+    from accel.backends.gpu.sequence.window import slot_bytes
 
-    rows = cell_bytes(world_size) // (1001 * 4) * 5 // 4
+    rows = slot_bytes(world_size) // (1001 * 4) * 5 // 4
     compare_both((world_size * rows, 1001, world_size))
     check_the_order(rank, world_size, 1000, 65, torch.bfloat16)
     assert transfers_used == {"PeerTransfers"}
