@@ -17,12 +17,13 @@ class GraphCapture:
     stream: Any
 
     def check(self) -> None:
-        """Raises if any group has failed, such as by losing a rank during a finished replay.
+        """Raises if a group that uses a device has failed, such as by losing a rank in a replay.
 
         A replay cannot raise an error itself, so call this after synchronising with it.
         """
         for comm in list(communicator.communicators.values()):
-            comm.check_failure()
+            if comm.accelerator or comm.polls:
+                comm.check_failure()
 
 
 @contextlib.contextmanager

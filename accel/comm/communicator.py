@@ -116,15 +116,10 @@ class Communicator:
             self._side = SideStream(device, self._update_fast_path)
         return self._side
 
-    def fail(self, error: AccelError) -> bool:
-        """Makes every later call raise `error`. Any thread may call this.
-
-        Returns False, and keeps the earlier error, if the group has already failed.
-        """
-        is_first = self._failure is None
+    def fail(self, error: AccelError) -> None:
+        """Makes every later call raise `error`, or an earlier one. Any thread may call this."""
         self._failure = self._failure or error
         self._update_fast_path()
-        return is_first
 
     def note_interrupt(self, members: Members | None = None) -> None:
         """Fails the group because this rank broke off a call. `members` adds its global rank."""

@@ -38,6 +38,19 @@ def test_a_rank_killed_in_a_collective_is_named(transport, numel, culprit):
         assert max(ended) - killed < (1 if transport == "shm" else 5)
 
 
+def check_replays(rank):
+    with accel.graph_capture() as capture:
+        capture.check()
+
+
+def test_a_failed_cpu_group_is_not_a_failed_replay(transport):
+    with Ranks(2, transport) as ranks:
+        ranks.signal(1, signal.SIGKILL)
+        ranks.start(reduce_once, on=[0])
+        assert_blamed(ranks, [0], accel.PeerLostError, 1)
+        assert ranks.errors(check_replays, on=[0]) == [None]
+
+
 def fork_a_worker(rank):
     pid = os.fork()
     if pid == 0:

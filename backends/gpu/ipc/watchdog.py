@@ -38,7 +38,7 @@ class Watchdog:
         self._config, self._status, self._purpose = config, status, purpose
         #: How many seconds a kernel waits for a peer, or None to use the group's timeout.
         self.timeout: float | None = SELF_TEST_SECONDS
-        self._is_self_testing = True
+        self._should_report = False
         # The ranks whose processes this one can see in /proc. The death of any other rank is
         # detected only by the timeout.
         self._visible = {
@@ -53,18 +53,17 @@ class Watchdog:
 
     def end_self_test(self) -> None:
         """Switches to the group's timeout. From now on, a kernel that gives up fails the group."""
-        self.timeout, self._is_self_testing = None, False
+        self.timeout, self._should_report = None, True
         self._tick()
 
     def report(self) -> None:
         """Marks the group as failed if a kernel has given up, so that later calls raise."""
         config, failure = self._config, self._status.failure()
-        if failure and not self._is_self_testing:
+        if failure and self._should_report:
             error = fault_error(*failure, config.members, config.timeout())
-            if config.comm.fail(error):
-                log.logger.error(
-                    "accel filled the results of %s with NaN: %s", self._purpose, error
-                )
+            config.comm.fail(error)
+            self._should_report = False
+            log.logger.error("accel filled the results of %s with NaN: %s", self._purpose, error)
 
     def stop(self) -> None:
         self._stopping.set()
