@@ -1,5 +1,6 @@
 import os
 
+import filelock
 import hypothesis
 import pytest
 
@@ -10,6 +11,8 @@ from support.machines import Machine
 from support.projects import Project
 
 accelerators.install_test_platform()
+# Otherwise each rank that compiles would start a pool of processes, on cores that are busy.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -27,6 +30,11 @@ def pytest_configure(config):
     if config.option.markexpr == "gpu" and not accelerators.GPU:
         reason = accel.get_platform("cuda").unusable_reason()
         raise pytest.UsageError(f"the GPU's tests need an NVIDIA GPU: {reason}")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: not item.get_closest_marker("first"))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -88,14 +96,18 @@ def machine(monkeypatch, tmp_path):
 
 
 @pytest.fixture(scope="session")
-def wheel(tmp_path_factory):
-    return installs.build_wheel(tmp_path_factory.mktemp("wheel"))
+def wheel(tmp_path_factory, worker_id):
+    """A wheel of the checkout. It is built once, in a folder that xdist's workers share."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / "wheel"
+    with filelock.FileLock(f"{folder}.lock"):
+        return next(folder.glob("*.whl"), None) or installs.build_wheel(folder)
 
 
 @pytest.fixture(scope="session")
-def installed(wheel):
+def installed(wheel, tmp_path_factory):
     """The `bin` of an environment that has the wheel."""
-    return installs.install(wheel, wheel.parent)
+    return installs.install(wheel, tmp_path_factory.mktemp("installed"))
 
 
 @pytest.fixture(scope="session")

@@ -14,6 +14,8 @@ from support.accelerators import NCCL
 from support.commands import ROOT
 from support.ranks import on
 
+pytestmark = pytest.mark.slow
+
 PAGES = {path: path.read_text() for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
 
 

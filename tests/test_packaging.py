@@ -3,8 +3,12 @@
 import json
 import zipfile
 
+import pytest
+
 from support.commands import ROOT, run
 from support.installs import copy_repository, install
+
+pytestmark = pytest.mark.slow
 
 
 def bench(programs):

@@ -274,6 +274,7 @@ def doctor(capsys):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("turn", range(max(map(len, VARIABLES.values()))))
 def test_the_variables_accept_their_values(turn, monkeypatch, capsys):
     chosen = {name: values[turn % len(values)] for name, values in VARIABLES.items()}
@@ -298,6 +299,7 @@ def test_the_doctors_report_keeps_its_keys(monkeypatch, capsys):
     assert not missing(device, cpu["devices"][0])
 
 
+@pytest.mark.slow
 def test_the_benchmarks_report_keeps_its_keys():
     options = "--sizes 64 --rounds 1 --codecs int8 --json"
     report = json.loads(run(sys.executable, "-m", "accel", "bench", *options.split()).stdout)

@@ -101,6 +101,7 @@ def check_all(backend, kinds, float8=FP8):
     return declined
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["flash", "math"])
 def test_the_cpus_backends(backend):
     assert check_all(backend, (torch.bfloat16, torch.float16, torch.float32, torch.float64)) == []
@@ -314,6 +315,7 @@ BAD_CALLS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("message", BAD_CALLS)
 def test_bad_calls_say_why_also_when_compiled(message):
     good = {"q": torch.ones(1, 4, 3, 8), "k": torch.ones(1, 2, 5, 8), "v": torch.ones(1, 2, 5, 8)}

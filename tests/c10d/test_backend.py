@@ -31,6 +31,7 @@ def finish(outcome):
         outcome.wait()
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(3)
 @pytest.mark.parametrize("async_op", [False, True])
 def test_every_reduction_keeps_the_numeric_promise(rank, async_op):
@@ -291,6 +292,7 @@ def make_and_destroy_groups(rank, count):
     assert len(mappings_after) - len(mappings_before) < 20
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(2, fresh=True)
 def test_two_hundred_groups_leak_nothing(rank):
     make_and_destroy_groups(rank, 200)

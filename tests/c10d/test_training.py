@@ -23,6 +23,8 @@ from support.collectives import watching_gloo
 from support.commands import ROOT
 from support.ranks import Ranks, assert_ranks_agree, on
 
+pytestmark = pytest.mark.slow
+
 
 def network():
     torch.manual_seed(0)

@@ -12,6 +12,8 @@ from accel.cli import bench, main, timing
 from accel.cli.bench_options import format_size, parse_sizes
 from support.commands import run, torchrun
 
+pytestmark = pytest.mark.slow
+
 QUICK = ["bench", "--sizes", "64,300K", "--rounds", "1"]
 
 

@@ -109,6 +109,7 @@ def test_it_runs_where_torch_cannot_be_imported(tmp_path, code, error):
     assert not report["check"]["passed"]
 
 
+@pytest.mark.slow
 @needs_doubles
 def test_the_check_passes_on_an_accelerator():
     output = run(*DOCTOR, "--check", env={"PYTHONPATH": str(DOUBLES), "DOUBLE_NPUS": "2"}).stdout
@@ -122,6 +123,7 @@ def test_the_check_passes_on_the_gpu():
     assert (report["platform"], report["problems"], report["check"]["passed"]) == ("cuda", [], True)
 
 
+@pytest.mark.slow
 def test_under_a_launcher_the_check_uses_its_ranks():
     output = torchrun(2, "-m", "accel", "doctor", "--check").stdout
     assert output.count("were right on 2 ranks (cpu, through shm)") == 2

@@ -22,6 +22,7 @@ def transport(request):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(3)
 def test_every_dtype_and_op(rank):
     for seed, dtype in enumerate(reference.DTYPES):
@@ -35,11 +36,13 @@ def check_sizes(rank, sizes):
             check_all(rank, seed, rows, dtype, ["mean"])
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(3)
 def test_large_tensors(rank):
     check_sizes(rank, [100_003, 400_001])
 
 
+@pytest.mark.slow
 @pytest.mark.distributed([1, 2, 5, 9])
 @on("shm", "gloo")
 @given(ACCEL_CPU_CHUNK_BYTES="2048")
@@ -200,6 +203,7 @@ def reduce_many(rank, op):
     return calls
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(3)
 @pytest.mark.parametrize("op", ["sum", "mean"])
 def test_small_tensors_share_calls(rank, op):

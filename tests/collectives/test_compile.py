@@ -14,6 +14,8 @@ from support.accelerators import NCCL
 from support.collectives import watching_gloo
 from support.ranks import on, shared_port
 
+pytestmark = pytest.mark.slow
+
 
 def layer(x, w, group):
     y = accel.all_gather(x * 2, group) * w

@@ -16,6 +16,8 @@ from support import patches
 from support.accelerators import needs_gpu
 from support.ranks import Ranks
 
+pytestmark = pytest.mark.slow
+
 LAYOUTS = ["dense", "offset", "every_other", "permuted", "padded", "unaligned", "lazy"]
 
 

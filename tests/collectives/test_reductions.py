@@ -281,6 +281,7 @@ def test_torch_modes_do_not_matter(rank):
             assert accel.all_reduce(rank + 1) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(3, fresh=True)
 def test_the_callers_float_mode_does_not_matter(rank, transport, exactly):
     if transport == "gpu-double":
@@ -288,6 +289,7 @@ def test_the_callers_float_mode_does_not_matter(rank, transport, exactly):
     reduce_in_a_strange_float_mode(rank, exactly)
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(2, fresh=True)
 def test_calls_that_torch_compile_cannot_trace_run_eagerly(rank):
     @torch.compile(backend="aot_eager")

@@ -77,6 +77,7 @@ def test_a_call_that_shares_its_cores_takes_fewer_steps(rank):
     assert steps[1] < steps[0]
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(3)
 @on("shm", "gloo", *ACCELERATORS[1:])
 def test_calls_keep_their_order(rank):
@@ -307,6 +308,7 @@ else:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "output"), [("ends", "1.0\n"), ("fails", "(0,)\n")])
 def test_a_rank_finishes_its_calls_at_exit_unless_it_is_failing(how, output):
     assert run(sys.executable, "-c", LEAVES_EARLY, how).stdout.endswith(output)

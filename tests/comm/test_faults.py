@@ -18,20 +18,20 @@ from support.faults import (
     all_but,
     assert_blamed,
     kept,
-    reduce_for_ever,
     reduce_once,
     shorten_timeout,
     shut_down,
+    start_reducing,
 )
 from support.ranks import Ranks, on
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("culprit", [0, 3])
 @pytest.mark.parametrize("numel", [SMALL, LARGE])
 def test_a_rank_killed_in_a_collective_is_named(transport, numel, culprit):
     with Ranks(4, transport) as ranks:
-        ranks.start(reduce_for_ever, numel)
-        time.sleep(0.3)
+        start_reducing(ranks, numel)
         ranks.signal(culprit, signal.SIGKILL)
         killed = time.monotonic()
         ended = assert_blamed(ranks, all_but(culprit), accel.PeerLostError, culprit)
@@ -91,6 +91,7 @@ def test_a_rank_that_has_left_is_named(transport):
         assert_blamed(ranks, all_but(2), accel.PeerLostError, 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "culprit"), [(4, 0), (5, 3)])
 def test_an_absent_rank_is_named_at_the_timeout(transport, size, culprit):
     with Ranks(size, transport) as ranks:
@@ -104,24 +105,24 @@ def test_an_absent_rank_is_named_at_the_timeout(transport, size, culprit):
         assert_blamed(ranks, [culprit], accel.CollectiveTimeoutError, culprit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("numel", [SMALL, LARGE])
 def test_a_stopped_rank_is_named_at_the_timeout(transport, numel):
     with Ranks(4, transport) as ranks:
         ranks.run(shorten_timeout)
-        ranks.start(reduce_for_ever, numel)
-        time.sleep(0.3)
+        start_reducing(ranks, numel)
         ranks.signal(1, signal.SIGSTOP)
         stopped = time.monotonic()
         ended = assert_blamed(ranks, all_but(1), accel.CollectiveTimeoutError, 1)
         assert TIMEOUT - 0.5 < min(ended) - stopped <= max(ended) - stopped < TIMEOUT + 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("busy", [None, SMALL, LARGE], ids=["waiting", "small", "large"])
 def test_ctrl_c_ends_a_call_and_tells_the_peers(transport, busy):
     with Ranks(3, transport) as ranks:
         if busy:
-            ranks.start(reduce_for_ever, busy)
-            time.sleep(0.3)
+            start_reducing(ranks, busy)
             ranks.signal(2, signal.SIGSTOP)
         else:
             ranks.start(reduce_once, on=[0, 1])
@@ -135,6 +136,7 @@ def make_subgroup(rank, members):
     kept["group"] = dist.new_group(members)
 
 
+@pytest.mark.slow
 def test_a_groups_very_first_call_names_an_absent_rank(transport):
     with Ranks(4, transport) as ranks:
         ranks.run(make_subgroup, [1, 2, 3])

@@ -14,6 +14,8 @@ from support.fusion import FP8, hf_norm, quantize, rewritten, torch_attention
 from support.ranks import on
 from support.tensors import attention_operands, draw, here
 
+pytestmark = pytest.mark.slow
+
 SHAPE = 2, 4, 2, 7, 7, 64
 
 

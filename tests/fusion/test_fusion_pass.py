@@ -21,6 +21,8 @@ from support.fusion import FP8, assert_same, hf_norm, quantize, rewritten
 from support.ranks import on
 from support.tensors import draw, here
 
+pytestmark = pytest.mark.slow
+
 
 def torch_norm(x, weight, eps=0.3):
     return nn.functional.rms_norm(x, weight.shape, weight, eps)

@@ -16,7 +16,7 @@ from support.commands import ROOT
 from support.fusion import quantize, torch_attention
 from support.ranks import assert_ranks_agree, on
 
-pytestmark = pytest.mark.imports("transformers")
+pytestmark = [pytest.mark.slow, pytest.mark.imports("transformers")]
 IS_FULL = "TESTS_FULL" in os.environ
 #: Compiling the 32 layers of Llama-3-8B takes minutes, and two layers have every pattern.
 LAYERS = 32 if IS_FULL else 2

@@ -168,6 +168,7 @@ def plain_block(x, weight, residual):
     return torch.nn.functional.rms_norm(total, weight.shape, weight, 1e-5) + 1, total
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(2)
 @on("shm", NCCL)
 def test_gradients_and_compiled_calls(rank):
@@ -235,6 +236,7 @@ def interpret(rank):
     accel.init(timeout=60)
 
 
+@pytest.mark.slow
 @needs_triton
 @pytest.mark.distributed(3, init=False)
 @on(None)

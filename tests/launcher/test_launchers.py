@@ -186,6 +186,7 @@ def command_for(launcher, size):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("env", [{}, pytest.param(WITH_GPU, marks=needs_gpu)], ids=["cpu", "gpu"])
 @pytest.mark.parametrize(
     ("launcher", "size"), [("none", 1), ("torchrun", 3), ("openmpi", 2), ("mpich", 2)]
@@ -194,6 +195,7 @@ def test_the_readmes_example_runs_unchanged(example, launcher, size, env):
     assert_all_ranks_printed(run(*command_for(launcher, size), example, env=env).stdout, size)
 
 
+@pytest.mark.slow
 def test_it_runs_with_sruns_variables(example):
     step = {"SLURM_JOB_ID": str(os.getpid()), "SLURM_NTASKS": "2", "SLURM_NODELIST": "localhost"}
     tasks = [

@@ -31,6 +31,7 @@ from support.sequences import (
 from support.tensors import draw, here
 
 
+@pytest.mark.slow
 @pytest.mark.distributed([1, 2])
 @on("shm", "gloo", NCCL)
 @pytest.mark.parametrize("which", ["leading", "trailing"])
@@ -44,6 +45,7 @@ def test_zeros_and_ones(transfers_used, world_size, which, transport):
         assert transfers_used == ({way} if world_size > 1 else set())
 
 
+@pytest.mark.slow
 @pytest.mark.distributed([3, 4])
 @on("shm", "gloo", "npu-double", NCCL)
 def test_random_values_and_any_number_of_dimensions(transfers_used, world_size, transport):
@@ -124,6 +126,7 @@ def test_leading_saves_only_the_local_part(rank):
     assert [tensor.untyped_storage().nbytes() for tensor in saved] == [4 * 12, 4 * 15]
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(2)
 @on("shm", NCCL)
 def test_compiled(rank, transfers_used):

@@ -13,6 +13,8 @@ from support.commands import ROOT, run
 from support.installs import WRONG_MEAN, install_a_vendor
 from support.ranks import on
 
+pytestmark = pytest.mark.slow
+
 TOY = ROOT / "examples/toy_vendor"
 DOCTOR = [sys.executable, "-m", "accel", "doctor", "--json"]
 

@@ -151,6 +151,7 @@ def scale_and_sum(ctx, factor):
     )
 
 
+@pytest.mark.slow
 def test_spawn_returns_results_by_rank():
     results = accel.spawn(scale_and_sum, 3, 0.5)
     assert [rank for rank, _ in results] == [0, 1, 2]
@@ -171,6 +172,7 @@ def fail_on_rank_1(ctx, how, folder):
     os.kill(os.getpid(), signal.SIGKILL) if how == "kill" else os._exit(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "message"),
     [
@@ -205,6 +207,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_spawned_ranks_end_with_their_parent(tmp_path):
     (tmp_path / "main.py").write_text(ORPHANING)
     with subprocess.Popen([sys.executable, tmp_path / "main.py"], stdout=subprocess.PIPE) as parent:
@@ -216,6 +219,7 @@ def test_spawned_ranks_end_with_their_parent(tmp_path):
         assert parent.communicate(timeout=20)[0] == b""
 
 
+@pytest.mark.slow
 def test_spawn_without_a_main_guard_fails_rather_than_hangs(tmp_path):
     (tmp_path / "main.py").write_text("import accel\naccel.spawn(print, 1, bytes(1 << 20))")
     errors = run(sys.executable, tmp_path / "main.py", code=1).stderr

@@ -34,6 +34,13 @@ def reduce_for_ever(rank, numel):
         accel.all_reduce_(tensor)
 
 
+def start_reducing(ranks, numel):
+    """Starts `reduce_for_ever` on all ranks, and returns once they have had time to enter it."""
+    ranks.run(reduce_once, numel)  # a rank's first call is slow on a busy machine
+    ranks.start(reduce_for_ever, numel)
+    time.sleep(0.3)
+
+
 def shorten_timeout(rank):
     """Sets the timeout of this rank's collectives to TIMEOUT."""
     accel.init(timeout=TIMEOUT)

@@ -11,6 +11,8 @@ from support.commands import ROOT, run
 from support.installs import WRONG_MEAN, install_a_vendor
 from support.projects import read_junit
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def conform(installed, tmp_path):
@@ -142,6 +144,7 @@ def test_quick_reduce_that_is_offered_must_not_fall_back(conform, tmp_path, defe
 
 
 @needs_gpu
+@pytest.mark.first
 def test_the_gpu_passes(conform):
     rows, _, cases = conform("--platform", "cuda", "-n", "3", env=WITH_GPU)
     assert {case.outcome for case in cases.values()} == {"passed"}

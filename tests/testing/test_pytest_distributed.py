@@ -7,6 +7,8 @@ import pytest
 
 from support.projects import outcomes
 
+pytestmark = pytest.mark.slow
+
 WHAT_ARRIVES = """
 import dataclasses, hypothesis, threading, unittest, warnings
 from unittest import mock

@@ -10,6 +10,8 @@ import pytest
 from support.accelerators import needs_gpu
 from support.projects import is_running, outcomes, until
 
+pytestmark = pytest.mark.slow
+
 FAILURES = """
 import ctypes, threading, torch, accel
 

@@ -7,6 +7,8 @@ from support.accelerators import WITH_GPU, needs_gpu
 from support.installs import install_a_vendor
 from support.projects import outcomes
 
+pytestmark = pytest.mark.slow
+
 CONDITIONS = {
     "cpu": 'runs_on("cpu")',
     "cuda": 'runs_on("cuda")',

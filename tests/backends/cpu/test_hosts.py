@@ -22,13 +22,15 @@ from support.faults import (
     all_but,
     assert_blamed,
     check_workers_hide_no_death,
-    reduce_for_ever,
     reduce_once,
     shorten_timeout,
     shut_down,
+    start_reducing,
 )
 from support.ranks import Ranks, given, on
 from support.shared_memory import descriptors, run_out_of_memory, segments
+
+pytestmark = pytest.mark.slow
 
 #: Each string has one letter per rank, which names that rank's host.
 PLACEMENTS = ["aab", "abb", "aaab", "abab", "aabbc", "aaabbb", "aaaabbc", "abbacc", "abcdea"]
@@ -106,8 +108,7 @@ def test_a_mismatch_reaches_every_host(rank):
 @pytest.mark.parametrize(("numel", "culprit"), [(SMALL, 0), (SMALL, 3), (LARGE, 1), (LARGE, 2)])
 def test_a_killed_rank_is_named_on_every_host(numel, culprit):
     with Ranks(4, hosts="aabb") as ranks:
-        ranks.start(reduce_for_ever, numel)
-        time.sleep(0.3)
+        start_reducing(ranks, numel)
         ranks.signal(culprit, signal.SIGKILL)
         killed = time.monotonic()
         assert (
@@ -119,8 +120,7 @@ def test_a_killed_rank_is_named_on_every_host(numel, culprit):
 def test_a_stopped_rank_is_named_on_every_host(numel, culprit):
     with Ranks(4, hosts="aabb") as ranks:
         ranks.run(shorten_timeout)
-        ranks.start(reduce_for_ever, numel)
-        time.sleep(0.3)
+        start_reducing(ranks, numel)
         ranks.signal(culprit, signal.SIGSTOP)
         stopped = time.monotonic()
         ended = assert_blamed(ranks, all_but(culprit), accel.CollectiveTimeoutError, culprit)

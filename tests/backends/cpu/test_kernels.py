@@ -30,6 +30,7 @@ def test_the_portable_kernels_are_always_there():
     assert _native.instruction_sets()[-1] == "portable"
 
 
+@pytest.mark.slow
 @settings(max_examples=1000)
 @given(
     dtype=st.sampled_from(reference.FLOATS + reference.INTEGERS),

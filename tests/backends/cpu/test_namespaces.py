@@ -13,6 +13,8 @@ from support.namespaces import Network
 from support.namespaces_rank import DTYPES, MEASURED_BYTES, TIMEOUT, digest_of_everything
 from support.ranks import TIMEOUT_SECONDS, Ranks
 
+pytestmark = pytest.mark.slow
+
 BETWEEN_HOSTS = {"GLOO_SOCKET_IFNAME": "eth0", "OMP_NUM_THREADS": "1"}
 
 

@@ -10,6 +10,8 @@ import pytest
 
 from support.commands import ROOT, require
 
+pytestmark = pytest.mark.slow
+
 CSRC = ROOT / "backends/cpu/csrc"
 PROTOCOL = ("team", "all_reduce", "one_way")
 SOURCES = [*CSRC.glob("kernels*.cpp"), *(CSRC / f"{name}.cpp" for name in PROTOCOL)]

@@ -26,6 +26,8 @@ from support.commands import missing
 from support.ranks import Ranks, gathered, given, on
 from support.shared_memory import descriptors, run_out_of_memory, segments
 
+pytestmark = pytest.mark.slow
+
 
 def reduce_and_check(rank, seed=0, group=None):
     size = dist.get_world_size(group)

@@ -14,6 +14,8 @@ from accel.testing.conformance import reference
 from support import patches
 from support.ranks import assert_ranks_agree, on
 
+pytestmark = pytest.mark.slow
+
 # The sizes rise and fall across three limits: the largest one-shot all-reduce, the largest tensor
 # that fits in the gloo reducer's first message, and the size of a chunk.
 NUMELS = [1, 300_001, 0, 256, 257, 32_768, 7, 32_769, 1000, 700_003, 16, 4099]

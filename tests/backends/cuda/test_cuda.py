@@ -176,6 +176,7 @@ def test_a_child_asks_torch_what_nvml_cannot_tell(machine, cards, driver, physic
     assert (accel.current_platform(), cuda.visible_devices()) == (cuda, [physical])
 
 
+@pytest.mark.slow
 def test_the_child_runs():
     assert torch_view._ask_in_child.__wrapped__(None) == []
 

@@ -43,6 +43,7 @@ def check_group(group, members, rank, reducer=None):
     assert accel.explain(tensors[me], group).reducer == "shm"
 
 
+@pytest.mark.slow
 @pytest.mark.distributed
 @pytest.mark.parametrize(
     ("transport", "world_size", "largest"),

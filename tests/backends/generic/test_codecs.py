@@ -20,6 +20,7 @@ from support.tensors import CODEC_DTYPES
 GAUSSIAN_ERROR = {"int8": 0.008, "int6": 0.031, "int4": 0.126}
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(fresh=True)
 @pytest.mark.parametrize(
     ("transport", "world_size"),
@@ -64,6 +65,7 @@ def test_a_device_without_float64(rank):
     assert_ranks_agree(reference.raw(result))
 
 
+@pytest.mark.slow
 @pytest.mark.distributed(8, fresh=True)
 @on(None)
 def test_the_error_is_within_its_limits_at_every_size_and_magnitude(rank):

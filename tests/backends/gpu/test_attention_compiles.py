@@ -8,6 +8,8 @@ from accel.tensors.heads import new_result
 from support.commands import require_module
 from support.gpu_targets import FLOAT8, TARGETS
 
+pytestmark = pytest.mark.slow
+
 triton = require_module("triton")
 
 SHARED_BYTES = {"gfx942": 64 << 10, "gfx950": 160 << 10, "sm_90": 227 << 10}

@@ -27,6 +27,8 @@ from support.sequences import (
 )
 from support.tensors import draw
 
+pytestmark = pytest.mark.slow
+
 
 def interpret():
     """Initialises accel on the interpreted platform. Returns the set from `record_transfers`."""

@@ -17,6 +17,8 @@ from accel.tensors.norm import Norm
 from support.commands import require, require_module, run
 from support.gpu_targets import FLOAT8, TARGETS
 
+pytestmark = pytest.mark.slow
+
 triton = require_module("triton")
 
 # MEAN shares SUM's kernel and MIN shares MAX's, through a run-time argument, so two ops suffice.

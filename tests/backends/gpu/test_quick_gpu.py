@@ -104,8 +104,8 @@ def assert_each_group_agrees(digests):
 
 @pytest.mark.distributed
 @on("nccl")
-@IN_GROUPS
 @pytest.mark.parametrize("codec", CODECS)
+@IN_GROUPS
 def test_random_integers(grouped, codec):
     digests = []
     cases = [(dtype, *span) for dtype in CODEC_DTYPES[:2] for span in ((1, 22), (-23, 0))]

@@ -25,6 +25,8 @@ from support.commands import require_module, run
 from support.ranks import Ranks, assert_ranks_agree
 from support.tensors import CODEC_DTYPES
 
+pytestmark = pytest.mark.slow
+
 require_module("triton")
 
 

@@ -13,6 +13,8 @@ import pytest
 from support.accelerators import DOUBLES
 from support.commands import ROOT, require, run
 
+pytestmark = pytest.mark.slow
+
 WHEEL = ROOT / ".venv-npu"
 LIBRARIES = "ascendcl hccl acl_op_compiler ge_runner graph acl_tdt_channel ascend_hal"
 #: Functions that torch_npu looks up at run time, so that `nm` does not list them.
