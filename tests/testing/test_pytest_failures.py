@@ -29,7 +29,10 @@ def test_assertion(accel_ctx, tidy):
     os.write(2, b"stderr of %d" % accel_ctx.rank)
     found = {"rank": accel_ctx.rank % 2}
     assert found == {"rank": 0}
-    wait_for_rank_1()
+    wait_with_one_stack()
+
+# Ranks are grouped only if their stacks are equal. A collective's stack varies, as it polls.
+def wait_with_one_stack(): time.sleep(600)
 
 class Unpicklable(Exception):
     def __init__(self, first, second): self.lock = threading.Lock()
@@ -128,7 +131,7 @@ def test_each_way_to_fail_names_the_rank(project):
         E         {'rank': 1} != {'rank': 0}
         test_it.py:*: AssertionError
         [[]ranks 0, 2] still running, here:
-        *test_it.py", line *, in wait_for_rank_1
+        *test_it.py", line *, in wait_with_one_stack
         *- Captured stdout of rank 1 call -*
         stdout of 1
         *- Captured stderr of rank 1 call -*
