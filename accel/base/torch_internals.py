@@ -157,7 +157,10 @@ def with_effects() -> Any:
 
 
 def make_token() -> Any:
-    """Returns the operator that creates a first token for `with_effects`."""
+    """Returns the operator that creates an effect token, to start a new chain of ordered calls.
+
+    An effect token is a dummy value that `with_effects` passes from each call to the next.
+    """
     return torch.ops.prims._make_token.default
 
 

@@ -1,4 +1,7 @@
-"""Runs a group's collectives one at a time, in the order in which they were called."""
+"""Runs a group's collectives one at a time, in the order in which they were called.
+
+A thread must hold the queue's lock to run a collective or its callbacks.
+"""
 
 import collections
 import functools
@@ -102,7 +105,10 @@ class CallQueue:
         self._lock.release()
 
     def submit(self, job: Job) -> Task:
-        """Queues `job`, and returns its task. Runs it now if this thread already holds the lock."""
+        """Queues `job`, and returns its future.
+
+        If this thread is already inside a call or a callback of this queue, it runs `job` at once.
+        """
         task = Task()
         if self.is_held_by_this_thread():
             with self:

@@ -63,7 +63,7 @@ def extend(
 def plain_op(data: Any, op: object, in_place: bool, device_type: str) -> ReduceOp | None:
     """Returns `op` as a `ReduceOp` if this is a plain all-reduce, and otherwise None.
 
-    `data` must be a dense, non-empty tensor on `device_type` that needs no autograd node.
+    `data` must be a contiguous, non-empty tensor on `device_type` that needs no autograd node.
     """
     if type(data) not in PLAIN_TYPES or torch.compiler.is_dynamo_compiling():
         return None

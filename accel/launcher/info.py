@@ -47,7 +47,7 @@ def integer(variable: str, least: int) -> int | None:
 
 
 def place(rank_variable: str, size_variable: str) -> tuple[int, int] | None:
-    """Returns (rank, world size) from the two variables, or None unless both are set."""
+    """Returns (rank, world size) from the two variables, or None if either is unset."""
     rank, size = integer(rank_variable, least=0), integer(size_variable, least=1)
     if rank is None or size is None:
         return None

@@ -148,7 +148,11 @@ def tear_down() -> Remarks:
 
 
 def check_group() -> None:
-    """Raises, or hangs, unless the next test can safely reuse this rank's process group."""
+    """Checks that the next test can reuse this rank's process group.
+
+    Raises if the test created or destroyed a group. Then runs a barrier, which raises or hangs if
+    the ranks are out of step.
+    """
     # Subgroups would accumulate. torch also names groups by a counter, so a subgroup that only some
     # ranks created would give later groups different names on different ranks.
     if not _has_group() or c10d_internals.groups_made() != _groups_made:

@@ -1,6 +1,7 @@
-"""Reduces on the device in the canonical order, which gives the same bits as on the CPU.
+"""Reduces on the device in the canonical order, a fixed pairwise tree over the ranks.
 
-The vendor's library only moves bytes. The arithmetic uses plain torch operations.
+This gives the same bits as on the CPU. The vendor's library only moves bytes. The arithmetic uses
+plain torch operations.
 """
 
 import torch
@@ -79,8 +80,9 @@ class OrderedReducer(Reducer):
     def _reduce_rows(self, op: ReduceOp, by_rank: torch.Tensor, out: torch.Tensor) -> None:
         """Reduces `by_rank`, which holds the bytes of one row per rank, into `out`.
 
-        Each step combines a whole level of the tree, so the number of kernel launches grows only
-        with the logarithm of the group's size.
+        Rows are combined as a pairwise tree, (r0 + r1) + (r2 + r3). Each step combines all the
+        pairs of one level, so the number of kernel launches grows only with the logarithm of the
+        group's size.
         """
         rows = by_rank.view(out.dtype).view(self._size, -1).to(dtypes.accumulator(out.dtype))
         # A level with an odd number of rows leaves its last row unpaired. That row covers higher

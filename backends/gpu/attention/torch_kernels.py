@@ -93,9 +93,11 @@ def _is_hopper_or_later(platform: Platform, device: torch.device) -> bool:
 
 
 def _aligned(tensor: Tensor) -> Tensor:
-    """Returns `tensor`, or a contiguous copy unless each head is dense and 16-byte aligned.
+    """Returns `tensor` if it is aligned, and otherwise a contiguous copy.
 
-    torch does not check all of this itself, and its kernels fault on a misaligned tensor.
+    Aligned means that the last stride is 1, and that the address and the other strides are
+    multiples of 16 bytes. torch does not check all of this itself, and its kernels fault on a
+    misaligned tensor.
     """
     import torch
 

@@ -92,7 +92,7 @@ class Window:
     def fill_nan_if_failed(self, result: Tensor) -> None:
         """Queues a kernel that fills `result` with NaN if a barrier has failed on any rank.
 
-        `result` must be dense in memory.
+        `result` must have no gaps in memory.
         """
         self._fill_nan_launch(result).run()
 
