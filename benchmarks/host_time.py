@@ -1,4 +1,4 @@
-"""Measures the CPU time to enqueue an all-reduce of a GPU tensor, in accel and in plain torch.
+"""Measures the CPU time to enqueue an all-reduce or attention on a GPU, in accel and in torch.
 
     python benchmarks/host_time.py --ranks 2
 
@@ -6,6 +6,7 @@ Ranks may share a GPU. Each rank then gets its own NCCL_HOSTID, so that NCCL acc
 """
 
 import argparse
+import functools
 import os
 import statistics
 import time
@@ -13,8 +14,11 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from attention import quantize
+from torch.nn.functional import scaled_dot_product_attention
 
 import accel
+from accel.fusion import all_reduce_rms_norm
 from accel.runtime.job import Context
 
 ROUNDS, BATCH = 15, 20
@@ -33,6 +37,7 @@ def contenders(x: torch.Tensor, group: dist.ProcessGroup) -> dict[str, tuple[Cal
             lambda: accel.all_reduce_(tensor, op, group, deterministic=exact),
         )
 
+    nccl, rows, weight = in_place(x, total)[0], brain.repeat(2, 1), brain.clone()
     return {
         "float32 SUM": in_place(x, total),
         "bfloat16 SUM": in_place(brain, total),
@@ -46,6 +51,26 @@ def contenders(x: torch.Tensor, group: dist.ProcessGroup) -> dict[str, tuple[Cal
         "float16 MEAN": in_place(half, mean),
         "float32 MAX": in_place(x, largest),
         "float32 SUM, deterministic": in_place(x, total, True),
+        'codec="fp"': (nccl, lambda: accel.all_reduce_(x, total, group, codec="fp")),
+        'codec="int8"': (nccl, lambda: accel.all_reduce_(x, total, group, codec="int8")),
+        "The fused norm": (
+            nccl,
+            lambda: all_reduce_rms_norm(rows, weight, 1e-5, residual=rows, group=group),
+        ),
+    } | attention(x.device)
+
+
+def attention(device: torch.device) -> dict[str, tuple[Call, Call]]:
+    """Returns pairs of calls that decode 8 sequences, with 32 query heads and 8 key heads."""
+    draw = functools.partial(torch.randn, dtype=torch.bfloat16, device=device)
+    q, (k, v), scale = draw(8, 32, 1, 128), draw(2, 8, 8, 256, 128), torch.ones((), device=device)
+    torchs = functools.partial(scaled_dot_product_attention, q, k, v, enable_gqa=True)
+    return {
+        "Attention": (torchs, lambda: accel.attention(q, k, v)),
+        "Attention with an FP8 output": (
+            lambda: quantize(torchs(), scale),
+            lambda: accel.attention(q, k, v, output_scale=scale),
+        ),
     }
 
 
@@ -64,7 +89,7 @@ def measure(ctx: Context, port: int) -> dict[str, list[float]]:
     if ctx.world_size > ctx.platform.device_count():
         os.environ.update(NCCL_HOSTID=f"host-{ctx.rank}", NCCL_IB_DISABLE="1")
     group = accel.stateless_group("localhost", port, ctx.rank, ctx.world_size, "nccl")
-    x = torch.randn(1024, device=ctx.device)
+    x = torch.randn(4096, device=ctx.device)
     assert accel.explain(x, group).reducer == "nccl"
     medians = {}
     for name, calls in contenders(x, group).items():
@@ -83,9 +108,9 @@ def main() -> None:
     ranks = parser.parse_args().ranks
     medians = accel.spawn(measure, ranks, accel.find_available_port())[0]
     print(f"{ranks} ranks, {accel.current_platform().get_device_name()}, torch {torch.__version__}")
-    print("| Call | torch, us | accel, us | Added |\n|---|---|---|---|")
+    print("| Call | torch, us | accel, us | accel / torch |\n|---|---|---|---|")
     for name, (theirs, ours) in medians.items():
-        print(f"| {name} | {theirs:.1f} | {ours:.1f} | {ours - theirs:+.1f} |")
+        print(f"| {name} | {theirs:.1f} | {ours:.1f} | {ours / theirs:.2f} |")
 
 
 if __name__ == "__main__":

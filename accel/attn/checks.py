@@ -82,6 +82,11 @@ def autocast(given: Arguments) -> Arguments:
     return Arguments(q, k, v, *given[3:8], rest[0] if rest else mask, *given[9:])
 
 
+def is_cast(given: Arguments) -> bool:
+    """Returns whether `autocast` changes any of the arguments."""
+    return any(old is not new for old, new in zip(given, autocast(given), strict=True))
+
+
 def problem(given: Arguments) -> tuple[type[Exception], str] | None:
     """Returns (exception type, message template) for the first invalid argument, or None.
 

@@ -15,6 +15,8 @@ from ..platforms.attention import AttentionBackend, AttentionCall
 from ..platforms.platform import Platform
 
 _registered: collections.defaultdict[str, list[AttentionBackend]] = collections.defaultdict(list)
+#: How many backends have been registered. A choice that was kept is void once this has changed.
+registrations = 0
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ def register_attention_backend(platform: str, backend: AttentionBackend) -> None
     accel tries the new backend before all that the platform already has. Raises PlatformError if
     the platform has a backend of the same name.
     """
+    global registrations
     if not isinstance(backend, AttentionBackend):
         raise TypeError(f"expected an instance of accel.AttentionBackend, not {backend!r}")
     name = getattr(backend, "name", None)
@@ -47,6 +50,7 @@ def register_attention_backend(platform: str, backend: AttentionBackend) -> None
         raise PlatformError(f"platform {found.name!r} already has an attention backend {name!r}")
     _registered[found.name].insert(0, backend)
     backends_of.cache_clear()
+    registrations += 1
 
 
 @functools.cache
@@ -86,6 +90,15 @@ def choose(
         return slower
     reasons = [f"{name}: {reason}" for name, reason in declined.items()]
     raise PlatformError("; ".join(["no attention backend can run this call", *reasons]))
+
+
+def is_settled(platform: Platform, call: AttentionCall, chosen: AttentionBackend) -> bool:
+    """Returns whether `choose` would give `chosen` again, for any call that is like `call`."""
+    backends = [*backends_of(platform)]
+    # If `chosen` is slower, the later backends were asked too.
+    is_last_asked = chosen._is_steady and chosen.is_slower(call) is None
+    asked = backends[: backends.index(chosen)] if is_last_asked else backends
+    return all(each._is_steady for each in asked)
 
 
 def _forced(platform: Platform, call: AttentionCall, name: str, asked: str) -> AttentionBackend:

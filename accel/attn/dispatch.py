@@ -1,27 +1,101 @@
-"""Runs one attention call: checks the arguments, picks a backend and quantises the result."""
+"""Runs one attention call: checks the arguments, picks a backend and quantises the result.
 
+The checks and the choice take far longer than a small kernel. So they are made once for each kind
+of call, if every backend that was asked allows that.
+"""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import TypeAlias
+
+import torch
 from torch import Tensor
 
+from ..base import settings, torch_internals
 from ..base.torch_internals import never_traced
 from ..platforms import registry
-from ..tensors import float8, nvfp4
+from ..platforms.attention import AttentionBackend, AttentionCall
+from ..platforms.platform import Platform
+from ..tensors import float8, nvfp4, traits
+from ..tensors.float8 import as_tensor
 from ..tensors.heads import by_token, to_nvfp4
-from . import checks
-from .choice import choose
+from . import checks, choice, masks
+
+#: The result's tensors, and whether the backend's kernel quantised them.
+Outcome: TypeAlias = tuple[list[Tensor], bool]
+_Runner: TypeAlias = Callable[[AttentionCall, checks.Arguments], Outcome]
+
+_prepared: traits.Decisions[Callable[[checks.Arguments], Outcome]] = traits.Decisions()
 
 
 @never_traced
-def perform(given: checks.Arguments) -> tuple[list[Tensor], bool]:
-    """Runs attention eagerly. Returns the result, and whether the backend's kernel quantised it.
-
-    The result is one tensor, or for NVFP4 the two of `nvfp4.encode`.
-    """
+def perform(given: checks.Arguments) -> Outcome:
+    """Runs attention eagerly. The result is one tensor, or for NVFP4 the two of `nvfp4.encode`."""
+    key = _key(given)
+    if repeat := _prepared.get(key):
+        return repeat(given)
     call = checks.call_for(given)
     platform = registry.platform_of_tensors(call.q.device.type)
-    backend = choose(platform, call, given.backend)[0]
+    backend = choice.choose(platform, call, given.backend)[0]
+    run = _runner(platform, backend, call, given)
+    if key and choice.is_settled(platform, call, backend):
+        _prepared.keep(key, _repeater(run, call, given))
+    return run(call, given)
+
+
+def _key(given: checks.Arguments) -> Hashable:
+    """Returns all that the checks and the choice depend on, or None if that is not known."""
+    key = traits.of(given)
+    if key is None or not isinstance(given.q, Tensor) or torch_internals.is_transforming():
+        return None
+    device_type = given.q.device.type
+    casts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    return (
+        key,
+        casts and torch.get_autocast_dtype(device_type),
+        registry.platform_of_tensors(device_type),
+        choice.registrations,
+        given.backend or settings.attention_backend(),
+        torch_internals.attention_switches(),
+    )
+
+
+def _repeater(
+    run: _Runner, call: AttentionCall, first: checks.Arguments
+) -> Callable[[checks.Arguments], Outcome]:
+    """Returns a function that runs calls like `call` without checks. It keeps no tensor."""
+    scale, out_dtype, is_tracked = call.scale, call.out_dtype, call.needs_gradient
+    quantizes, casts = call.output_scale is not None, checks.is_cast(first)
+
+    def repeat(given: checks.Arguments) -> Outcome:
+        given = checks.autocast(given) if casts else given
+        q, k, v, is_causal, _, output_scale, _, _, mask, k_scale, v_scale = given
+        if mask is not None:
+            mask, is_causal = masks.resolve(q, k, mask, is_causal)
+        if k_scale is not None or v_scale is not None:
+            k_scale, v_scale = as_tensor(q, k_scale), as_tensor(q, v_scale)
+        divisor = as_tensor(q, output_scale) if quantizes else None
+        options = is_causal, scale, divisor, out_dtype, is_tracked, mask, k_scale, v_scale
+        return run(AttentionCall(q, k, v, *options), given)
+
+    return repeat
+
+
+def _runner(
+    platform: Platform, chosen: AttentionBackend, call: AttentionCall, given: checks.Arguments
+) -> _Runner:
+    if given.out_dtype is not nvfp4.DTYPE and (launch := chosen._prepare(call)):
+        quantizes = call.output_scale is not None
+        return lambda call, _: ([launch(call)], quantizes)
+    return functools.partial(_run, platform, chosen)
+
+
+def _run(
+    platform: Platform, backend: AttentionBackend, call: AttentionCall, given: checks.Arguments
+) -> Outcome:
     result = checks.checked_result(backend.run(call), call, backend.name)
     if given.out_dtype is nvfp4.DTYPE:
-        return to_nvfp4(result, float8.as_tensor(result, given.output_scale)), False
+        return to_nvfp4(result, as_tensor(result, given.output_scale)), False
     if call.output_scale is None or result.dtype is call.out_dtype:
         return [by_token(result)], call.output_scale is not None
     is_plain = not (call.needs_gradient or call.is_transformed)

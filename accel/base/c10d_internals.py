@@ -324,8 +324,12 @@ def all_reduce_options(op: Any) -> Any:
 
 
 def all_gather(backend: Any, out: torch.Tensor, source: torch.Tensor) -> None:
-    options = _on_callers_stream(distributed_c10d.AllgatherOptions())  # type: ignore[attr-defined]
-    _finish(backend._allgather_base(out, source, options))
+    _finish(backend._allgather_base(out, source, _all_gather_options()))
+
+
+@functools.cache
+def _all_gather_options() -> Any:
+    return _on_callers_stream(distributed_c10d.AllgatherOptions())  # type: ignore[attr-defined]
 
 
 def reduce_scatter(backend: Any, out: torch.Tensor, source: torch.Tensor, op: Any) -> None:

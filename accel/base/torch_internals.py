@@ -313,6 +313,28 @@ def is_in_bad_fork(device_type: str) -> bool:
     return bool(getattr(getattr(torch, device_type, None), "_is_in_bad_fork", bool)())
 
 
+def current_gpu() -> int:
+    """Does what `torch.cuda.current_device` does in a started runtime, several times as fast."""
+    return torch._C._cuda_getDevice()
+
+
+def current_stream_handle(index: int) -> int:
+    """Returns the driver's handle of the current stream on GPU `index`."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
+def attention_switches() -> tuple[object, ...]:
+    """Returns the settings that decide which of its attention kernels torch allows."""
+    return (
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_cudnn_sdp_enabled(),
+        torch._C._get_deterministic_algorithms(),
+        torch._C._get_deterministic_algorithms_warn_only(),
+        torch.version.hip and torch._C._get_rocm_fa_preferred_backend(),
+    )
+
+
 def gpu_properties() -> list[Any]:
     """Starts the GPU runtime, and returns the properties of each GPU that it sees.
 

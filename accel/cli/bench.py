@@ -22,7 +22,7 @@ from ..ops import ReduceOp
 from ..runtime.job import Context, init, shutdown
 from ..runtime.processes import spawn
 from ..tensors import arguments, codecs
-from . import thresholds, timing
+from . import bench_gpu, thresholds, timing
 from .bench_options import format_size
 
 # If stderr is not a terminal, progress is printed only once the run has lasted this long.
@@ -117,6 +117,7 @@ def _measure(ctx: Context, options: argparse.Namespace) -> dict[str, Any]:
         "host": timing.describe_host(),
         "results": results,
         "quick_reduce_settings": thresholds.supported(results),
+        "captured_quick_reduce_settings": thresholds.supported(results, "captured_speedup"),
     }
 
 
@@ -149,10 +150,13 @@ def _measure_all_reduce(
     reset = functools.partial(tensor.copy_, values)
     synchronize = torch.get_device_module(ctx.device).synchronize
     seconds = timing.compare(calls, reset, options.rounds, synchronize)
+    row = _row("all_reduce", nbytes, seconds)
+    if options.codecs and ctx.platform.is_cuda_alike():
+        row |= bench_gpu.measure(calls, by_codec, reset, op, options.rounds)
     default = by_codec.pop("accel")
     for name, facts in by_codec.items():
         facts.update(codec=name, us=seconds[name] * 1e6, speedup=seconds["torch"] / seconds[name])
-    return _row("all_reduce", nbytes, seconds) | default | {"codecs": list(by_codec.values())}
+    return row | default | {"codecs": list(by_codec.values())}
 
 
 def _measure_other(
@@ -229,8 +233,11 @@ def _table(report: dict[str, Any]) -> str:
             for row in rows
             for way in (row | {"us": row["accel_us"]}, *row["codecs"])
         ]
+    lines += bench_gpu.lines(report["results"], theirs)
     how = "to within rounding" if report["device"] else "bit for bit"
     lines.append(f"Every lossless result was checked, {how}, on every rank.")
     if any(row["codecs"] for row in report["results"]):
         lines += thresholds.lines(report["quick_reduce_settings"])
+    if report["captured_quick_reduce_settings"]:
+        lines += thresholds.lines(report["captured_quick_reduce_settings"], "captured")
     return "\n".join(lines)

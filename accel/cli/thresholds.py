@@ -12,16 +12,19 @@ from ..base import settings
 _MARGIN = 1.05
 
 
-def supported(rows: Sequence[Mapping[str, Any]]) -> dict[str, dict[str, str]]:
+def supported(
+    rows: Sequence[Mapping[str, Any]], figure: str = "speedup"
+) -> dict[str, dict[str, str]]:
     """Returns the best settings for each codec that quick-reduce ran, from a report's rows.
 
-    The settings turn quick-reduce off for a codec that was never the faster choice.
+    `figure` is the key of the speed-up to go by. The settings turn quick-reduce off for a codec
+    that was never the faster choice.
     """
     gains: dict[str, dict[int, float]] = {}
     for row in rows:
         for way in row["codecs"]:
-            if way["reducer"] == "quick-reduce":
-                gain = math.log(way["speedup"] / _MARGIN)
+            if way["reducer"] == "quick-reduce" and figure in way:
+                gain = math.log(way[figure] / _MARGIN)
                 gains.setdefault(way["codec"], {})[row["bytes"]] = gain
     return {codec: _best(codec, gains[codec], gains.get("fp", {})) for codec in gains}
 
@@ -48,11 +51,11 @@ def _best(codec: str, gains: dict[int, float], lossless: dict[int, float]) -> di
     return found
 
 
-def lines(by_codec: Mapping[str, Mapping[str, str]]) -> list[str]:
+def lines(by_codec: Mapping[str, Mapping[str, str]], kind: str = "eager") -> list[str]:
     """Formats the result of `supported` as lines that a shell accepts."""
     if not by_codec:
         return ["# Quick-reduce did not run, so these times support no ACCEL_QUICK_REDUCE setting."]
-    result = ["# Settings that these eager calls support. Export one line:"]
+    result = [f"# Settings that these {kind} calls support. Export one line:"]
     for codec, values in by_codec.items():
         pairs = " ".join(f"{name}={value}" for name, value in values.items())
         is_off = values[settings.QUICK_REDUCE] == "off"

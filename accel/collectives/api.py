@@ -70,6 +70,11 @@ def all_reduce(
             return result
         if comm and (result := _other_fast_path(comm, data, op, deterministic)) is not None:
             return result
+    elif (
+        async_op is False
+        and (result := _coded(group, data, op, deterministic, False, codec)) is not None
+    ):
+        return result
     return _perform(plans.all_reduce, group, data, async_op, op, codec, deterministic)
 
 
@@ -103,6 +108,8 @@ def all_reduce_(
             return tensor
     elif codec is None and async_op is True and (work := _start(group, tensor, op, deterministic)):
         return work
+    elif async_op is False and _coded(group, tensor, op, deterministic, True, codec) is not None:
+        return tensor
     return _perform(plans.all_reduce_, group, tensor, async_op, op, codec, deterministic)
 
 
@@ -215,6 +222,13 @@ def _other_fast_path(comm: Communicator, data: object, op: object, deterministic
 def _array_fast_path(comm: Communicator, data: object, op: object, deterministic: object) -> bool:
     is_array = type(data) is np.ndarray
     return is_array and values.array_in_place(comm, data, op, deterministic) is not None
+
+
+@never_traced
+def _coded(group: Group, *given: Any) -> torch.Tensor | None:
+    """Tries the fast path for an all-reduce that names a codec."""
+    comm = _communicator(group)
+    return comm.prepared.all_reduce(*given) if comm.has_fast_paths and comm.prepared else None
 
 
 @never_traced

@@ -39,6 +39,9 @@ class CallQueue:
     which is faster than waiting for a background thread to wake up.
     """
 
+    #: Whether this is a forked child's copy of its parent's queue, whose threads it does not have.
+    is_inherited = False
+
     def __init__(self, group: Group, on_change: Callable[[], None]) -> None:
         """`on_change` is called, with `order.lock` held, whenever `is_idle()` may have changed."""
         self._group, self._on_change = group, on_change

@@ -29,6 +29,7 @@ from .faults import Fault, fault_error, fault_of
 from .local import Local
 from .members import Members
 from .messages import Messages
+from .prepared import PreparedCalls
 from .recorder import Recorder
 from .reducer import FastPath, FastPathInto, FastPathNorm, FastPathNumbers, Reducer
 from .side_stream import SideStream
@@ -61,6 +62,8 @@ class Communicator:
         self.fast_path_into: FastPathInto | None = None
         self.fast_path_norm: FastPathNorm | None = None
         self.fast_path_numbers: FastPathNumbers | None = None
+        #: The prepared calls on a device. Use them only while `has_fast_paths`.
+        self.prepared: PreparedCalls | None = None
         #: The device, other than the CPU, that the group has been used with.
         self.accelerator: torch.device | None = None
         #: Functions that `check_failure` runs. Each calls `fail` if work on a device has failed.
@@ -247,6 +250,8 @@ class Communicator:
             reducers = self.reducers_of(platform)
         if device.type != "cpu":
             self.accelerator = device
+        if any(reducer.prepare for reducer in reducers):
+            self.prepared = PreparedCalls(self, device.type, reducers)
         self._fast_paths = extend(self._fast_paths, self, device.type, reducers)
         self.update_fast_path()
         return reducers
@@ -292,10 +297,11 @@ class Communicator:
 
     def renew_queue(self) -> None:
         """Replaces the queue after a fork, as the threads that were using it are gone."""
+        self.queue.is_inherited = True
         self.queue = CallQueue(self, self.update_fast_path)
 
     def _free(self) -> None:
-        self._fast_paths = _NO_FAST_PATHS
+        self._fast_paths, self.prepared = _NO_FAST_PATHS, None
         self.update_fast_path()
         self._by_device_type.clear()
         self.polls.clear()

@@ -5,7 +5,8 @@ contiguous tensor that needs no gradient. For any other call, it returns None wi
 anything, and the caller falls back to the general path. It does the same if preparing the call
 raises: the general path will meet that error again, and tell the other ranks.
 
-Reducers supply the fast paths (see `Reducer.fast_path`). This module combines and calls them.
+Reducers supply the fast paths (see `Reducer.fast_path`, and `prepared.py` for devices). This module
+combines and calls them.
 """
 
 from __future__ import annotations
@@ -49,12 +50,13 @@ def extend(
 ) -> FastPaths:
     """Returns a group's fast paths, `paths`, combined with those for one more device type.
 
-    The new paths come from the first of `reducers` that has a `fast_path`.
+    The new paths come from the first of `reducers` that has a `fast_path` or can `prepare` calls.
     """
     earlier: list[Reducer] = []
     for reducer in reducers:
-        if reducer.fast_path:
-            plain, into, norm = reducer.fast_path, reducer.fast_path_into, reducer.fast_path_norm
+        plain = comm.prepared.all_reduce if reducer.prepare and comm.prepared else reducer.fast_path
+        if plain:
+            into, norm = reducer.fast_path_into, reducer.fast_path_norm
             numbers = None if earlier else reducer.fast_path_numbers
             if earlier:
                 # Reducers that are listed earlier, such as a vendor's own, have priority. So the
@@ -98,7 +100,9 @@ def plain_call(
     """Returns the `Call` if this is a plain all-reduce of values that need no conversion."""
     known = plain_op(data, op, in_place, device_type)
     exact = torch.are_deterministic_algorithms_enabled() if exact is None else exact
-    return _call(known, data.dtype, data.numel(), exact) if known and type(exact) is bool else None
+    return (
+        call_of(known, data.dtype, data.numel(), exact) if known and type(exact) is bool else None
+    )
 
 
 def all_gather(comm: Communicator, tensor: Any) -> torch.Tensor | None:
@@ -176,11 +180,14 @@ def _ask_first(
 
 
 @functools.lru_cache(1024)
-def _call(op: ReduceOp, dtype: torch.dtype, numel: int, deterministic: bool) -> Call | None:
+def call_of(
+    op: ReduceOp, dtype: torch.dtype, numel: int, deterministic: bool, codec: str | None = None
+) -> Call | None:
     """Returns the `Call` for an all-reduce, or None if the values would need converting first."""
     if dtype not in _REAL or is_integer_mean(dtype, op):
         return None
-    return Call(op, dtype, numel, deterministic, Signature(op, dtypes.NAMES[dtype], numel))
+    signature = Signature(op, dtypes.NAMES[dtype], numel, codec=codec)
+    return Call(op, dtype, numel, deterministic, signature, codec)
 
 
 def _run(reducer: Reducer, call: Call, data: torch.Tensor, in_place: bool) -> torch.Tensor | None:

@@ -25,6 +25,9 @@ FastPathInto: TypeAlias = "Callable[[Collective, ReduceOp, int, torch.Tensor, to
 FastPathNorm: TypeAlias = "Callable[[torch.Tensor, Norm, torch.Tensor, torch.Tensor], bool | None]"
 FastPathNumbers: TypeAlias = "Callable[[Collective, ReduceOp, int, list[Any]], list[Any] | None]"
 
+#: Runs a prepared all-reduce on a tensor, in place or not, and returns the result.
+Prepared: TypeAlias = "Callable[[torch.Tensor, bool], torch.Tensor]"
+
 #: The names of the public collective methods. A reducer with them all sets `collectives` to this.
 METHODS = ("all_reduce", "reduce_scatter", "all_gather", "broadcast")
 
@@ -99,6 +102,10 @@ class Reducer(abc.ABC):
     #: the op, the signature's layout and a list of unchecked values. It returns the results, or
     #: None if it did nothing. Not public API.
     fast_path_numbers: FastPathNumbers | None = None
+
+    #: `prepare(call, source)` returns a function that runs the accepted all-reduce `call` on any
+    #: contiguous tensor like the flat `source`, or None. See `prepared.py`. Not public API.
+    prepare: Callable[[Call, torch.Tensor], Prepared | None] | None = None
 
     #: Returns this rank's bytes of new memory that the other ranks can reach, if the reducer has
     #: such memory. All ranks call it together. Not public API.
@@ -176,6 +183,15 @@ class Reducer(abc.ABC):
         that `norm.apply` would return for the all-reduced `source`.
         """
         raise NotImplementedError
+
+    def prepare_norm(
+        self, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> Callable[..., None] | None:
+        """Returns a function that repeats an `all_reduce_rms_norm` on tensors like these, or None.
+
+        It takes the source, residual, weight, scale, `out` and `total`. Not public API.
+        """
+        return None
 
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
         """Returns the reducer's own transfers for a sequence-parallel matmul, or None.

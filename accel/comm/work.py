@@ -1,6 +1,5 @@
 """Starts asynchronous calls, and implements the `torch.distributed.Work` that they return."""
 
-import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -98,12 +97,11 @@ class OnHost(VisibleWork):
         _init_work(self)
         self._task, self._queue, self._for_cpp = task, queue, for_cpp
         self._future: torch.futures.Future[Any] | None = None
-        self._pid = os.getpid()
 
     @never_traced
     def wait(self, timeout: timedelta = _NO_LIMIT) -> bool:
         seconds = timeout.total_seconds() if timeout else None
-        if not self._task.is_done and os.getpid() != self._pid:
+        if not self._task.is_done and self._queue.is_inherited:
             raise AccelError("this process was forked from a rank, and cannot wait for its call")
         if not self._queue.wait(self._task, seconds):
             raise CollectiveTimeoutError(

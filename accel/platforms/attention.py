@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
@@ -75,6 +75,9 @@ class AttentionBackend(abc.ABC):
     name: str
     #: The calls that it is offered besides the plain ones: "mask", "float8_cache", "torch.func".
     features: Collection[str] = ()
+    #: Whether its answers depend only on the arguments' traits (see `tensors/traits.py`) and on
+    #: torch's switches. accel then does not ask again.
+    _is_steady = False
 
     def unusable_reason(self) -> str | None:
         """Returns why this backend cannot run at all on this machine, or None if it can.
@@ -101,3 +104,7 @@ class AttentionBackend(abc.ABC):
         The head size is that of `call.v`. Either return `call.out_dtype`, having applied any
         `call.output_scale`, or return the dtype of `call.q` and let accel quantise the result.
         """
+
+    def _prepare(self, call: AttentionCall) -> Callable[[AttentionCall], Tensor] | None:
+        """Returns a faster `run` for calls like `call`, whose result needs no further step."""
+        return None

@@ -22,6 +22,7 @@ _WIDEST_VECTOR = 16
 class FlashAttention(AttentionBackend):
     name = "flash"
     features = ("mask", "float8_cache")
+    _is_steady = True
 
     def declines(self, call: AttentionCall) -> str | None:
         if not (call.q.numel() and call.k.numel()):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 class MathAttention(AttentionBackend):
     name = "math"
     features = ("mask", "float8_cache", "torch.func")
+    _is_steady = True
 
     def run(self, call: AttentionCall) -> Tensor:
         import torch

@@ -5,13 +5,11 @@ values are converted to another dtype, called the carrier, which the library red
 """
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 
-from accel.base import c10d_internals, torch_internals
-from accel.comm.fast_path import plain_op
-from accel.comm.reducer import METHODS, Call, Reducer
+from accel.base import c10d_internals
+from accel.comm.reducer import METHODS, Call, Prepared, Reducer
 from accel.comm.transfers import InBackground, SequenceSpec, Transfers
 from accel.ops import ReduceOp
 from accel.tensors import dtypes, numerics
@@ -53,8 +51,7 @@ class LibraryReducer(Reducer):
             and not is_integer_mean(dtype, op)
             and (dtypes.PLAIN_NAMES[carrier], op) not in gaps
         }
-        if config.unusable_reason is None:
-            self.fast_path = self._fast_path
+        self.prepare = self._prepare
 
     def declines(self, call: Call) -> str | None:
         if self._unusable_reason or not call.numel or not call.collective.reduces:
@@ -101,26 +98,9 @@ class LibraryReducer(Reducer):
         overlaps = spec.fuse and spec.part_bytes >= MIN_PART_BYTES
         return (OnSideStream if overlaps else LibraryTransfers)(spec, self._ordered)
 
-    def _fast_path(
-        self, data: Any, spelling: object, deterministic: object, in_place: bool
-    ) -> torch.Tensor | None:
-        """Runs a plain, non-deterministic all-reduce. Returns None for any other call.
-
-        `spelling` is the op as the user passed it. See `Reducer.fast_path`.
-        """
-        op = plain_op(data, spelling, in_place, self._device_type)
-        if op is None or (carrier := self._carriers.get((data.dtype, op))) is None:
-            return None
-        if deterministic is None:
-            deterministic = torch.are_deterministic_algorithms_enabled()
-        if deterministic is not False:
-            return None
-        if not in_place:
-            return self._reduce(data, op, carrier, None)
-        values = data.detach() if data.requires_grad else data
-        self._reduce(values, op, carrier, values)
-        torch_internals.bump_versions((data,))
-        return data  # type: ignore[no-any-return]
+    def _prepare(self, call: Call, source: torch.Tensor) -> Prepared:
+        op, carrier = call.op, self._carriers[call.dtype, call.op]
+        return lambda data, in_place: self._reduce(data, op, carrier, data if in_place else None)
 
     def _reduce(
         self, source: torch.Tensor, op: ReduceOp, carrier: torch.dtype, out: torch.Tensor | None
@@ -130,15 +110,18 @@ class LibraryReducer(Reducer):
         if carrier is dtype:
             if out is not source:
                 out = source.clone() if out is None else out.copy_(source)
-            return self._call_library(out, op)
+            return self._reduce_carried(out, op)
 
-        result = _restore(self._call_library(_carry(source, op, carrier), op), dtype)
+        result = _restore(self._reduce_carried(_carry(source, op, carrier), op), dtype)
         return result.to(dtype) if out is None else out.copy_(result)
 
-    def _call_library(self, tensor: torch.Tensor, op: ReduceOp) -> torch.Tensor:
+    def _call_library(self, tensor: torch.Tensor, op: ReduceOp) -> None:
         work = self._backend.allreduce([tensor], self._options[op])
         if work is not None:
             work.wait()
+
+    def _reduce_carried(self, tensor: torch.Tensor, op: ReduceOp) -> torch.Tensor:
+        self._call_library(tensor, op)
         if op is ReduceOp.MEAN and self._divides:
             tensor.div_(numerics.divisor(self._size, tensor))
         return tensor

@@ -44,7 +44,7 @@ class OrderedReducer(Reducer):
         piece = max(1, PIECE_BYTES // itemsize // unit) * unit
         # The first `divisible` elements split into equal, aligned shards. The rest are
         # all-gathered.
-        divisible = 0 if self._size * out.nbytes <= GATHER_BYTES else call.numel // unit * unit
+        divisible = 0 if self._gathers(out) else call.numel // unit * unit
         with torch.inference_mode():
             for start in range(0, divisible, piece):
                 part = slice(start, min(start + piece, divisible))
@@ -62,6 +62,9 @@ class OrderedReducer(Reducer):
                 incoming = torch.empty_like(outgoing)
                 c10d_internals.all_to_all(self._backend, incoming, outgoing)
                 self._reduce_rows(call.op, incoming, mine)
+
+    def _gathers(self, tensor: torch.Tensor) -> bool:
+        return self._size * tensor.nbytes <= GATHER_BYTES
 
     def _by_shards(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
         """All-reduces with an all-to-all, a local reduction of one shard, and an all-gather."""

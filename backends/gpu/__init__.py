@@ -3,6 +3,7 @@
 - `quick`: quick-reduce, accel's own all-reduce kernels for the GPUs of one host.
 - `sequence`: GPU-to-GPU transfers for the sequence-parallel matmuls.
 - `ipc`: the shared GPU buffers and the failure detection that those two build on.
+- `library`: the kernels around NCCL's and RCCL's calls.
 - `attention`: the attention backends.
 - `common`: helpers for device detection and for the Triton kernels.
 """
@@ -57,8 +58,8 @@ class GpuPlatform(Platform):
         import torch
 
         from ..generic import accelerator
-        from ..generic.ordered import OrderedReducer
         from .ipc.device import Device
+        from .library.reducers import GpuLibraryReducer, GpuOrderedReducer
         from .quick.reducer import QuickReducer
 
         index = torch.cuda.current_device()
@@ -67,7 +68,7 @@ class GpuPlatform(Platform):
             return Device(index, self.peer_memory(index))
 
         quick = functools.partial(QuickReducer, open_device=open_device, links=self._links(index))
-        return accelerator.reducers(self, group, before=[quick], after=[OrderedReducer])
+        return accelerator.reducers(self, group, [quick], [GpuOrderedReducer], GpuLibraryReducer)
 
     def attention_backends(self) -> Sequence[AttentionBackend]:
         from .attention.fused import TritonAttention
@@ -80,7 +81,7 @@ class GpuPlatform(Platform):
     def quantize_heads(
         self, values: torch.Tensor, scale: torch.Tensor, dtype: torch.dtype
     ) -> torch.Tensor:
-        from .attention.fused import quantize_heads
+        from .attention.quantizer import quantize_heads
 
         return quantize_heads(self, values, scale, dtype)
 

@@ -23,7 +23,7 @@ _LARGEST_HEAD = 256
 class AiterAttention(AttentionBackend):
     name = "aiter"
     features = ("float8_cache",)
-    _gives_way = True
+    _gives_way = _is_steady = True
 
     def __init__(self, platform: Platform) -> None:
         self._architecture = functools.cache(platform.get_device_architecture)

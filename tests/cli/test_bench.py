@@ -11,6 +11,7 @@ import accel
 from accel.base import settings
 from accel.cli import bench, main, thresholds, timing
 from accel.cli.bench_options import COLLECTIVES, format_size, parse_names, parse_sizes
+from support.accelerators import WITH_GPU, needs_gpu
 from support.commands import run, torchrun
 
 pytestmark = pytest.mark.slow
@@ -47,6 +48,25 @@ def test_it_starts_its_own_ranks_and_prints_json():
     assert 0 < lossless["error"] < 0.003 < 0.1 < lossy["error"] < 0.126
     assert report["quick_reduce_settings"] == {}
     assert "\n# Quick-reduce did not run" in bench._table(report)
+
+
+@needs_gpu
+def test_on_a_gpu_it_also_times_graphs_and_symmetric_memory():
+    variables = WITH_GPU | {
+        "NCCL_SOCKET_IFNAME": "lo",
+        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
+    }
+    options = "--sizes", "16K", "--rounds", "1", "--codecs", "fp,int8", "--json"
+    report = json.loads(run(sys.executable, "-m", "accel", "bench", *options, env=variables).stdout)
+    print(table := bench._table(report))
+    (row,) = report["results"]
+    assert [way["name"] for way in row["torch_symmetric"]] == ["one-shot", "two-shot"]
+    for way in row["codecs"]:
+        assert way["captured_speedup"] == pytest.approx(
+            row["torch_captured_us"] / way["captured_us"]
+        )
+    assert list(report["captured_quick_reduce_settings"]) == ["fp", "int8"]
+    assert "# Settings that these captured calls support" in table
 
 
 def test_a_codec_that_does_not_fit_the_op(capsys):

@@ -19,6 +19,7 @@ import torch.distributed as dist
 import accel
 from accel import cli
 from accel.diagnosis import boards, observer
+from support.accelerators import WITH_GPU, needs_gpu
 from support.commands import ACCEL, ROOT
 from support.namespaces import Network
 from support.ranks import Ranks, on
@@ -139,6 +140,43 @@ def test_each_kind_of_stall_is_reported_and_the_job_goes_on(tmp_path, where):
         # Count from the first scenario, as a busy machine may also stall the ranks' start.
         later = job.log.read_text().partition(f"line {LINE}, in fetch")[2]
         assert 1 + later.count("accel: stalled") - len(reports) in (0, bool(hosts))
+
+
+@needs_gpu
+def test_each_kind_of_stall_is_reported_on_plain_nccl(tmp_path, monkeypatch):
+    for name, value in (WITH_GPU | {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}).items():
+        monkeypatch.setenv(name, value)
+    reports = REPORTS | {
+        "another_unmatched_recv": [rf"Rank 3 {WHO}", r"0 waits in recv .*rank 3\n"]
+    }
+    with Job(tmp_path, [*ACCEL, "run", "--keep-backend", "nccl"], reports) as job:
+        for scenario, patterns in reports.items():
+            job.expect(scenario, patterns)
+            job.release(scenario)
+        assert [process.wait(60) for process in job.processes] == [0] * 4
+
+
+@needs_gpu
+@pytest.mark.distributed(2, fresh=True)
+@on("nccl")
+def test_a_snapshot_does_not_spoil_another_threads_capture(rank):
+    x, graph, snapshots = torch.ones(8), torch.cuda.CUDAGraph(), []
+    watcher = threading.Thread(
+        target=lambda: snapshots.append(observer.Observer(rank, 0).observe(in_detail=True))
+    )
+    dist.all_reduce(x)
+    torch.cuda.synchronize()
+    time.sleep(2 * rank)
+    work = dist.all_reduce(torch.ones(8), async_op=True)  # on rank 0 it is pending throughout
+    with torch.cuda.stream(torch.cuda.Stream()):
+        graph.capture_begin()
+        x += 1
+        watcher.start()
+        watcher.join()
+        graph.capture_end()
+    work.wait()
+    graph.replay()
+    assert (len(snapshots), x.unique().tolist()) == (1, [3])
 
 
 def test_status_shows_a_straggler_and_stopped_ranks_and_nothing_outlives_the_job(tmp_path, capsys):

@@ -19,8 +19,9 @@ import torch
 
 import accel
 from accel.backends.generic import accelerator
-from accel.backends.gpu.attention import fused
+from accel.backends.gpu.attention import fused, quantizer
 from accel.backends.gpu.ipc.links import Links
+from accel.backends.gpu.library.reducers import GpuLibraryReducer, GpuOrderedReducer
 from accel.backends.gpu.quick.reducer import QuickReducer
 from support import patches
 
@@ -87,6 +88,9 @@ class Device:
     def while_current(self, function, *arguments):
         function(*arguments)
 
+    def launch_in_order(self, launch, *tensors):
+        launch(*tensors)
+
     def bytes_at(self, address, nbytes):
         return torch.frombuffer((ctypes.c_char * nbytes).from_address(address), dtype=torch.uint8)
 
@@ -126,12 +130,12 @@ class Platform(accel.Platform):
     def attention_backends(self):
         return [fused.TritonAttention(self), *super().attention_backends()]
 
-    quantize_heads = fused.quantize_heads
+    quantize_heads = quantizer.quantize_heads
 
     def reducers(self, group):
         links = Links(str(group.rank()), [] if defect == "has no link" else list("01234567"))
         quick = functools.partial(QuickReducer, open_device=Device, links=links)
-        return accelerator.reducers(self, group, before=[quick])
+        return accelerator.reducers(self, group, [quick], [GpuOrderedReducer], GpuLibraryReducer)
 
 
 def install():

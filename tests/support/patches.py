@@ -215,11 +215,19 @@ def counting_fused_calls(group=None):
             counts["shm"] += 1
         return is_fused
 
+    def repeated(norms, key):
+        if repeat := dict.get(norms, key):
+            counts["quick-reduce"] += 1
+        return repeat
+
     comm = communicator.communicator_for(group)
     with contextlib.ExitStack() as stack:
         for reducer in comm.reducers(torch.get_default_device()):
             run = functools.partial(counted, reducer, reducer.all_reduce_rms_norm)
             stack.enter_context(mock.patch.object(reducer, "all_reduce_rms_norm", run))
+        if comm.prepared:
+            norms = comm.prepared.norms
+            stack.enter_context(mock.patch.object(norms, "get", functools.partial(repeated, norms)))
         if comm.fast_path_norm:
             run = functools.partial(counted_fast_path, comm.fast_path_norm)
             stack.enter_context(mock.patch.object(comm, "fast_path_norm", run))

@@ -27,7 +27,8 @@ def fetch():
 
 
 def reduce(group, **options):
-    return dist.all_reduce(torch.ones(4096), group=group, **options)
+    work = dist.all_reduce(tensor := torch.ones(4096), group=group, **options)
+    return work or tensor[0].item()  # a device's host runs ahead until it needs a value
 
 
 def asleep():
@@ -56,10 +57,16 @@ def opposite_orders():
 
 def unmatched_recv():
     if rank == 0:
-        dist.recv(torch.ones(3), 3, tag=7)
+        dist.recv(tensor := torch.ones(3), 3, tag=7)
+        tensor[0].item()
     elif rank == 3:
         fetch()
         dist.send(torch.ones(3), 0, tag=7)
+
+
+def another_unmatched_recv():
+    """NCCL connects two ranks at their first message, and blocks the host only in that one."""
+    unmatched_recv()
 
 
 def stopped(who=3):
@@ -103,6 +110,9 @@ if BACKEND == "init":
 
     accel.init()
 else:
+    if BACKEND == "nccl":
+        torch.set_default_device("cuda:0")
+        os.environ["NCCL_HOSTID"] = os.environ["RANK"]  # lets the ranks share the GPU
     dist.init_process_group(BACKEND)
 rank = dist.get_rank()
 tp = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]], group_desc="tp")[0]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from accel.platforms.attention import AttentionBackend, AttentionCall
@@ -24,6 +25,7 @@ _MAX_KEYS, _MAX_SCORES, _MIN_ROWS = 512, 1 << 21, 16
 
 class TritonAttention(AttentionBackend):
     name = "triton"
+    _is_steady = True
 
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
@@ -43,7 +45,7 @@ class TritonAttention(AttentionBackend):
             return f"q and v must share one head size, which must be in {_HEAD_SIZES}"
         if not (q.numel() and k.numel()):
             return "a tensor is empty"
-        if not all(map(_is_plain, (q, k, v))):
+        if not all(map(is_plain, (q, k, v))):
             return "a head's values are not in order (stride 1), or span 2**31 elements or more"
         quantizes = call.output_scale is not None
         if quantizes and not is_native(self._platform, q.device, call.out_dtype):
@@ -65,42 +67,25 @@ class TritonAttention(AttentionBackend):
         return None
 
     def run(self, call: AttentionCall) -> Tensor:
-        import torch
+        return self._prepare(call)(call)
 
-        from accel.tensors.heads import new_result
+    def _prepare(self, call: AttentionCall) -> Callable[[AttentionCall], Tensor]:
+        from accel.tensors.heads import allocator_of_results
 
         from . import launches
 
-        out = new_result(call.q, call.v, call.out_dtype)
-        with torch.cuda.device_of(out):  # Triton launches on the current device
-            launches.attention(call, out, launches.tile_for(call, launches.chip(out.device))).run()
-        return out
+        new_result = allocator_of_results(call.q, call.v, call.out_dtype)
+        tile = launches.tile_for(call, launches.chip(call.q.device))
+        launch = launches.attention(call, new_result(), tile).prepare()
+
+        def run(call: AttentionCall) -> Tensor:
+            launch(call.q, call.k, call.v, call.output_scale, out := new_result())
+            return out
+
+        return run
 
 
-def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-    """Quantises an attention result to the float8 `dtype`, dividing it by `scale`.
-
-    Uses one Triton kernel if the GPU and the layout allow, and plain torch operations otherwise.
-    """
-    import torch
-
-    from accel.platforms import fp8
-    from accel.tensors import float8
-    from accel.tensors.heads import new_result
-
-    has_triton = not triton_support.missing_reason()
-    has_kernel = has_triton and fp8.is_native(platform, values.device, dtype)
-    if not (has_kernel and values.numel() and _is_plain(values)):
-        return float8.quantize(values, scale, dtype)
-    from . import launches
-
-    out = new_result(values, values, dtype)
-    with torch.cuda.device_of(out):  # Triton launches on the current device
-        launches.quantize(values, scale, out).run()
-    return out
-
-
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     """Returns whether the kernels can read `tensor` directly through its pointer and strides."""
     fits = tensor.shape[2] * tensor.stride(2) < _LONGEST_SPAN
     return fits and tensor.stride(3) == 1 and tensor.data_ptr() != 0 and not tensor.is_neg()

@@ -22,6 +22,7 @@ class _TorchKernel(AttentionBackend):
     #: The largest element size, in bytes, that the kernel supports.
     _widest_bytes = 2
     features: Collection[str] = ("float8_cache",)
+    _is_steady = True
 
     def declines(self, call: AttentionCall) -> str | None:
         from torch.backends import cuda

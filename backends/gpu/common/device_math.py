@@ -49,7 +49,7 @@ def tree(values, FIRST: tl.constexpr, COUNT: tl.constexpr, mode, EXTREMUM: tl.co
     if COUNT == 1:
         total = values[FIRST]
     else:
-        HALF: tl.constexpr = 4 if COUNT > 4 else 2 if COUNT > 2 else 1
+        HALF: tl.constexpr = triton.next_power_of_2(COUNT) // 2
         left = tree(values, FIRST, HALF, mode, EXTREMUM)
         right = tree(values, FIRST + HALF, COUNT - HALF, mode, EXTREMUM)
         total = combine(left, right, mode, EXTREMUM)

@@ -5,6 +5,8 @@ Importing this module imports neither Triton nor torch.
 
 import functools
 import importlib
+from collections.abc import Callable
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from packaging.version import Version
@@ -37,13 +39,48 @@ class Launch(NamedTuple):
     def run(self) -> None:
         self.kernel[(self.programs,)](*self.arguments, **self.settings)
 
-    def load(self) -> None:
-        """Compiles the kernel and loads it onto the GPU without launching it.
+    def load(self) -> Any:
+        """Compiles the kernel and loads it onto the current GPU without launching it.
 
         Loading blocks until all running kernels have finished, so do it before launching a kernel
-        that waits for peers.
+        that waits for peers. Returns Triton's compiled kernel, or None under its interpreter.
         """
         grid = (self.programs, 1, 1)
         compiled = self.kernel.warmup(*self.arguments, grid=grid, **self.settings)
-        if compiled is not None:  # Triton's interpreter has nothing to load
+        if compiled is not None:
             compiled[grid]  # indexing loads the binary
+        return compiled
+
+    def prepare(self) -> Callable[..., None]:
+        """Returns a function that repeats the launch in a fraction of the time that `run` takes.
+
+        That takes replacements for the leading arguments that are tensors or None. They must match
+        these in device, dtype and address modulo 16, which it does not check. It keeps no tensor.
+        """
+        import torch
+
+        from accel.base.torch_internals import current_gpu, current_stream_handle
+
+        kernel, programs, arguments, settings = self
+        leading = [*takewhile(lambda a: a is None or isinstance(a, torch.Tensor), arguments)]
+        rest, first = arguments[len(leading) :], next(a for a in leading if a is not None)
+        with torch.cuda.device_of(first):
+            compiled = self.load()
+        if compiled is None:
+            return lambda *tensors: Launch(kernel, programs, (*tensors, *rest), settings).run()
+        rest += tuple(settings[name] for name in kernel.arg_names[len(arguments) :])
+        # This is the call in which Triton's own launch ends, without its profiler's hooks.
+        start, index = compiled.run, first.get_device()
+        fixed = compiled.function, compiled.packed_metadata, None, None, None
+
+        def launch(*tensors: Any) -> None:
+            # Given a tensor, Triton would ask the driver about its address.
+            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+            given = programs, 1, 1, current_stream_handle(index), *fixed, *addresses, *rest
+            if current_gpu() == index:
+                start(*given)
+            else:
+                with torch.cuda.device(index):
+                    start(*given)
+
+        return launch

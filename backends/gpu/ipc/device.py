@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import threading
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -27,7 +28,11 @@ class Device:
         self.uuid: str = str(properties.uuid)
         self.processors: int = properties.multi_processor_count
         self.supports_pdl = supports_pdl(properties)
+        self._index = index
         self._last_stream: torch.cuda.Stream | None = None
+        self._last_handle: int | None = None
+        # Prepared calls do not hold the group's turn. A signal's handler may nest them.
+        self._lock = threading.RLock()
 
     def can_reach(self, uuid: str) -> bool:
         """Returns False if this GPU is known to have no peer access to the GPU with `uuid`.
@@ -51,7 +56,8 @@ class Device:
             # torch hands out streams round-robin from a pool, so a new one may be the current
             # stream. Of two new ones, at least one is not.
             streams = {torch.cuda.Stream(), torch.cuda.Stream()} - {torch.cuda.current_stream()}
-            with torch.cuda.stream(streams.pop()):
+            with torch.cuda.stream(stream := streams.pop()):
+                stream.query()  # gives a new thread the context that the driver's functions need
                 yield
 
     def zero(self, address: int, nbytes: int) -> None:
@@ -75,13 +81,21 @@ class Device:
         Collectives share the same buffers and must not overlap. So if the previous one used another
         stream, the current stream waits for that stream. No wait is added during graph capture.
         """
-        with torch.cuda.device(self.torch_device):
+        with self._lock, torch.cuda.device(self.torch_device):
             if not torch.cuda.is_current_stream_capturing():
                 stream = torch.cuda.current_stream()
                 if self._last_stream is not None and self._last_stream != stream:
                     stream.wait_stream(self._last_stream)
-                self._last_stream = stream
+                self._last_stream, self._last_handle = stream, stream.cuda_stream
             yield
+
+    def launch_in_order(self, launch: Callable[..., None], *tensors: Any) -> None:
+        """Makes a prepared launch within `after_last_call`, but skips that if it can."""
+        with self._lock:
+            if torch_internals.current_stream_handle(self._index) == self._last_handle:
+                return launch(*tensors)
+        with self.after_last_call():
+            launch(*tensors)
 
     def bytes_at(self, address: int, nbytes: int) -> torch.Tensor:
         """Returns a uint8 tensor that views `nbytes` of device memory at `address`."""

@@ -9,7 +9,7 @@ This module needs only the buffers' addresses. Allocating and mapping them is le
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -128,6 +128,19 @@ class Channel:
         for launch in self.launches(source, out, op, codec):
             launch.run()
 
+    def prepare(
+        self, source: torch.Tensor, like_out: torch.Tensor, op: ReduceOp, codec: str
+    ) -> Callable[[torch.Tensor, torch.Tensor], None]:
+        """Returns a faster `all_reduce`, for contiguous tensors that are aligned as these are."""
+        pieces = self.pieces(source)
+        launches = [self.launch(source[piece], like_out, op, codec).prepare() for piece in pieces]
+
+        def in_pieces(data: torch.Tensor, out: torch.Tensor) -> None:
+            for piece, launch in zip(pieces, launches, strict=True):
+                launch(data.view(-1)[piece], out.view(-1)[piece])
+
+        return launches[0] if len(launches) == 1 else in_pieces
+
     def norm_plan(self, rows: int, row_bytes: int) -> NormPlan | None:
         """Returns how to run the fused norm kernel on this shape, or None if it does not fit."""
         lanes, programs = warp_size(self._hardware.target), _norm_programs(self._hardware)
@@ -169,7 +182,12 @@ class Channel:
     def launches(
         self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str
     ) -> Iterator[Launch]:
-        """Yields the launches that all-reduce the flat tensor `source` into `out`.
+        """Yields the launches that all-reduce the flat tensor `source` into `out`."""
+        for piece in self.pieces(source):
+            yield self.launch(source[piece], out[piece], op, codec)
+
+    def pieces(self, source: torch.Tensor) -> list[slice]:
+        """Returns the part of `source` that each launch reduces.
 
         One launch is usually enough. The tensor is split if it is too long for 32-bit indices. A
         large tensor is also split if its length is not a multiple of 16, so that most of it can use
@@ -177,17 +195,13 @@ class Channel:
         change a lossy codec's result.
         """
         count, cycle = source.numel(), self._size * codecs.STRIPE
-        if count <= _LONGEST_LAUNCH and (count % _VECTOR == 0 or source.nbytes <= ONE_SHOT_BYTES):
-            if count:
-                yield self._launch(source, out, op, codec)
-            return
-        longest = _LONGEST_LAUNCH // cycle * cycle
-        borders = [*range(0, count // cycle * cycle, longest), count // cycle * cycle, count]
-        for start, end in itertools.pairwise(borders):
-            if end > start:
-                yield self._launch(source[start:end], out[start:end], op, codec)
+        borders = [0, count]
+        if count > _LONGEST_LAUNCH or (count % _VECTOR and source.nbytes > ONE_SHOT_BYTES):
+            longest = _LONGEST_LAUNCH // cycle * cycle
+            borders = [*range(0, count // cycle * cycle, longest), count // cycle * cycle, count]
+        return [slice(start, end) for start, end in itertools.pairwise(borders) if end > start]
 
-    def _launch(self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str) -> Launch:
+    def launch(self, source: torch.Tensor, out: torch.Tensor, op: ReduceOp, codec: str) -> Launch:
         target, count, bits = self._hardware.target, source.numel(), codecs.BITS.get(codec, 0)
         settings = launch_settings(target) | {"EXTREMUM": op is ReduceOp.MAX or op is ReduceOp.MIN}
         if not bits and source.nbytes <= ONE_SHOT_BYTES:

@@ -74,7 +74,12 @@ def exchange(
     inbox = region + CONTROL_BYTES + (number & 1) * (SIZE * SLOT)
     slots = inbox + 8 * lanes
     for distance in tl.static_range(1, SIZE):
-        send(buffers[distance] + slots + rank * SLOT, words[distance], number, not failed)
+        there = buffers[distance] + slots + rank * SLOT
+        if TARGET == "hip":
+            if not failed:
+                _store_on_amd(there, _message(words[distance], number))
+        else:
+            send(there, words[distance], number, not failed)
 
     if PEEKS:
         _wait_for_last_words(
@@ -84,11 +89,16 @@ def exchange(
     waiting, polls, checks, since, gone, expired = not failed, 0, 0, 0, 0, False
     while waiting:
         received, absent = (), tl.zeros(lanes.shape, tl.int32)
+        if TARGET == "hip":
+            messages = _load_slots_on_amd(buffers[0] + slots, SIZE, SLOT)
         for sender in tl.static_range(SIZE):
             # Masking out this rank's own slot saves traffic, but the compiler may then serialise
             # the loads. So the mask is used only with PEEKS.
             is_read = (rank != sender) if PEEKS else None
-            word, is_here = poll(buffers[0] + slots + sender * SLOT, number, is_read, TARGET)
+            if TARGET == "hip":
+                word, is_here = _opened(messages[sender], number)
+            else:
+                word, is_here = poll(buffers[0] + slots + sender * SLOT, number, is_read, TARGET)
             received += (word,)
             absent |= tl.where(is_here, 0, 1 << sender)
         absent &= ~(1 << rank)
@@ -133,15 +143,59 @@ def lanes_of(COUNT: tl.constexpr):
 @triton.jit
 def send(address, word, number, mask):
     """Writes `word` and the flag `number` to `address` in one 8-byte write-through store."""
-    message = number.to(tl.int64) << 32 | word.to(tl.uint32, bitcast=True).to(tl.int64)
+    message = _message(word, number)
     tl.store(address.to(tl.pointer_type(tl.int64)), message, mask, cache_modifier=".wt")
 
 
 @triton.jit
 def poll(address, number, mask, TARGET: tl.constexpr):
     """Reads `address` once. Returns the word there, and whether its flag equals `number`."""
-    message = sync.load_fresh(address.to(tl.pointer_type(tl.int64)), mask, TARGET)
+    return _opened(sync.load_fresh(address.to(tl.pointer_type(tl.int64)), mask, TARGET), number)
+
+
+@triton.jit
+def _message(word, number):
+    return number.to(tl.int64) << 32 | word.to(tl.uint32, bitcast=True).to(tl.int64)
+
+
+@triton.jit
+def _opened(message, number):
     return message.to(tl.int32), (message >> 32).to(tl.int32) == number
+
+
+# For AMD GPUs, the compiler waits after each uncached load or store, so a program would pay the
+# round trips to its peers one after another. These are the same instructions without those waits.
+
+
+@triton.jit
+def _store_on_amd(address, message):
+    code: tl.constexpr = "global_store_dwordx2 $1, $2, off sc0 sc1"
+    tl.inline_asm_elementwise(code, "=v,v,v", [address, message], tl.int32, False, 1)
+
+
+@triton.jit
+def _load_slots_on_amd(first, SIZE: tl.constexpr, SLOT: tl.constexpr):
+    addresses = ()
+    for sender in tl.static_range(SIZE):
+        addresses += (first + sender * SLOT,)
+    kinds: tl.constexpr = _load_kinds(SIZE)
+    return tl.inline_asm_elementwise(_loads(SIZE), _load_operands(SIZE), addresses, kinds, False, 1)
+
+
+@triton.constexpr_function
+def _loads(count):
+    loads = [f"global_load_dwordx2 ${at}, ${count + at}, off sc0 sc1" for at in range(count)]
+    return "\n".join([*loads, "s_waitcnt vmcnt(0)"])
+
+
+@triton.constexpr_function
+def _load_operands(count):
+    return ",".join(["=&v"] * count + ["v"] * count)
+
+
+@triton.constexpr_function
+def _load_kinds(count):
+    return (tl.int64,) * count
 
 
 @triton.jit

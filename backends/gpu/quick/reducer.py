@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from accel.base import log
-from accel.comm.reducer import Call, Reducer
+from accel.comm.reducer import Call, Prepared, Reducer
 from accel.comm.transfers import SequenceSpec, Transfers
 from accel.ops import ReduceOp
 from accel.platforms import fp8
@@ -64,6 +64,7 @@ class QuickReducer(Reducer):
         self._connection: ChannelConnection | None = None
         self._windows = Windows(config, open_device)
         self._unusable_reason: str | None = None
+        self.prepare = self._prepare
         self.leaves_plain_calls = self._settings.codec is None or self._unavailable() is not None
         if config.checks_calls:
             # Connect now. Inside a call, connecting would come before the ranks compare their
@@ -121,7 +122,7 @@ class QuickReducer(Reducer):
         self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
     ) -> None:
         def launch(channel: Channel) -> None:
-            if norm.scale is None or fp8.is_native(self._config.platform, out.device, out.dtype):
+            if self._writes(norm, out):
                 return channel.norm_launch(source, norm, out, total).run()
             # This GPU does not support the float8 dtype natively, so quantise in a separate step.
             normed = torch.empty_like(source)
@@ -130,6 +131,15 @@ class QuickReducer(Reducer):
 
         self._launch(source, launch)
 
+    def prepare_norm(
+        self, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+    ) -> Callable[..., None] | None:
+        assert self._connection is not None
+        if not self._writes(norm, out):
+            return None
+        launch = self._connection.channel.norm_launch(source, norm, out, total)
+        return self._repeater(launch.prepare())
+
     def transfers(self, spec: SequenceSpec) -> Transfers | None:
         return None if self._unlinked else self._windows.transfers(spec)
 
@@ -137,6 +147,41 @@ class QuickReducer(Reducer):
         self._windows.close()
         if self._connection is not None:
             self._connection.close()
+
+    def _writes(self, norm: Norm, out: torch.Tensor) -> bool:
+        """Returns whether the fused kernel can write the norm's result in the dtype of `out`."""
+        return norm.scale is None or fp8.is_native(self._config.platform, out.device, out.dtype)
+
+    def _prepare(self, call: Call, source: torch.Tensor) -> Prepared:
+        assert self._connection is not None
+        self._connection.check_device(source.device)
+        channel, codec = self._connection.channel, self.codec_for(call)
+        into_source, into_new = (
+            self._repeater(channel.prepare(source, out, call.op, codec))
+            for out in (source, source.new_empty(1))
+        )
+
+        def run(data: torch.Tensor, in_place: bool) -> torch.Tensor:
+            out = data if in_place else torch.empty_like(data)
+            (into_source if in_place else into_new)(data, out)
+            return out
+
+        return run
+
+    def _repeater(self, prepared: Callable[..., None]) -> Callable[..., None]:
+        """Returns a function that does what `_launch` does, for a prepared launch."""
+        assert self._connection is not None
+        comm, in_order = self._config.comm, self._connection.device.launch_in_order
+
+        def repeat(*tensors: torch.Tensor | None) -> None:
+            comm.check_failure()
+            try:
+                in_order(prepared, *tensors)
+            except BaseException:
+                comm.break_off()
+                raise
+
+        return repeat
 
     def _launch(self, source: torch.Tensor, launch: Callable[[Channel], None]) -> None:
         """Calls `launch` after the previous collective on the GPU. Fails the group if it raises."""

@@ -1,0 +1,44 @@
+"""Quantises the result of another backend's attention to float8, in one kernel if it can."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from accel.platforms import fp8
+from accel.platforms.platform import Platform
+from accel.tensors import float8, traits
+from accel.tensors.heads import allocator_of_results
+
+from ..common import triton_support
+from .fused import is_plain
+
+_prepared: traits.Decisions[Callable[[Tensor, Tensor], Tensor]] = traits.Decisions()
+
+
+def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
+    """Divides `values` by `scale`, and returns them as the float8 `dtype`."""
+    if (key := traits.of((values, scale, dtype))) is None:
+        return float8.quantize(values, scale, dtype)
+    quantize = _prepared.get(key) or _prepared.keep(key, _prepare(platform, values, scale, dtype))
+    return quantize(values, scale)
+
+
+def _prepare(
+    platform: Platform, values: Tensor, scale: Tensor, dtype: torch.dtype
+) -> Callable[[Tensor, Tensor], Tensor]:
+    has_triton = not triton_support.missing_reason()
+    has_kernel = has_triton and fp8.is_native(platform, values.device, dtype)
+    if not (has_kernel and values.numel() and is_plain(values)):
+        return functools.partial(float8.quantize, dtype=dtype)
+    from . import launches
+
+    new_result = allocator_of_results(values, values, dtype)
+    launch = launches.quantize(values, scale, new_result()).prepare()
+
+    def quantize(values: Tensor, scale: Tensor) -> Tensor:
+        launch(values, scale, out := new_result())
+        return out
+
+    return quantize

@@ -1,0 +1,95 @@
+"""Prepares the calls on which the generic reducers would launch many small kernels."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from accel.base import c10d_internals
+from accel.comm.reducer import Call, Prepared
+from accel.ops import ReduceOp
+from accel.tensors import codecs, flat
+
+from ...generic.group_config import GroupConfig
+from ...generic.library import LibraryReducer
+from ...generic.ordered import OrderedReducer
+from ..common import triton_support
+from ..common.triton_support import Launch
+
+# The kernels use 32-bit indices, and `reduce_rows` holds a value of every rank in registers.
+_MOST_VALUES, _MOST_RANKS = 1 << 30, 32
+
+
+class GpuLibraryReducer(LibraryReducer):
+    def _prepare(self, call: Call, source: Tensor) -> Prepared:
+        op, carrier = call.op, self._carriers[call.dtype, call.op]
+        if carrier is call.dtype or not _has_kernels(call):
+            return super()._prepare(call, source)
+        from . import device_steps
+
+        divisor = self._size if op is ReduceOp.MEAN and self._divides else 1
+        # The kernels are compiled for the tensors' dtypes and alignments, not for their sizes.
+        some, count = source.new_empty(1, dtype=carrier), call.numel
+        carry = _launch(device_steps.carry, (source, some, count, _mode(op))).prepare()
+        into_source, into_new = (
+            _launch(device_steps.restore, (some, out, count), DIVISOR=divisor).prepare()
+            for out in (source, source.new_empty(1))
+        )
+
+        def run(data: Tensor, in_place: bool) -> Tensor:
+            carried = torch.empty_like(data, dtype=carrier)
+            out = data if in_place else torch.empty_like(data)
+            carry(data, carried)
+            self._call_library(carried, op)
+            (into_source if in_place else into_new)(carried, out)
+            return out
+
+        return run
+
+
+class GpuOrderedReducer(OrderedReducer):
+    def __init__(self, config: GroupConfig) -> None:
+        super().__init__(config)
+        self.prepare = self._prepare
+
+    def _prepare(self, call: Call, source: Tensor) -> Prepared | None:
+        if not (_has_kernels(call) and self._gathers(source) and self._size <= _MOST_RANKS):
+            return None
+        from . import device_steps
+
+        backend, nbytes = self._backend, self._size * source.nbytes
+        some = source.new_empty(1, dtype=torch.uint8)
+        settings = {"SIZE": self._size, "EXTREMUM": call.op in (ReduceOp.MAX, ReduceOp.MIN)}
+        rest = call.numel, _mode(call.op)
+        into_source, into_new = (
+            _launch(device_steps.reduce_rows, (some, out, *rest), **settings).prepare()
+            for out in (source, source.new_empty(1))
+        )
+
+        def run(data: Tensor, in_place: bool) -> Tensor:
+            mine = flat.to_read(data, torch.uint8)
+            everyone, out = mine.new_empty(nbytes), data if in_place else torch.empty_like(data)
+            c10d_internals.all_gather(backend, everyone, mine)
+            (into_source if in_place else into_new)(everyone, out)
+            return out
+
+        return run
+
+
+def _has_kernels(call: Call) -> bool:
+    fits = call.dtype in codecs.DTYPES and call.numel <= _MOST_VALUES
+    return fits and not triton_support.missing_reason()
+
+
+def _mode(op: ReduceOp) -> int:
+    return int(op is ReduceOp.MEAN or op is ReduceOp.MAX)
+
+
+def _launch(kernel: Any, arguments: tuple[Any, ...], **settings: object) -> Launch:
+    """Returns the launch of a kernel whose third argument is the number of values."""
+    from .device_steps import BLOCK
+
+    programs = -(-arguments[2] // BLOCK.value)
+    return Launch(kernel, programs, arguments, settings | {"enable_fp_fusion": False})
