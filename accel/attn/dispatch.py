@@ -48,8 +48,8 @@ def _key(given: checks.Arguments) -> Hashable:
     key = traits.of(given)
     if key is None or not isinstance(given.q, Tensor) or torch_internals.is_transforming():
         return None
-    device_type = given.q.device.type
-    casts = torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type)
+    device_type, has_autocast = _kind_of(given.q.device)
+    casts = has_autocast and torch.is_autocast_enabled(device_type)
     return (
         key,
         casts and torch.get_autocast_dtype(device_type),
@@ -58,6 +58,11 @@ def _key(given: checks.Arguments) -> Hashable:
         given.backend or settings.attention_backend(),
         torch_internals.attention_switches(),
     )
+
+
+@functools.cache
+def _kind_of(device: torch.device) -> tuple[str, bool]:
+    return device.type, torch.amp.is_autocast_available(device.type)
 
 
 def _repeater(

@@ -1,7 +1,10 @@
 """Wraps the private torch.distributed APIs that tell which calls a process is in."""
 
+import contextlib
+import ctypes
 import functools
 import json
+import re
 import sys
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -15,7 +18,10 @@ from . import c10d_internals
 
 #: The flight recorder of the backends that run on the host.
 HOST = "fr"
-_RECORDERS = HOST, "nccl", "xccl"
+_GPUS = "nccl"
+_RECORDERS = HOST, _GPUS, "xccl"
+_RELAXED_CAPTURE = 2
+_COLLECTIVE = re.compile("all_|barrier|broadcast|gather|reduce|scatter")
 
 
 class Group(NamedTuple):
@@ -28,6 +34,8 @@ class Group(NamedTuple):
     ranks: list[int]
     #: Whether accel is its backend for the CPU.
     is_accels: bool
+    #: The name of its backend for a device, if it has one other than the CPU's.
+    library: str | None = None
 
 
 def groups() -> dict[str, Group]:
@@ -37,8 +45,15 @@ def groups() -> dict[str, Group]:
         title = {"default_pg": "world", "undefined": name}.get(group.group_desc, group.group_desc)
         is_accels = c10d_internals.cpu_backends_attribute(group, "mailbox") is not None
         if ranks := c10d_internals.global_ranks(group):
-            found[name] = Group(id(group), name, title or name, ranks, is_accels)
+            found[name] = Group(
+                id(group), name, title or name, ranks, is_accels, _library_of(group)
+            )
     return found
+
+
+def _library_of(group: dist.ProcessGroup) -> str | None:
+    names = {device.type: group._get_backend(device).name() for device in group._device_types}
+    return next((name for name in names.values() if name != names.get("cpu")), None)
 
 
 def progress() -> dict[tuple[str, int], tuple[int, int]]:
@@ -58,11 +73,31 @@ def progress() -> dict[tuple[str, int], tuple[int, int]]:
 
 def entries() -> list[dict[str, Any]]:
     """Returns the flight recorders' last calls, oldest first. It takes tens of milliseconds."""
+    uses_gpus = any(recorder == _GPUS for recorder, _ in progress())
+    with _despite_captures() if uses_gpus else contextlib.nullcontext():
+        dumps = list(_dumps(with_entries=True))
     return [
         entry | {"recorder": recorder}
-        for recorder, dump in _dumps(with_entries=True)
+        for recorder, dump in dumps
         for entry in dump.get("entries", ())
     ]
+
+
+@contextlib.contextmanager
+def _despite_captures() -> Iterator[None]:
+    """Lets this thread query events, as a dump does. That would spoil another thread's capture."""
+    if torch.version.hip:
+        swap = ctypes.CDLL(torch._C.__file__).hipThreadExchangeStreamCaptureMode
+    else:
+        # The runtime's function would create a context on this thread's default GPU.
+        swap = ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode
+    mode = ctypes.byref(ctypes.c_int(_RELAXED_CAPTURE))
+    if code := swap(mode):
+        raise RuntimeError(f"{swap.__name__} failed with error {code}")
+    try:
+        yield
+    finally:
+        swap(mode)
 
 
 def _dumps(*, with_entries: bool) -> Iterator[tuple[str, Any]]:
@@ -86,6 +121,20 @@ def blocking_messages() -> Iterator[tuple[FrameType, int, bool, int | None, int]
             if peer is None and in_group is not None:
                 peer = dist.get_global_rank(group, in_group)
             yield frame, id(group), name == "send", peer, given["tag"]
+
+
+def blocking_collectives() -> Iterator[tuple[FrameType, int, str]]:
+    """Yields (frame, the group's id, name) for each of torch's collectives that a thread is in.
+
+    NCCL blocks the host while it connects, for a group's first call and again for each new
+    algorithm. The flight recorder does not count such a call as enqueued.
+    """
+    for frame in sys._current_frames().values():
+        name = frame.f_code.co_name
+        if frame.f_globals is vars(distributed_c10d) and _COLLECTIVE.match(name):
+            yield frame, id(frame.f_locals.get("group") or c10d_internals.default_group()), name
+        elif name == "_verify_param_shape_across_processes":
+            yield frame, id(frame.f_locals.get("process_group")), "DDP's first call"
 
 
 def address_of(store: dist.Store) -> tuple[str, int] | None:

@@ -151,7 +151,9 @@ def _measure_all_reduce(
     synchronize = torch.get_device_module(ctx.device).synchronize
     seconds = timing.compare(calls, reset, options.rounds, synchronize)
     row = _row("all_reduce", nbytes, seconds)
-    if options.codecs and ctx.platform.is_cuda_alike():
+    # Ranks that share a GPU use gloo, which a graph cannot hold.
+    has_library = ctx.platform.dist_backend in dist.get_backend_config(theirs)
+    if options.codecs and ctx.platform.is_cuda_alike() and has_library:
         row |= bench_gpu.measure(calls, by_codec, reset, op, options.rounds)
     default = by_codec.pop("accel")
     for name, facts in by_codec.items():

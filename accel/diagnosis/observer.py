@@ -9,6 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Hashable, Iterator
+from types import FrameType
 from typing import Any
 
 from ..base import c10d_internals, c10d_records
@@ -106,9 +107,7 @@ class Observer:
         for frame, identity, *message in c10d_records.blocking_messages():
             for group in self._groups.values():
                 if group.identity == identity:
-                    # The next call's frame may have this one's address, so mark the frame itself.
-                    mark = frame.f_locals.setdefault("accel's mark", object())
-                    yield self._message(mark, group, *message)  # type: ignore[arg-type]
+                    yield self._message(_mark(frame), group, *message)  # type: ignore[arg-type]
 
     def _message(
         self, key: Hashable, group: Group, is_send: bool, peer: int | None, tag: int
@@ -119,11 +118,13 @@ class Observer:
 
     def _torchs_waits(self, reached: dict[str, int], in_detail: bool) -> Iterator[Wait]:
         # A host's calls may finish out of order, so there a change of either number is progress.
-        marks = {
+        marks: dict[Hashable, Hashable] = {
             key: (key, done, last if key[0] == c10d_records.HOST else 0)
             for key, (last, done) in c10d_records.progress().items()
             if last > done and key not in _ended
         }
+        connecting = {} if marks else self._connecting()
+        marks |= {mark: mark for mark in connecting}
         ages = {key: self._age(mark) for key, mark in marks.items()}
         settled: set[Hashable] = {marks[key] for key in ages if ages[key][1] >= SETTLED_SECONDS}
         is_overdue = any(seconds >= self._read_after for _, seconds in ages.values())
@@ -143,6 +144,29 @@ class Observer:
                 waiting.add(key)
                 is_blocked = entry["recorder"] != c10d_records.HOST
                 yield _wait_in(entry, ages[key])
+        for mark, (group, call) in connecting.items():
+            if mark in self._entries_for:
+                yield self._wait_to_connect(group, call, reached, ages[mark])
+
+    def _connecting(self) -> dict[Hashable, tuple[Group, str]]:
+        """Returns the collectives on a device's library that keep a thread of the host."""
+        groups = {group.identity: group for group in self._groups.values() if group.library}
+        return {
+            _mark(frame): (groups[identity], call)
+            for frame, identity, call in c10d_records.blocking_collectives()
+            if identity in groups
+        }
+
+    def _wait_to_connect(
+        self, group: Group, call: str, reached: dict[str, int], age: tuple[float, float]
+    ) -> Wait:
+        lane = f"{group.name}/{group.library}"
+        last = next((entry for entry in self._entries[::-1] if entry["lane"] == lane), None)
+        if last and not last["retired"]:
+            return _wait_in(last, age)
+        # A group's first call is recorded only once the ranks have connected.
+        number = reached[lane] = reached.get(lane, 0) + 1
+        return Wait(lane, number, call, group.title, to_runs(group.ranks), *age)
 
     def _read_entries(self) -> list[dict[str, Any]]:
         found = []
@@ -172,6 +196,12 @@ class Observer:
             if calls:
                 starts[lane] = first, [calls[n] // 1000 for n in range(first, last + 1)]
         return starts
+
+
+def _mark(frame: FrameType) -> Hashable:
+    """Identifies a call by a mark on its frame, whose address the next call's frame may have."""
+    mark: Hashable = frame.f_locals.setdefault("accel's mark", object())
+    return mark
 
 
 def _lane(group: Group) -> str:

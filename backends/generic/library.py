@@ -98,7 +98,7 @@ class LibraryReducer(Reducer):
         overlaps = spec.fuse and spec.part_bytes >= MIN_PART_BYTES
         return (OnSideStream if overlaps else LibraryTransfers)(spec, self._ordered)
 
-    def _prepare(self, call: Call, source: torch.Tensor) -> Prepared:
+    def _prepare(self, call: Call, source: torch.Tensor) -> "Prepared | None":
         op, carrier = call.op, self._carriers[call.dtype, call.op]
         return lambda data, in_place: self._reduce(data, op, carrier, data if in_place else None)
 

@@ -10,9 +10,10 @@ import torch
 import accel
 from accel.base import settings
 from accel.cli import bench, main, thresholds, timing
-from accel.cli.bench_options import COLLECTIVES, format_size, parse_names, parse_sizes
-from support.accelerators import WITH_GPU, needs_gpu
+from accel.cli.bench_options import COLLECTIVES, add_to, format_size, parse_names, parse_sizes
+from support.accelerators import needs_gpu
 from support.commands import run, torchrun
+from support.ranks import given, on
 
 pytestmark = pytest.mark.slow
 
@@ -51,13 +52,15 @@ def test_it_starts_its_own_ranks_and_prints_json():
 
 
 @needs_gpu
-def test_on_a_gpu_it_also_times_graphs_and_symmetric_memory():
-    variables = WITH_GPU | {
-        "NCCL_SOCKET_IFNAME": "lo",
-        "TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES": "1",
-    }
-    options = "--sizes", "16K", "--rounds", "1", "--codecs", "fp,int8", "--json"
-    report = json.loads(run(sys.executable, "-m", "accel", "bench", *options, env=variables).stdout)
+@pytest.mark.distributed(2, fresh=True)
+@on("nccl")
+@given(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
+def test_on_a_gpu_it_also_times_graphs_and_symmetric_memory(rank, accel_ctx):
+    parser = argparse.ArgumentParser()
+    add_to(parser)
+    options = parser.parse_args(["--sizes", "16K", "--rounds", "1", "--codecs", "fp,int8"])
+    with torch.device("cpu"):
+        report = bench._measure(accel_ctx, options)
     print(table := bench._table(report))
     (row,) = report["results"]
     assert [way["name"] for way in row["torch_symmetric"]] == ["one-shot", "two-shot"]

@@ -42,10 +42,12 @@ def placed(values, offset):
 
 @pytest.mark.distributed(3, init=False)
 @on(None, NCCL)
-def test_all_reduces_stay_right_as_shapes_and_addresses_change(started, rank):
+def test_all_reduces_stay_right_as_shapes_and_addresses_change(started, rank, monkeypatch):
     kinds = [(dtype, "max", {}) for dtype in CODEC_DTYPES] + [(torch.float32, "min", {})]
     kinds += [(torch.bfloat16, op, {"deterministic": True}) for op in ("sum", "mean", "min")]
     kinds += [(torch.float32, "sum", {"codec": codec}) for codec in ("fp", "Int8")]
+    # The longer ones go to the library in another dtype, and the shortest is gathered.
+    monkeypatch.setattr("accel.backends.gpu.library.reducers._FEW_VALUES", 100)
     layouts = ((1030,), 0), ((2, 515), 1), ((7,), 0), ((1030, 1), 0)
     for seed, ((dtype, op, options), (shape, offset)) in enumerate(
         itertools.product(kinds, layouts)
@@ -71,8 +73,9 @@ def test_all_reduces_stay_right_as_shapes_and_addresses_change(started, rank):
 
 @pytest.mark.distributed([2, 3], init=False)
 @on(None, NCCL)
-def test_a_float16_mean_does_not_overflow(started, rank, world_size):
-    (tensors,) = draw(0, (world_size, 2000))
+@pytest.mark.parametrize("numel", [2000, 70_000])
+def test_a_float16_mean_does_not_overflow(started, rank, world_size, numel):
+    (tensors,) = draw(0, (world_size, numel))
     tensors = (tensors * 40).round().clamp(-100, 100) * 32 + 60000
     with forbidding(plans, "all_reduce"):
         found = accel.all_reduce(here(tensors[rank], torch.float16), "mean")

@@ -4,9 +4,12 @@ import contextlib
 import json
 import random
 import socket
+import threading
 import time
+from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
@@ -104,6 +107,31 @@ def test_a_devices_call_behind_a_pending_one_has_not_been_reached(monkeypatch):
     assert [each.observe().waits for each in observers] == [[], []]
     time.sleep(0.6)
     assert analyse([each.observe(in_detail=True) for each in observers]).cycle == [0, 1]
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_a_call_that_blocks_the_host_to_connect_is_a_wait(monkeypatch, is_recorded):
+    """NCCL does so before it enqueues the call, and for a group's first before it records it."""
+    blocking, is_over = mock.Mock(dist.ProcessGroup), threading.Event()
+    blocking.allreduce = lambda *_: is_over.wait(60) and None
+    group = c10d_records.Group(id(blocking), "0", "world", [0, 1], False, "nccl")
+    entry = {"recorder": "nccl", "profiling_name": "nccl:all_reduce", "collective_seq_id": 1}
+    entry |= {"retired": False, "is_p2p": False, "time_created_ns": 0, "input_dtypes": []}
+    entries = [entry | {"pg_id": 0, "process_group": ["0"]}] * is_recorded
+    monkeypatch.setattr(c10d_records, "groups", lambda: {"0": group})
+    monkeypatch.setattr(c10d_records, "progress", dict)
+    monkeypatch.setattr(c10d_records, "entries", lambda: entries)
+    thread = threading.Thread(target=lambda: dist.all_reduce(torch.ones(1), group=blocking))
+    thread.start()
+    observer, waits = Observer(0, 0), []
+    while not waits and thread.is_alive():
+        time.sleep(0.1)
+        waits = (snapshot := observer.observe()).waits
+    is_over.set()
+    thread.join()
+    found = analyse([snapshot, Snapshot(1, "h", 1, {}, [], [], {})])
+    assert ([wait[:3] for wait in waits], found.late) == ([("0/nccl", 1, "all_reduce")], [1])
+    assert observer.observe().waits == []
 
 
 def test_a_hang_is_seen_after_gloos_calls_have_finished_out_of_order(monkeypatch):

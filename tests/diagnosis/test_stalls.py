@@ -149,6 +149,10 @@ def test_each_kind_of_stall_is_reported_on_plain_nccl(tmp_path, monkeypatch):
     reports = REPORTS | {
         "another_unmatched_recv": [rf"Rank 3 {WHO}", r"0 waits in recv .*rank 3\n"]
     }
+    reports["skipped_first"] = [
+        rf"Rank 2 {WHO}",
+        r'0, 1, 3 wait in all_reduce #1 .*"new", for rank 2',
+    ]
     with Job(tmp_path, [*ACCEL, "run", "--keep-backend", "nccl"], reports) as job:
         for scenario, patterns in reports.items():
             job.expect(scenario, patterns)

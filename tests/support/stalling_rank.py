@@ -45,6 +45,13 @@ def skipped():
     reduce(None)
 
 
+def skipped_first():
+    """NCCL connects a group in its first call."""
+    if rank == 2:
+        fetch()
+    reduce(unused)
+
+
 def opposite_orders():
     first, second = (tp, other_tp) if rank % 2 else (other_tp, tp)
     if rank < 2:
@@ -118,6 +125,7 @@ rank = dist.get_rank()
 tp = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]], group_desc="tp")[0]
 dp = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]], group_desc="dp")[0]
 other_tp = dist.new_subgroups_by_enumeration([[0, 1], [2, 3]], group_desc="ep")[0]
+unused = dist.new_group(group_desc="new")
 for each in (tp, dp, other_tp):
     reduce(each)
 for scenario in SCENARIOS:

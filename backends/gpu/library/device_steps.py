@@ -37,11 +37,11 @@ def restore(carried, out, count, DIVISOR: tl.constexpr):
 
 @triton.jit(do_not_specialize=["mode"])
 def reduce_rows(everyone, out, count, mode, SIZE: tl.constexpr, EXTREMUM: tl.constexpr):
-    """Reduces the bytes `everyone`, a row of `count` values from each of SIZE ranks, into `out`."""
+    """Reduces `everyone`, a row of `count` values from each of SIZE ranks, into `out`."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    first, rows = everyone.to(out.dtype), ()
+    rows = ()
     for rank in tl.static_range(SIZE):
-        rows += (tl.load(first + rank * count + at, at < count).to(tl.float32),)
+        rows += (tl.load(everyone + rank * count + at, at < count).to(tl.float32),)
     total = math.tree(rows, 0, SIZE, mode, EXTREMUM)
     tl.store(out + at, math.finished(total, mode, SIZE, EXTREMUM, out.dtype.element_ty), at < count)
 

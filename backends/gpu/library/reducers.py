@@ -10,7 +10,7 @@ from torch import Tensor
 from accel.base import c10d_internals
 from accel.comm.reducer import Call, Prepared
 from accel.ops import ReduceOp
-from accel.tensors import codecs, flat
+from accel.tensors import codecs
 
 from ...generic.group_config import GroupConfig
 from ...generic.library import LibraryReducer
@@ -20,10 +20,28 @@ from ..common.triton_support import Launch
 
 # The kernels use 32-bit indices, and `reduce_rows` holds a value of every rank in registers.
 _MOST_VALUES, _MOST_RANKS = 1 << 30, 32
+# Up to these, over all ranks, a call is taken to be limited by latency and not by bytes.
+_FEW_VALUES, _FEW_RANKS = 1 << 17, 8
 
 
 class GpuLibraryReducer(LibraryReducer):
-    def _prepare(self, call: Call, source: Tensor) -> Prepared:
+    def __init__(self, config: GroupConfig) -> None:
+        super().__init__(config)
+        self._gatherer = GpuOrderedReducer(config)
+
+    def all_reduce(self, call: Call, source: Tensor, out: Tensor) -> None:
+        run = self._gatherer.all_reduce if self._gathers(call) else super().all_reduce
+        run(call, source, out)
+
+    def _gathers(self, call: Call) -> bool:
+        """Returns whether to gather the values, which takes one kernel and not two."""
+        is_small = self._size <= _FEW_RANKS and 0 < call.numel * self._size <= _FEW_VALUES
+        is_carried = is_small and self._carriers[call.dtype, call.op] is not call.dtype
+        return is_carried and call.dtype in codecs.DTYPES
+
+    def _prepare(self, call: Call, source: Tensor) -> Prepared | None:
+        if self._gathers(call):
+            return self._gatherer._prepare(call, source)
         op, carrier = call.op, self._carriers[call.dtype, call.op]
         if carrier is call.dtype or not _has_kernels(call):
             return super()._prepare(call, source)
@@ -59,8 +77,7 @@ class GpuOrderedReducer(OrderedReducer):
             return None
         from . import device_steps
 
-        backend, nbytes = self._backend, self._size * source.nbytes
-        some = source.new_empty(1, dtype=torch.uint8)
+        backend, count, some = self._backend, self._size * call.numel, source.new_empty(1)
         settings = {"SIZE": self._size, "EXTREMUM": call.op in (ReduceOp.MAX, ReduceOp.MIN)}
         rest = call.numel, _mode(call.op)
         into_source, into_new = (
@@ -69,9 +86,9 @@ class GpuOrderedReducer(OrderedReducer):
         )
 
         def run(data: Tensor, in_place: bool) -> Tensor:
-            mine = flat.to_read(data, torch.uint8)
-            everyone, out = mine.new_empty(nbytes), data if in_place else torch.empty_like(data)
-            c10d_internals.all_gather(backend, everyone, mine)
+            everyone, out = data.new_empty(count), data if in_place else torch.empty_like(data)
+            # The library gathers bytes whatever the dtype, so this pairs with the general path.
+            c10d_internals.all_gather(backend, everyone, data if data.ndim == 1 else data.view(-1))
             (into_source if in_place else into_new)(everyone, out)
             return out
 

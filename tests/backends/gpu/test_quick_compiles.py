@@ -68,6 +68,13 @@ def test_every_variant_compiles_with_system_scope(name, variant):
         messages = [line for line in lines if re.match(r"\w+_(load|store)_dwordx2 v", line)]
         assert len(messages) >= 2 * size - 1
         assert [line for line in messages if "sc0 sc1" not in line] == []
+        # No wait may come between the loads of the peers' slots, nor between the stores to them.
+        steps = "".join(
+            {"global_load_dwordx2": "l", "global_store_dwordx2": "s"}.get(line.split()[0], "w")
+            for line in lines
+            if line in messages or "vmcnt" in line
+        )
+        assert ("l" * size in steps, "s" * (size - 1) in steps) == (True, True)
         return
     fences = [line for line in lines if line.startswith(("buffer_wbl2", "buffer_inv"))]
     assert set(fences) == {"buffer_wbl2 sc0 sc1", "buffer_inv sc0 sc1"}

@@ -89,7 +89,8 @@ def check_sum(result, tensors, codec):
         torch.testing.assert_close(result.float(), exact, atol=2.5, rtol=0.1)
     rank, size, bits = group.rank(), group.size(), reference_codecs.BITS[codec]
     in_torch = lossy.LossyReducer(SimulatedPeers(tensors, bits), rank, size)
-    expected = in_torch._reduce(tensors[rank], accel.ReduceOp.SUM, bits)
+    expected = torch.empty_like(result)
+    in_torch._reduce_into(tensors[rank], expected, accel.ReduceOp.SUM, bits)
     assert torch.equal(*(t.view(-1, size, 256)[:, rank] for t in (result, expected)))
 
 
