@@ -59,12 +59,12 @@ def quantize(heads: Tensor, scale: Tensor) -> Tensor:
     return narrow.transpose(1, 2).contiguous()
 
 
-def microseconds(ways: Mapping[str, Callable[[], object]]) -> dict[str, float]:
+def microseconds(ways: Mapping[str, Callable[[], object]], calls: int = CALLS) -> dict[str, float]:
     """Captures each callable in a CUDA graph, and returns its median microseconds per call."""
     graphs = {name: torch.cuda.CUDAGraph() for name in ways}
     for name, way in ways.items():
         with torch.cuda.graph(graphs[name]):
-            for _ in range(CALLS):
+            for _ in range(calls):
                 way()
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     times: dict[str, list[float]] = {name: [] for name in ways}
@@ -75,7 +75,7 @@ def microseconds(ways: Mapping[str, Callable[[], object]]) -> dict[str, float]:
             graph.replay()
             end.record()
             end.synchronize()
-            times[name].append(start.elapsed_time(end) * 1000 / CALLS)
+            times[name].append(start.elapsed_time(end) * 1000 / calls)
     return {name: statistics.median(found) for name, found in times.items()}
 
 

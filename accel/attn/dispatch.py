@@ -13,10 +13,10 @@ from torch import Tensor
 
 from ..base import settings, torch_internals
 from ..base.torch_internals import never_traced
-from ..platforms import registry
+from ..platforms import fp8, registry
 from ..platforms.attention import AttentionBackend, AttentionCall
 from ..platforms.platform import Platform
-from ..tensors import float8, nvfp4, traits
+from ..tensors import flat, float8, nvfp4, traits
 from ..tensors.float8 import as_tensor
 from ..tensors.heads import by_token, to_nvfp4
 from . import checks, choice, masks
@@ -89,10 +89,18 @@ def _repeater(
 def _runner(
     platform: Platform, chosen: AttentionBackend, call: AttentionCall, given: checks.Arguments
 ) -> _Runner:
-    if given.out_dtype is not nvfp4.DTYPE and (launch := chosen._prepare(call)):
+    if given.out_dtype is nvfp4.DTYPE:
+        if encode := chosen._prepare(_with_nvfp4(call, given)):
+            return lambda call, given: (encode(_with_nvfp4(call, given)), True)
+    elif launch := chosen._prepare(call):
         quantizes = call.output_scale is not None
-        return lambda call, _: ([launch(call)], quantizes)
+        return lambda call, _: (launch(call), quantizes)
     return functools.partial(_run, platform, chosen)
+
+
+def _with_nvfp4(call: AttentionCall, given: checks.Arguments) -> AttentionCall:
+    scale = flat.dense(as_tensor(call.q, given.output_scale))
+    return call._replace(output_scale=scale, out_dtype=nvfp4.DTYPE)
 
 
 def _run(
@@ -100,7 +108,7 @@ def _run(
 ) -> Outcome:
     result = checks.checked_result(backend.run(call), call, backend.name)
     if given.out_dtype is nvfp4.DTYPE:
-        return to_nvfp4(result, as_tensor(result, given.output_scale)), False
+        return to_nvfp4(result, as_tensor(result, given.output_scale), fp8.encode_nvfp4), False
     if call.output_scale is None or result.dtype is call.out_dtype:
         return [by_token(result)], call.output_scale is not None
     is_plain = not (call.needs_gradient or call.is_transformed)

@@ -111,6 +111,9 @@ class Reducer(abc.ABC):
     #: such memory. All ranks call it together. Not public API.
     allocate: Callable[[int], torch.Tensor] | None = None
 
+    #: Whether its fused norm can write NVFP4, for which `out` is a pair. Not public API.
+    fuses_nvfp4 = False
+
     #: Whether the reducer declines every call that names no codec. If so, a later reducer's fast
     #: path runs without asking this reducer first.
     leaves_plain_calls = False
@@ -175,7 +178,7 @@ class Reducer(abc.ABC):
         return False
 
     def all_reduce_rms_norm(
-        self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+        self, call: Call, source: torch.Tensor, norm: Norm, out: Any, total: torch.Tensor
     ) -> None:
         """Runs a fused all-reduce and norm that `fuses` has accepted. Not public API.
 
@@ -185,11 +188,11 @@ class Reducer(abc.ABC):
         raise NotImplementedError
 
     def prepare_norm(
-        self, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+        self, source: torch.Tensor, norm: Norm, out: Any, total: torch.Tensor
     ) -> Callable[..., None] | None:
         """Returns a function that repeats an `all_reduce_rms_norm` on tensors like these, or None.
 
-        It takes the source, residual, weight, scale, `out` and `total`. Not public API.
+        It takes the source, residual, weight, scale, result, block scales and total. Not public.
         """
         return None
 

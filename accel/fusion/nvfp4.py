@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..platforms import fp8
 from ..tensors import arguments, float8, nvfp4
 
 _WIDE = torch.float16, torch.bfloat16, torch.float32, torch.float64
@@ -32,7 +33,7 @@ def quantize_nvfp4(
 
         packed, scales = torch.ops.accel.quantize_nvfp4(x.detach(), scale.detach())
     else:
-        packed, scales = nvfp4.encode(x, scale)
+        packed, scales = fp8.encode_nvfp4(x, scale)
     if swizzle:
         scales = nvfp4.swizzle(scales.view(math.prod(x.shape[:-1]), scales.shape[-1]))
     return nvfp4.typed(packed, scales)

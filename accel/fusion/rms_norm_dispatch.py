@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,14 +16,14 @@ from ..comm.dispatch import Reduction
 from ..comm.reducer import Reducer
 from ..comm.task import Plan
 from ..ops import Collective, ReduceOp
-from ..platforms import registry
+from ..platforms import fp8, registry
 from ..tensors import flat, float8, nvfp4, traits
 from ..tensors.arguments import needs_gradient
-from ..tensors.norm import DTYPES, Norm
+from ..tensors.norm import DTYPES, Norm, Normed
 from . import checks
 
 #: (the normalised output, the sum including the residual, whether a fused kernel ran)
-_Outcome = tuple[Tensor, Tensor, bool]
+_Outcome = tuple[Normed, Tensor, bool]
 
 
 @never_traced
@@ -53,8 +53,8 @@ def perform(
         out, total, is_fused = _fast_path(comm, *given) or _general(comm, x, key, *given[1:])
     if site:
         fusion_stats.runs[site].add((x.numel() // x.shape[-1], is_fused))
-    if out_dtype is nvfp4.DTYPE:
-        return nvfp4.encode(out, float8.as_tensor(x, scale)), total
+    if out_dtype is nvfp4.DTYPE and isinstance(out, Tensor):
+        return fp8.encode_nvfp4(out, float8.as_tensor(x, scale)), total
     return out, total
 
 
@@ -103,34 +103,48 @@ def _plan(comm: Communicator, x: Tensor, key: Hashable, *options: Any) -> Plan:
     """
     norm = checks.norm_for(x, *options)
     if needs_gradient(x, norm.weight, norm.residual, norm.scale) or x.dtype not in DTYPES:
-        plain = plans.all_reduce(comm, x, "sum", None, None)
-        return plain._replace(job=lambda: functools.partial(_apply, norm, plain.job()))
-    weight, _, residual = options[:3]
+        apart = plans.all_reduce(comm, x, "sum", None, None)
+        return apart._replace(job=lambda: functools.partial(_apply, norm, apart.job()))
+    weight, _, residual, scale, out_dtype, _ = options
     is_dense = flat.is_dense(x) and norm.weight is weight and norm.residual is residual
     x = flat.dense(x)
-    out, total = torch.empty_like(x, dtype=norm.out_dtype), torch.empty_like(x)
+    plain, total = torch.empty_like(x, dtype=norm.out_dtype), torch.empty_like(x)
 
     def job() -> Callable[[], _Outcome]:
-        if reducer := _sum(comm, x, norm, out, total):
-            if key and is_dense and comm.prepared:
-                comm.prepared.norms.keep(key, _prepare(reducer, x, norm, out, total))
-            return lambda: (out, total, True)
-        platform = registry.platform_of_tensors(x.device.type)
-        return lambda: (*platform.add_rms_norm(total, norm), False)
+        exact, kind = torch.are_deterministic_algorithms_enabled(), Collective.ALL_REDUCE_RMS_NORM
+        sums = Reduction(comm, ReduceOp.SUM, exact, collective=kind, layout=norm.width)
+        call, reducers = sums.call_for(x), comm.reducers(x.device)
+        reducer = next((r for r in reducers if call.numel and r.fuses(call, norm.width)), None)
+        if reducer is None:
+            sums.into(x, total)
+            platform = registry.platform_of_tensors(x.device.type)
+            return lambda: (*platform.add_rms_norm(total, norm), False)
+        fused, out = norm, cast(Normed, plain)
+        if out_dtype is nvfp4.DTYPE and reducer.fuses_nvfp4:
+            fused = norm._replace(scale=float8.scale_for(x, scale), out_dtype=out_dtype)
+            out = nvfp4.empty(x)
+        reducer.all_reduce_rms_norm(call, x, fused, out, total)
+        if key and is_dense and comm.prepared:
+            comm.prepared.norms.keep(key, _prepare(reducer, x, fused, out, total))
+        return lambda: (out, total, True)
 
-    return Plan(job, [x], [out, total])
+    return Plan(job, [x], [plain, total])
 
 
 def _prepare(
-    reducer: Reducer, x: Tensor, norm: Norm, out: Tensor, total: Tensor
+    reducer: Reducer, x: Tensor, norm: Norm, out: Normed, total: Tensor
 ) -> Callable[..., _Outcome] | None:
     if (launch := reducer.prepare_norm(x, norm, out, total)) is None:
         return None
     out_dtype, quantizes = norm.out_dtype, norm.scale is not None
 
     def repeat(x: Tensor, weight: Tensor, residual: Tensor | None, scale: Any) -> _Outcome:
-        out, total = torch.empty_like(x, dtype=out_dtype), torch.empty_like(x)
-        launch(x, residual, weight, float8.as_tensor(x, scale) if quantizes else None, out, total)
+        inputs = x, residual, weight, float8.as_tensor(x, scale) if quantizes else None
+        total = torch.empty_like(x)
+        if out_dtype is nvfp4.DTYPE:
+            launch(*inputs, *(pair := nvfp4.empty(x)), total)
+            return pair, total, True
+        launch(*inputs, out := torch.empty_like(x, dtype=out_dtype), None, total)
         return out, total, True
 
     return repeat
@@ -138,20 +152,3 @@ def _prepare(
 
 def _apply(norm: Norm, total: Tensor) -> _Outcome:
     return *norm.apply(total), False
-
-
-def _sum(comm: Communicator, x: Tensor, norm: Norm, out: Tensor, total: Tensor) -> Reducer | None:
-    """Runs the all-reduce, fused with the norm if a reducer can do that. Returns that reducer.
-
-    If it was fused, `out` and `total` hold the final results. If not, `total` holds only the sum
-    over ranks, and the caller must still add the residual and apply the norm.
-    """
-    exact, kind = torch.are_deterministic_algorithms_enabled(), Collective.ALL_REDUCE_RMS_NORM
-    sums = Reduction(comm, ReduceOp.SUM, exact, collective=kind, layout=norm.width)
-    call = sums.call_for(x)
-    for reducer in comm.reducers(x.device):
-        if call.numel and reducer.fuses(call, norm.width):
-            reducer.all_reduce_rms_norm(call, x, norm, out, total)
-            return reducer
-    sums.into(x, total)
-    return None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..collectives import traced
+from ..platforms import fp8
 from ..tensors import arguments, float8, nvfp4
 from ..tensors.norm import Norm
 from . import checks
@@ -47,7 +48,7 @@ def all_reduce_rms_norm(
 
 @torch.library.custom_op("accel::quantize_nvfp4", mutates_args=())
 def _quantize_nvfp4(x: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    return nvfp4.encode(x, scale)
+    return fp8.encode_nvfp4(x, scale)
 
 
 _quantize_nvfp4.register_fake(lambda x, scale: nvfp4.empty(x))

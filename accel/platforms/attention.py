@@ -105,6 +105,9 @@ class AttentionBackend(abc.ABC):
         `call.output_scale`, or return the dtype of `call.q` and let accel quantise the result.
         """
 
-    def _prepare(self, call: AttentionCall) -> Callable[[AttentionCall], Tensor] | None:
-        """Returns a faster `run` for calls like `call`, whose result needs no further step."""
+    def _prepare(self, call: AttentionCall) -> Callable[[AttentionCall], list[Tensor]] | None:
+        """Returns a function that gives the finished result of calls like `call`, or None.
+
+        Unlike `run`, it may be asked for NVFP4, and then gives the two results of `nvfp4.encode`.
+        """
         return None

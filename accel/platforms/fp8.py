@@ -1,4 +1,4 @@
-"""What depends on whether a device has float8: a quantised result's default dtype, and decoding."""
+"""What quantising and dequantising depend on the device for: its float8 dtype, and its kernels."""
 
 import contextlib
 import functools
@@ -47,6 +47,11 @@ def dequantize(values: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tens
         else minifloat.decode_float8(values.view(torch.uint8), values.dtype)
     )
     return (wide * scale.view(())).to(dtype)
+
+
+def encode_nvfp4(values: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Does what `nvfp4.encode` does, with the platform's kernel if it has one."""
+    return registry.platform_of_tensors(values.device.type)._encode_nvfp4(values, scale)
 
 
 @torch_internals.constant_to_compiler

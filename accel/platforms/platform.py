@@ -174,6 +174,13 @@ class Platform(DeviceLayer, abc.ABC):
 
         return float8.quantize(values, scale, dtype)
 
+    def _encode_nvfp4(
+        self, values: torch.Tensor, scale: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        from ..tensors import nvfp4
+
+        return nvfp4.encode(values, scale)
+
     def add_rms_norm(self, total: torch.Tensor, norm: Norm) -> tuple[torch.Tensor, torch.Tensor]:
         """Adds the residual to `total`, an all-reduce's result. Returns (norm of that sum, sum).
 

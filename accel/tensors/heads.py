@@ -22,11 +22,11 @@ def by_token(heads: Tensor) -> Tensor:
 
 def new_result(q: Tensor, v: Tensor, dtype: torch.dtype) -> Tensor:
     """Allocates the result of attention for `q` and `v`, with each token's heads adjacent."""
-    return allocator_of_results(q, v, dtype)()
+    return allocator_of_results(q, v.shape[3], dtype)()
 
 
-def allocator_of_results(q: Tensor, v: Tensor, dtype: torch.dtype) -> Callable[[], Tensor]:
-    shape = *q.shape[:3], v.shape[3]
+def allocator_of_results(q: Tensor, size: int, dtype: torch.dtype) -> Callable[[], Tensor]:
+    shape = *q.shape[:3], size
     strides = strides_by_token(shape)
     return functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=q.device)
 
@@ -37,6 +37,6 @@ def strides_by_token(shape: Sequence[int]) -> tuple[int, ...]:
     return length * heads * size, size, heads * size, 1
 
 
-def to_nvfp4(heads: Tensor, scale: Tensor) -> list[Tensor]:
-    """Returns the two results of `nvfp4.encode`, each in this layout."""
-    return [part.transpose(1, 2) for part in nvfp4.encode(heads.transpose(1, 2), scale)]
+def to_nvfp4(heads: Tensor, scale: Tensor, encode: nvfp4.Encoder = nvfp4.encode) -> list[Tensor]:
+    """Returns the two results of `encode`, each in this layout."""
+    return [part.transpose(1, 2) for part in encode(heads.transpose(1, 2), scale)]

@@ -1,7 +1,7 @@
 """Implements the residual add, RMSNorm and quantisation after an all-reduce, in plain torch."""
 
 import enum
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from . import dtypes, float8
 
 #: The dtypes that the fused norm kernels support.
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+#: A norm's result: a tensor, or for NVFP4 the pair of `nvfp4.encode`.
+Normed: TypeAlias = Tensor | tuple[Tensor, Tensor]
 
 
 class Weighting(enum.IntEnum):
@@ -33,7 +35,8 @@ class Norm(NamedTuple):
     weight: Tensor
     eps: float
     residual: Tensor | None
-    #: The quantisation scale, a one-element float32 tensor. None unless `out_dtype` is a float8.
+    #: The quantisation scale, a one-element float32 tensor. None unless `out_dtype` is a float8,
+    #: or NVFP4, which only a reducer that `fuses_nvfp4` is asked for.
     scale: Tensor | None
     out_dtype: torch.dtype
     weighting: int = Weighting.PLAIN

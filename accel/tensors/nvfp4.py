@@ -4,6 +4,9 @@ Everything here takes and returns the codes as uint8, and needs no float8 or flo
 operations and their order are those that give torchao's bytes.
 """
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -13,6 +16,8 @@ from . import minifloat
 DTYPE, SCALES_DTYPE = torch.float4_e2m1fn_x2, torch.float8_e4m3fn
 #: How many consecutive values share a scale.
 BLOCK = 16
+#: A function that gives the bytes that `encode` does.
+Encoder: TypeAlias = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _LARGEST = 6.0
 _LEAST_SCALE, _MOST_SCALE = 2.0**-6, 448.0

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from accel.base import host, torch_build
 from accel.devices import Capability, DeviceInfo, Teraflops
 from accel.errors import PlatformError
+from accel.platforms.attention import AttentionBackend
 from accel.problem import Problem
 
 from ..generic import masks
@@ -20,6 +21,7 @@ from ..gpu.common import torch_view
 from ..gpu.common.torch_view import Gpu
 from ..gpu.ipc.peer_memory import PeerMemory
 from . import data_sheets, mask, nvml
+from .flashinfer import FlashInferAttention
 from .memory import CudaMemory
 
 if TYPE_CHECKING:
@@ -79,6 +81,10 @@ class CudaPlatform(GpuPlatform):
         # NCCL rejects two ranks on one GPU. With distinct host ids it treats them as being on
         # different hosts, and connects them over sockets.
         return {"NCCL_HOSTID": f"accel-rank-{rank}", "NCCL_IB_DISABLE": "1"}
+
+    def attention_backends(self) -> Sequence[AttentionBackend]:
+        triton, *others = super().attention_backends()
+        return [triton, FlashInferAttention(self), *others]
 
     def _data_sheet(self, index: int) -> Teraflops | None:
         return data_sheets.find(self.get_device_name(index))

@@ -85,6 +85,13 @@ class GpuPlatform(Platform):
 
         return quantize_heads(self, values, scale, dtype)
 
+    def _encode_nvfp4(
+        self, values: torch.Tensor, scale: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        from .attention.quantizer import encode_nvfp4
+
+        return encode_nvfp4(values, scale)
+
     def _has_started(self) -> bool:
         return torch_view.has_started()
 

@@ -282,7 +282,7 @@ def test_each_vendor_lists_its_backends_in_order():
         name: accel.get_platform(name).attention_backends() for name in ("cuda", "rocm", "npu")
     }
     assert {name: [backend.name for backend in found] for name, found in lists.items()} == {
-        "cuda": ["triton", "cudnn", *torchs],
+        "cuda": ["triton", "flashinfer", "cudnn", *torchs],
         "rocm": ["triton", "aiter", *torchs],
         "npu": ["npu-fusion", "math"],
     }
@@ -330,10 +330,16 @@ def test_the_gpus_choice_and_a_graph(rank):
     assert steps_apart(found, accel.attention(q, k, v, output_scale=0.002)) == 0
 
     chosen = accel.select_attention_backend(q.float(), k.float(), v.float())
-    assert (chosen.backend, list(chosen.declined)) == ("efficient", ["triton", "cudnn", "flash"])
+    assert [*chosen.declined, chosen.backend] == [
+        "triton",
+        "flashinfer",
+        "cudnn",
+        "flash",
+        "efficient",
+    ]
     assert chosen.declined["flash"] == "it does not take torch.float32"
     with pytest.raises(accel.PlatformError, match="can_use_cudnn_attention refuses"):
         accel.attention(q, k[:, :, :1], v[:, :, :1], backend="cudnn")
-    q, k, v = attention_operands((1, 32, 8, 1, 4096, 128), torch.bfloat16)
+    q, k, v = attention_operands((1, 32, 8, 512, 512, 128), torch.bfloat16)
     chosen = accel.select_attention_backend(q, k, v, output_scale=scale)
-    assert chosen.declined["triton"] == "torch's kernels are quicker for more than 512 keys"
+    assert chosen.declined["triton"].endswith("quicker for a prompt with more than 256 keys")

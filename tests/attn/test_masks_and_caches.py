@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import re
 import sys
 import types
 from unittest import mock
@@ -14,11 +15,12 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import accel
 from accel.attn import calls, choice
-from accel.backends.gpu.attention import torch_kernels
+from accel.backends.gpu.attention import libraries, torch_kernels
 from accel.backends.rocm import aiter
 from accel.platforms.attention import AttentionCall
 from accel.tensors import dtypes
 from support.accelerators import NCCL
+from support.attention import assert_near, diagonal, formula, hiding
 from support.commands import run
 from support.ranks import on
 from support.tensors import attention_operands, draw, here
@@ -26,25 +28,16 @@ from support.tensors import attention_operands, draw, here
 FP8 = torch.float8_e4m3fn
 
 
-def formula(q, k, v, added=0.0):
-    """Computes attention in float64 on the CPU. A query that sees no key gives zeros."""
-    q, k, v = (t.cpu().double() for t in (q, k, v))
-    k, v = (t.repeat_interleave(q.shape[1] // k.shape[1], 1) for t in (k, v))
-    scores = q @ k.mT / math.sqrt(q.shape[3]) + added
-    return scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0) @ v
-
-
-def hiding(keeps):
-    return torch.where(keeps.cpu(), 0.0, -math.inf).cpu()
-
-
-def diagonal(length, keys, offset):
-    return torch.ones(length, keys, dtype=torch.bool, device="cpu").tril(offset)
-
-
-def assert_near(found, right):
-    tolerance = max(3 * torch.finfo(found.dtype).eps, 2e-5)
-    torch.testing.assert_close(found.cpu().double(), right, rtol=tolerance, atol=tolerance)
+def declines(backend, *tensors, **options):
+    """Returns whether one of a GPU's specialised kernels refuses the call for its dtypes."""
+    try:
+        accel.select_attention_backend(*tensors, backend=backend, **options)
+    except accel.PlatformError as error:
+        reason = str(error)
+    else:
+        return False
+    assert re.search("q's dtype|take.* (torch.float32|only float16)|convert|not installed", reason)
+    return True
 
 
 def masks_for(batch, heads, length, keys, dtype):
@@ -75,11 +68,7 @@ def test_every_kind_of_mask_on_every_backend_that_takes_one(rank):
             cases = list(masks_for(*shape[:2], *shape[3:5], dtype))
         for (mask, added), backend in itertools.product(cases, [None, *backends]):
             mask = mask if hasattr(mask, "variant") else mask.to(q.device)
-            if (
-                backend == "efficient"
-                and not hasattr(mask, "variant")
-                and mask.dtype not in (torch.bool, dtype)
-            ):
+            if declines(backend, q, k, v, attn_mask=mask):
                 continue
             found = accel.attention(q, k, v, attn_mask=mask, backend=backend)
             assert (found.dtype, found.transpose(1, 2).is_contiguous()) == (dtype, True)
@@ -90,13 +79,15 @@ def test_every_kind_of_mask_on_every_backend_that_takes_one(rank):
 @on("shm", "npu-double", NCCL)
 def test_float8_keys_and_values_are_multiplied_by_their_scales(rank):
     q, k, v = attention_operands((2, 4, 2, 3, 70, 64), torch.bfloat16)
-    able = [
-        b for b in accel.current_platform().attention_backends() if "float8_cache" in b.features
-    ]
+    listed = accel.current_platform().attention_backends()
+    # FlashInfer compiles for half a minute for each kind of call, and has a test of its own.
+    able = [b for b in listed if "float8_cache" in b.features and b.name != "flashinfer"]
     for dtype, backend in itertools.product(dtypes.FLOAT8, [None, *(b.name for b in able)]):
         keys, values = (k.cpu().float() * 32).to(dtype), (v.cpu().float() * 8).to(dtype)
         stored = [t.view(torch.uint8).to(q.device).view(dtype) for t in (keys, values)]
         scales = {"k_scale": 1 / 32, "v_scale": torch.full((1,), 1 / 8)}
+        if declines(backend, q, *stored, **scales):
+            continue
         found = accel.attention(q, *stored, backend=backend, **scales)
         assert_near(found, formula(q, keys.double() / 32, values.double() / 8))
         found = accel.attention(q, k, stored[1], v_scale=0.25, backend=backend)
@@ -270,12 +261,12 @@ def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False):
 @pytest.mark.usefixtures("_no_attention_backends_registered")
 def test_aiter_is_used_if_installed_and_its_mask_is_made_accels(monkeypatch):
     for name in ("_is_installed", "_load"):
-        monkeypatch.setattr(aiter, name, getattr(aiter, name).__wrapped__)
+        monkeypatch.setattr(libraries, name, getattr(libraries, name).__wrapped__)
     backend = aiter.AiterAttention(mock.Mock(get_device_architecture=lambda device: "gfx942"))
     accel.register_attention_backend("cpu", backend)
     q, k, v = attention_operands((2, 4, 2, 5, 9, 64), torch.bfloat16)
     assert accel.select_attention_backend(q, k, v).declined == {"aiter": "AITER is not installed"}
-    monkeypatch.setattr(aiter, "_is_installed", lambda: True)
+    monkeypatch.setattr(libraries, "_is_installed", lambda name: True)
     monkeypatch.setitem(sys.modules, "aiter", module := types.ModuleType("aiter"))
     assert "cannot be loaded" in accel.select_attention_backend(q, k, v).declined["aiter"]
 

@@ -10,7 +10,6 @@ import torch
 
 import accel
 import accel.fusion
-from support import patches
 from support.accelerators import NCCL
 from support.commands import ROOT
 from support.fusion import quantize
@@ -126,16 +125,14 @@ def test_every_float8_layers_attention_is_rewritten(rank):
 
     backend = accel.fusion.Backend()
     compiled = torch.compile(model, backend=backend, fullgraph=True)
-    with patches.recording_triton_attention() as run:
-        fused = compiled(tokens, padding).logits
+    fused = compiled(tokens, padding).logits
     distances = [float((logits - right).norm() / right.norm()) for logits in (fused, unfused)]
     print("distances", distances)
     assert distances[0] <= 1.1 * distances[1] < 0.2
     assert backend.matches == Counter(
         attention_quant=LAYERS, all_reduce_rms_norm=NORMS * (size > 1)
     )
-    has_kernel = device.type != "cpu" and size > 1
-    assert run.call_count == LAYERS * has_kernel
+    has_kernel = device.type != "cpu"
     for found in backend.report():
         assert found.fused == [32] * (has_kernel or found.fusion != "attention_quant")
 

@@ -131,6 +131,7 @@ class Platform(accel.Platform):
         return [fused.TritonAttention(self), *super().attention_backends()]
 
     quantize_heads = quantizer.quantize_heads
+    _encode_nvfp4 = staticmethod(quantizer.encode_nvfp4)
 
     def reducers(self, group):
         links = Links(str(group.rank()), [] if defect == "has no link" else list("01234567"))
@@ -225,7 +226,7 @@ def _mend_the_interpreter():
 
     def reduce_at_once(self, inputs):
         """Finds a minimum or maximum in NumPy. The interpreter makes a Python call per value."""
-        ufunc = {"_least": np.minimum, "_greatest": np.maximum}.get(self.combine_fn.fn.__name__)
+        ufunc = {"least": np.minimum, "greatest": np.maximum}.get(self.combine_fn.fn.__name__)
         if ufunc is None:
             return reduce(self, inputs)
         return self.to_tensor(ufunc.reduce(inputs[0].handle.data, self.axis), inputs[0].dtype)

@@ -190,13 +190,6 @@ def recording_gloo_sends():
     return mock.patch.object(Link, "send", autospec=True, side_effect=Link.send)
 
 
-def recording_triton_attention():
-    """Returns a context that yields a mock, which records every call of the Triton backend."""
-    from accel.backends.gpu.attention.fused import TritonAttention
-
-    return mock.patch.object(TritonAttention, "run", autospec=True, side_effect=TritonAttention.run)
-
-
 @contextlib.contextmanager
 def counting_fused_calls(group=None):
     """Yields a Counter of the group's fused all-reduce and norm calls, by the reducer's name.

@@ -1,4 +1,4 @@
-"""The "triton" attention backend: accel's own kernel, which can quantise its output to FP8."""
+"""The "triton" attention backend: accel's own kernel, which can quantise its output."""
 
 from __future__ import annotations
 
@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 _HEAD_SIZES = (16, 32, 64, 128)
 # The kernels use 32-bit offsets within one head of one sequence.
 _LONGEST_SPAN = 1 << 31
-# On an H200, the kernel measured faster than torch's up to this many keys and query-key scores.
-# When counting scores, the query rows of each key head are padded to _MIN_ROWS.
-_MAX_KEYS, _MAX_SCORES, _MIN_ROWS = 512, 1 << 21, 16
+# On an H200, the kernel measured faster than torch's for decoding, which has few query rows for
+# each key head, and for prompts up to this many keys and query-key scores.
+_DECODING_ROWS, _MAX_KEYS, _MAX_SCORES = 16, 256, 1 << 21
+# torch's kernels need a float8 cache converted first, which outweighs their speed on a few rows.
+_MAX_FLOAT8_ROWS = 256
 
 
 class TritonAttention(AttentionBackend):
     name = "triton"
+    features = ("mask", "float8_cache")
     _is_steady = True
 
     def __init__(self, platform: Platform) -> None:
@@ -47,9 +50,16 @@ class TritonAttention(AttentionBackend):
             return "a tensor is empty"
         if not all(map(is_plain, (q, k, v))):
             return "a head's values are not in order (stride 1), or span 2**31 elements or more"
-        quantizes = call.output_scale is not None
-        if quantizes and not is_native(self._platform, q.device, call.out_dtype):
+        mask = call.attn_mask
+        if mask is not None and not _is_readable(mask):
+            return "the mask does not hold its own values, or spans 2**31 elements or more"
+        if call.output_scale is not None and not is_native(
+            self._platform, q.device, call.out_dtype
+        ):
             return f"this GPU does not convert to {call.out_dtype}"
+        for dtype in {k.dtype, v.dtype} - {q.dtype}:
+            if not is_native(self._platform, q.device, dtype):
+                return f"this GPU does not convert from {dtype}"
         return _too_old(self._platform, q.device)
 
     def is_slower(self, call: AttentionCall) -> str | None:
@@ -59,36 +69,32 @@ class TritonAttention(AttentionBackend):
         """
         (batch, heads, length, _), (_, key_heads, keys, _) = call.q.shape, call.k.shape
         rows, seen = length * heads // key_heads, min(keys, length) if call.is_causal else keys
-        most = _MAX_KEYS if rows <= _MIN_ROWS else _MAX_KEYS // 2
-        if seen > most:
-            return f"torch's kernels are quicker for more than {most} keys"
-        if batch * key_heads * max(rows, _MIN_ROWS) * seen > _MAX_SCORES:
+        has_float8 = call.k_scale is not None or call.v_scale is not None
+        if rows <= (_MAX_FLOAT8_ROWS if has_float8 else _DECODING_ROWS):
+            return None
+        if seen > _MAX_KEYS:
+            return f"torch's kernels are quicker for a prompt with more than {_MAX_KEYS} keys"
+        if batch * key_heads * rows * seen > _MAX_SCORES:
             return "torch's kernels are quicker for this much work"
         return None
 
     def run(self, call: AttentionCall) -> Tensor:
-        return self._prepare(call)(call)
+        return self._prepare(call)(call)[0]
 
-    def _prepare(self, call: AttentionCall) -> Callable[[AttentionCall], Tensor]:
-        from accel.tensors.heads import allocator_of_results
+    def _prepare(self, call: AttentionCall) -> Callable[[AttentionCall], list[Tensor]]:
+        from .prepared import prepare  # needs Triton
 
-        from . import launches
-
-        new_result = allocator_of_results(call.q, call.v, call.out_dtype)
-        tile = launches.tile_for(call, launches.chip(call.q.device))
-        launch = launches.attention(call, new_result(), tile).prepare()
-
-        def run(call: AttentionCall) -> Tensor:
-            launch(call.q, call.k, call.v, call.output_scale, out := new_result())
-            return out
-
-        return run
+        return prepare(call)
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Returns whether the kernels can read `tensor` directly through its pointer and strides."""
-    fits = tensor.shape[2] * tensor.stride(2) < _LONGEST_SPAN
-    return fits and tensor.stride(3) == 1 and tensor.data_ptr() != 0 and not tensor.is_neg()
+    return tensor.stride(3) == 1 and _is_readable(tensor)
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    fits = all(tensor.shape[axis] * tensor.stride(axis) < _LONGEST_SPAN for axis in (2, 3))
+    return fits and tensor.data_ptr() != 0 and not tensor.is_neg()
 
 
 @functools.cache

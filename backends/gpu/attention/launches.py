@@ -1,20 +1,24 @@
 """Chooses the tile sizes, grids and arguments for the kernels in device_attention.py."""
 
 import functools
-import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from accel.platforms.attention import AttentionCall
+from accel.tensors import dtypes, nvfp4
 
 from ..common.triton_support import Launch
+from ..ipc.device import supports_pdl
 from . import device_attention
 
 _QUANTIZED_AT_ONCE = 2048
 _FEWEST_QUERIES, _NARROWEST_SLICE = 16, 32
 _AMPLE_SHARED_BYTES = 160 << 10
+# Up to this many keys, a second kernel to combine splits costs more than splitting saves.
+_MOST_UNSPLIT = 512
+_SHORTEST_SPAN, _MOST_SPLITS = 128, 64
 
 
 class Chip(NamedTuple):
@@ -24,6 +28,7 @@ class Chip(NamedTuple):
     processors: int
     #: The most shared memory that one program can use.
     shared_bytes: int
+    supports_pdl: bool = False
 
 
 class Tile(NamedTuple):
@@ -35,12 +40,16 @@ class Tile(NamedTuple):
     stages: int
     #: The number of programs among which the columns of v are split.
     slices: int = 1
+    #: The number of programs among which the keys are split.
+    splits: int = 1
+    warps: int = 4
 
 
 @functools.cache
 def chip(device: torch.device) -> Chip:
     gpu = torch.cuda.get_device_properties(device)
-    return Chip(gpu.multi_processor_count, getattr(gpu, "shared_memory_per_block_optin", 64 << 10))
+    shared_bytes = getattr(gpu, "shared_memory_per_block_optin", 64 << 10)
+    return Chip(gpu.multi_processor_count, shared_bytes, supports_pdl(gpu))
 
 
 def tile_for(call: AttentionCall, chip: Chip) -> Tile:
@@ -48,38 +57,96 @@ def tile_for(call: AttentionCall, chip: Chip) -> Tile:
 
     One SM has limited memory bandwidth, so a small call is split into many programs.
     """
-    (batch, heads, length, size), key_heads = call.q.shape, call.k.shape[1]
-    rows = length * heads // key_heads
+    (batch, heads, length, size), (_, key_heads, keys, _) = call.q.shape, call.k.shape
+    rows, seen = length * heads // key_heads, min(keys, length) if call.is_causal else keys
     programs = batch * key_heads * -(-rows // _FEWEST_QUERIES)
     is_ample = chip.shared_bytes > _AMPLE_SHARED_BYTES
-    if rows > _FEWEST_QUERIES:
-        return Tile(_FEWEST_QUERIES if programs <= 2 * chip.processors else 64, 64, 2 + is_ample)
-    if programs > chip.processors or not is_ample:
+    if rows > _FEWEST_QUERIES and programs > 2 * chip.processors:
+        return Tile(64, 64, 2 + is_ample)
+    if seen > _MOST_UNSPLIT:
+        splits = min(2 * chip.processors // programs, seen // _SHORTEST_SPAN, _MOST_SPLITS)
+        return Tile(_FEWEST_QUERIES, 64, 2 + is_ample, 1, max(1, splits))
+    if rows > _FEWEST_QUERIES or programs > chip.processors or not is_ample:
         return Tile(_FEWEST_QUERIES, 64, 2 + is_ample)
     most = min(chip.processors // programs, max(1, size // _NARROWEST_SLICE))
     return Tile(_FEWEST_QUERIES, 128, 3, 1 << most.bit_length() - 1)
 
 
-def attention(call: AttentionCall, out: Tensor, tile: Tile) -> Launch:
-    """Returns the attention kernel's launch. `out` must come from `heads.new_result`."""
-    q, k, v = call[:3]
-    (batch, heads, length, size), (_, key_heads, keys, _) = q.shape, k.shape
+def partials_for(call: AttentionCall, tile: Tile) -> int:
+    """Returns how many float32 values the splits' partial results take."""
+    batch, heads, length, size = call.q.shape
+    record: int = size + device_attention.RECORD_TAIL.value
+    return batch * heads * length * tile.splits * record
+
+
+def attention(
+    call: AttentionCall,
+    outs: tuple[Tensor | None, Tensor | None],
+    partials: Tensor | None,
+    tile: Tile,
+    chip: Chip,
+) -> Launch:
+    """Returns the attention kernel's launch. It writes `partials` if there are any, or `outs`.
+
+    `outs` is the result and its NVFP4 block scales, if any, laid out as by `heads.new_result`.
+    """
+    q, k, v, mask = *call[:3], call.attn_mask
+    (batch, heads, length, _), (_, key_heads, keys, _) = q.shape, k.shape
     blocks = -(-length * (heads // key_heads) // tile.queries)
-    strides = _strides(q), _strides(k), _strides(v)
-    arguments = q, k, v, call.output_scale, out, *strides, key_heads, length, keys
+    span = -(-keys // (tile.splits * tile.keys)) * tile.keys
+    results = (call.output_scale, *outs) if partials is None else (None, None, None)
+    tensors = q, k, v, mask, call.k_scale, call.v_scale, *results, partials
+    strides = *(_strides(tensor)[:3] for tensor in (q, k, v)), _strides(q if mask is None else mask)
+    arguments = *tensors, *strides, key_heads, length, keys, span, tile.splits, call.scale
     settings = {
         "SHARE": heads // key_heads,
-        "SIZE": size,
         "IS_CAUSAL": call.is_causal,
-        "FP8_MAX": 0.0 if call.output_scale is None else torch.finfo(out.dtype).max,
         "QUERIES": tile.queries,
         "KEYS": tile.keys,
         "SLICES": tile.slices,
         "num_stages": tile.stages,
-        "enable_fp_fusion": True,
+        "num_warps": tile.warps,
     }
-    programs, factor = batch * key_heads * blocks * tile.slices, call.scale * math.log2(math.e)
-    return Launch(device_attention.attention, programs, (*arguments, factor), settings)
+    programs = batch * key_heads * blocks * tile.slices * tile.splits
+    return Launch(device_attention.attention, programs, arguments, settings | _shared(call, chip))
+
+
+def combine(
+    call: AttentionCall,
+    outs: tuple[Tensor | None, Tensor | None],
+    partials: Tensor,
+    tile: Tile,
+    chip: Chip,
+) -> Launch:
+    """Returns the launch of the kernel that turns `partials` into `outs`."""
+    settings = {
+        "IS_FLOAT16": call.q.dtype is torch.float16,
+        "IS_ADDITIVE": call.attn_mask is not None and call.attn_mask.is_floating_point(),
+        # Few sizes, so that a growing cache seldom waits for the compiler.
+        "SPLITS": 16 if tile.splits <= 16 else _MOST_SPLITS,
+    }
+    arguments = partials, call.output_scale, *outs, tile.splits
+    programs = call.q.shape[:3].numel()
+    return Launch(device_attention.combine, programs, arguments, settings | _shared(call, chip))
+
+
+def _shared(call: AttentionCall, chip: Chip) -> dict[str, object]:
+    """Returns the settings that both of attention's kernels have."""
+    is_float8 = call.out_dtype in dtypes.FLOAT8
+    return {
+        "SIZE": call.q.shape[3],
+        "FP8_MAX": torch.finfo(call.out_dtype).max if is_float8 else 0.0,
+        "PDL": chip.supports_pdl,
+        "enable_fp_fusion": True,
+    } | ({"launch_pdl": True} if chip.supports_pdl else {})
+
+
+def encode_nvfp4(values: Tensor, scale: Tensor, packed: Tensor, block_scales: Tensor) -> Launch:
+    """Returns the launch of the kernel that encodes the contiguous `values`."""
+    arguments = values, scale, packed, block_scales, values.numel()
+    settings = {"ROWS": _QUANTIZED_AT_ONCE // nvfp4.BLOCK, "enable_fp_fusion": False}
+    programs = -(-values.numel() // _QUANTIZED_AT_ONCE)
+    return Launch(device_attention.encode_nvfp4, programs, arguments, settings)
 
 
 def quantize(values: Tensor, scale: Tensor, out: Tensor) -> Launch:
@@ -96,15 +163,16 @@ def quantize(values: Tensor, scale: Tensor, out: Tensor) -> Launch:
         "enable_fp_fusion": False,
     }
     programs = batch * -(-length * heads // rows)
-    arguments = values, scale, out, _strides(values), length
+    arguments = values, scale, out, _strides(values)[:3], length
     return Launch(device_attention.quantize, programs, arguments, settings)
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
-    """Returns the batch, head and token strides, with 0 for any dimension of size 1.
+    """Returns the strides, with 0 for any dimension of size 1.
 
-    The stride of such a dimension is never used and may be odd, which would stop Triton from
+    Such a dimension is broadcast, or its stride is never used. An odd one would stop Triton from
     vectorising its loads.
     """
-    (batch, heads, length, _), (sequence, head, token, _) = tensor.shape, tensor.stride()
-    return sequence * (batch > 1), head * (heads > 1), token * (length > 1)
+    return tuple(
+        step * (size > 1) for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )

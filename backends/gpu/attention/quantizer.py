@@ -1,4 +1,4 @@
-"""Quantises the result of another backend's attention to float8, in one kernel if it can."""
+"""Quantises a result that its own kernel did not, in one more kernel if it can."""
 
 import functools
 from collections.abc import Callable
@@ -8,13 +8,14 @@ from torch import Tensor
 
 from accel.platforms import fp8
 from accel.platforms.platform import Platform
-from accel.tensors import float8, traits
+from accel.tensors import codecs, flat, float8, nvfp4, traits
 from accel.tensors.heads import allocator_of_results
 
 from ..common import triton_support
 from .fused import is_plain
 
 _prepared: traits.Decisions[Callable[[Tensor, Tensor], Tensor]] = traits.Decisions()
+_encoders: traits.Decisions[Callable[..., None]] = traits.Decisions()
 
 
 def quantize_heads(platform: Platform, values: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
@@ -34,7 +35,7 @@ def _prepare(
         return functools.partial(float8.quantize, dtype=dtype)
     from . import launches
 
-    new_result = allocator_of_results(values, values, dtype)
+    new_result = allocator_of_results(values, values.shape[3], dtype)
     launch = launches.quantize(values, scale, new_result()).prepare()
 
     def quantize(values: Tensor, scale: Tensor) -> Tensor:
@@ -42,3 +43,20 @@ def _prepare(
         return out
 
     return quantize
+
+
+def encode_nvfp4(values: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """Does what `nvfp4.encode` does."""
+    is_usual = (
+        values.dtype in codecs.DTYPES and values.numel() and not triton_support.missing_reason()
+    )
+    key = traits.of((values := flat.dense(values.detach()), scale)) if is_usual else None
+    if key is None:
+        return nvfp4.encode(values, scale)
+    outs = nvfp4.empty(values)
+    if (launch := _encoders.get(key)) is None:
+        from . import launches
+
+        launch = _encoders.keep(key, launches.encode_nvfp4(values, scale, *outs).prepare())
+    launch(values, scale, *outs)
+    return outs

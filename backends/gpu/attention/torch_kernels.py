@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _ALIGNMENT = 16
+# The version on which masks of -inf were tested, whole rows and whole blocks of them too.
+_CUDNN_WITH_MASKS = 91900
 
 
 class _TorchKernel(AttentionBackend):
@@ -33,14 +35,17 @@ class _TorchKernel(AttentionBackend):
             return "a tensor is empty"
         if (call.q.shape[3] | call.v.shape[3]) * call.q.itemsize % _ALIGNMENT:
             return f"a head's size is not a multiple of {_ALIGNMENT} bytes"
-        if call.attn_mask is not None and call.attn_mask.requires_grad and call.needs_gradient:
+        mask = call.attn_mask
+        if mask is not None and mask.requires_grad and call.needs_gradient:
             return "it has no gradient for the mask"
+        if mask is not None and mask.is_floating_point() and mask.dtype is not call.q.dtype:
+            return "it takes an additive mask only in q's dtype"
         # Only the shapes matter here, so a float8 cache need not be converted.
         alike = (
             t if t.dtype is call.q.dtype else t.new_empty(t.shape, dtype=call.q.dtype)
             for t in self._probe_inputs(call)
         )
-        q, k, v = map(_aligned, alike)
+        q, k, v = map(aligned, alike)
         params = cuda.SDPAParams(q, k, v, None, 0.0, call.is_causal, q.shape[1] != k.shape[1])
         # torch can print why it rejects a call, but does not return the reason.
         test = f"can_use_{self.name}_attention"
@@ -55,16 +60,26 @@ class _TorchKernel(AttentionBackend):
 
 class CudnnAttention(_TorchKernel):
     name = "cudnn"
+    features = ("mask", "float8_cache")
 
     def __init__(self, platform: Platform) -> None:
         self._platform = platform
 
+    def declines(self, call: AttentionCall) -> str | None:
+        from torch.backends import cudnn
+
+        if call.attn_mask is not None and call.needs_gradient:
+            return "its gradient may be NaN for a query that the mask leaves no key"
+        if call.attn_mask is not None and (cudnn.version() or 0) < _CUDNN_WITH_MASKS:
+            return "accel gives masks only to cuDNN 9.19 and newer"
+        return super().declines(call)
+
     def is_slower(self, call: AttentionCall) -> str | None:
-        is_recent = _is_hopper_or_later(self._platform, call.q.device)
+        is_recent = is_hopper_or_later(self._platform, call.q.device)
         return None if is_recent else "torch prefers its flash kernel before sm_90"
 
     def run(self, call: AttentionCall) -> Tensor:
-        options = None, call.needs_gradient, 0.0, call.is_causal
+        options = _bias(call), call.needs_gradient, 0.0, call.is_causal
         return _run("cudnn_attention", *widened(call)[:3], *options, scale=call.scale)
 
 
@@ -86,12 +101,6 @@ class EfficientAttention(_TorchKernel):
     name, _widest_bytes = "efficient", 4
     features = ("mask", "float8_cache")
 
-    def declines(self, call: AttentionCall) -> str | None:
-        mask = call.attn_mask
-        if mask is not None and mask.is_floating_point() and mask.dtype is not call.q.dtype:
-            return "it takes an additive mask only in q's dtype"
-        return super().declines(call)
-
     def run(self, call: AttentionCall) -> Tensor:
         q, k, v = widened(call)[:3]
         if (times := q.shape[1] // k.shape[1]) > 1:
@@ -105,12 +114,12 @@ class EfficientAttention(_TorchKernel):
 
 
 @functools.cache
-def _is_hopper_or_later(platform: Platform, device: torch.device) -> bool:
+def is_hopper_or_later(platform: Platform, device: torch.device) -> bool:
     return platform.has_device_capability(90, device)
 
 
 def _bias(call: AttentionCall) -> Tensor | None:
-    """Returns the call's mask as the memory-efficient kernel takes it, with aligned rows."""
+    """Returns the call's mask as torch's kernels take it, with aligned rows."""
     if call.attn_mask is None:
         return None
     # torch expands a mask over the batch and the heads. Copy each distinct row only once.
@@ -122,7 +131,7 @@ def _bias(call: AttentionCall) -> Tensor | None:
     return rows.copy_(mask).expand(*call.q.shape[:3], keys)
 
 
-def _aligned(tensor: Tensor) -> Tensor:
+def aligned(tensor: Tensor) -> Tensor:
     """Returns `tensor` if it is aligned, and otherwise a contiguous copy.
 
     Aligned means that the last stride is 1, and that the address and the other strides are
@@ -141,5 +150,5 @@ def _run(kernel: str, q: Tensor, k: Tensor, v: Tensor, *options: object, scale: 
     from accel.base import torch_internals
 
     run = torch_internals.attention_kernel(kernel)
-    found: Tensor = run(_aligned(q), _aligned(k), _aligned(v), *options, scale=scale)[0]
+    found: Tensor = run(aligned(q), aligned(k), aligned(v), *options, scale=scale)[0]
     return found

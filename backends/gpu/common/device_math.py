@@ -97,8 +97,8 @@ def float8(values, scale, FP8_MAX: tl.constexpr, dtype: tl.constexpr):
         tl.abs(scale) > 2.0**60, 2.0**-64, tl.where(tl.abs(scale) < 2.0**-60, 2.0**64, 1.0)
     )
     shift = tl.where(scale < 0, -shift, shift)
-    scale = _least(_greatest(scale * shift, 2.0**-100), 2.0**100)
-    values = _least(_greatest(values.to(tl.float32) * shift, scale * -FP8_MAX), scale * FP8_MAX)
+    scale = least(greatest(scale * shift, 2.0**-100), 2.0**100)
+    values = least(greatest(values.to(tl.float32) * shift, scale * -FP8_MAX), scale * FP8_MAX)
     inverse = tl.div_rn(1.0, scale)
     rough = values * inverse
     return tl.fma(tl.fma(rough, scale, values * -1.0), inverse * -1.0, rough).to(dtype)
@@ -202,20 +202,20 @@ def _rows(ROWS: tl.constexpr):
 def _block_range(values):
     """Returns, for each row, the minimum and the maximum of the block that contains the row."""
     ROWS: tl.constexpr = values.shape[0]
-    lows = tl.reshape(tl.reduce(values, 1, _least), (ROWS // ROW, ROW))
-    highs = tl.reshape(tl.reduce(values, 1, _greatest), (ROWS // ROW, ROW))
-    low = tl.broadcast_to(tl.reduce(lows, 1, _least)[:, None], lows.shape)
-    high = tl.broadcast_to(tl.reduce(highs, 1, _greatest)[:, None], highs.shape)
+    lows = tl.reshape(tl.reduce(values, 1, least), (ROWS // ROW, ROW))
+    highs = tl.reshape(tl.reduce(values, 1, greatest), (ROWS // ROW, ROW))
+    low = tl.broadcast_to(tl.reduce(lows, 1, least)[:, None], lows.shape)
+    high = tl.broadcast_to(tl.reduce(highs, 1, greatest)[:, None], highs.shape)
     return tl.reshape(low, (ROWS,)), tl.reshape(high, (ROWS,))
 
 
 @triton.jit
-def _least(left, right):
+def least(left, right):
     return tl.minimum(left, right, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
-def _greatest(left, right):
+def greatest(left, right):
     return tl.maximum(left, right, propagate_nan=tl.PropagateNan.ALL)
 
 

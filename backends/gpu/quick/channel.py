@@ -16,8 +16,8 @@ import torch
 
 from accel.comm.members import Members
 from accel.ops import ReduceOp
-from accel.tensors import codecs, numerics
-from accel.tensors.norm import Norm, Weighting
+from accel.tensors import codecs, dtypes, numerics
+from accel.tensors.norm import Norm, Normed, Weighting
 
 from ..common.triton_support import Launch
 from ..ipc.hardware import THREADS, Hardware, launch_settings, warp_size
@@ -147,7 +147,7 @@ class Channel:
         return norm_plan(self._size, rows, row_bytes, lanes, programs)
 
     def norm_launch(
-        self, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+        self, source: torch.Tensor, norm: Norm, out: Normed, total: torch.Tensor
     ) -> Launch:
         """Returns the launch of the fused all-reduce and RMSNorm kernel.
 
@@ -158,13 +158,14 @@ class Channel:
         rows, row_bytes = source.numel() // norm.width, norm.weight.nbytes
         plan = self.norm_plan(rows, row_bytes)
         assert plan is not None
-        tensors = source, norm.residual, norm.weight, norm.scale, out, total
+        outs = out if isinstance(out, tuple) else (out, None)
+        tensors = source, norm.residual, norm.weight, norm.scale, *outs, total
         ends = row_bytes, *(tensor.data_ptr() for tensor in tensors if tensor is not None)
         settings = launch_settings(target, warp_size(target)) | {
             "WIDTH": norm.width,
             "ROUNDS_FIRST": norm.weighting == Weighting.ROUNDS_FIRST,
             "ADDS_ONE": norm.weighting == Weighting.ADDS_ONE,
-            "FP8_MAX": 0.0 if norm.scale is None else torch.finfo(out.dtype).max,
+            "FP8_MAX": torch.finfo(norm.out_dtype).max if norm.out_dtype in dtypes.FLOAT8 else 0.0,
             "PARTS": plan.parts,
             "BLOCKS": plan.blocks,
             "WORDS": plan.words,

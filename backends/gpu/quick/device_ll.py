@@ -185,7 +185,7 @@ def _load_slots_on_amd(first, SIZE: tl.constexpr, SLOT: tl.constexpr):
 @triton.constexpr_function
 def _loads(count):
     loads = [f"global_load_dwordx2 ${at}, ${count + at}, off sc0 sc1" for at in range(count)]
-    return "\n".join([*loads, "s_waitcnt vmcnt(0)"])
+    return "\n\t".join([*loads, "s_waitcnt vmcnt(0)"])
 
 
 @triton.constexpr_function

@@ -1,4 +1,4 @@
-"""One Triton kernel for an all-reduce, a residual add, an RMSNorm and optional FP8 quantisation.
+"""One Triton kernel for an all-reduce, a residual add, an RMSNorm and optional quantisation.
 
 A single SM would be slow to move a whole row, so each row is split among PARTS programs of one warp
 each. A program all-reduces its part with the LL protocol (see device_ll.py). The programs of a row
@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 
 from ..common import device_math as math
+from ..common import device_nvfp4 as nvfp4
 from ..ipc import device_sync as sync
 from . import device_ll as ll
 
@@ -23,6 +24,7 @@ def add_rms_norm(
     weight,
     scale,
     out,
+    block_scales,
     total,
     eps,
     buffers,
@@ -45,8 +47,8 @@ def add_rms_norm(
     """Computes `total = all_reduce(source) + residual` and `out = rms_norm(total) * weight`.
 
     Rows have WIDTH values. `residual` and `scale` may be None. With a `scale`, `out` is divided by
-    it and stored as float8, saturated at FP8_MAX. For ROUNDS_FIRST and ADDS_ONE, see `Weighting`.
-    `buffers[i]` belongs to rank `(rank + i) % SIZE`.
+    it and stored as NVFP4 if there are `block_scales`, and else as float8, saturated at FP8_MAX.
+    For ROUNDS_FIRST and ADDS_ONE, see `Weighting`. `buffers[i]` is rank `(rank + i) % SIZE`'s.
 
     Each program handles BLOCKS blocks of WORDS 4-byte words. If BLOCKS is 1, the all-reduce is
     one-shot: every rank receives and sums the whole block. Otherwise there is one block per rank
@@ -131,10 +133,36 @@ def add_rms_norm(
                 gain += 1.0
             normed *= gain
             result = math.narrowed(normed, dtype, TARGET)
-            if scale is not None:
+            if FP8_MAX > 0:
                 result = math.float8(result, divisor, FP8_MAX, out.dtype.element_ty)
             results += (result,)
-        ll.store_word(out + start, at + block * WORDS, WIDTH, results, ALIGNED)
+        if block_scales is None:
+            ll.store_word(out + start, at + block * WORDS, WIDTH, results, ALIGNED)
+        else:
+            outs = out + start // 2, block_scales + start // nvfp4.BLOCK
+            _store_nvfp4(results, divisor, outs, at + block * WORDS, WIDTH)
+
+
+@triton.jit
+def _store_nvfp4(values, scale, outs, at, WIDTH: tl.constexpr):
+    """Encodes words of one or two values, from `ll.unpack`. `at` indexes a row's words."""
+    PER_WORD: tl.constexpr = len(values)
+    # How many words share a block's scale.
+    GROUP: tl.constexpr = nvfp4.BLOCK // PER_WORD
+    shape: tl.constexpr = (at.shape[0] // GROUP, GROUP)
+    first, last = values[0].to(tl.float32), values[PER_WORD - 1].to(tl.float32)
+    magnitudes = tl.reshape(math.greatest(tl.abs(first), tl.abs(last)), shape)
+    codes, factors = nvfp4.block_scale(magnitudes, scale, 1)
+    factor = tl.reshape(tl.broadcast_to(factors[:, None], shape), at.shape)
+    if PER_WORD == 2:
+        byte = nvfp4.code(first, factor) | nvfp4.code(last, factor) << 4
+    else:
+        pairs = tl.reshape(nvfp4.code(first, factor) << at % 2 * 4, (at.shape[0] // 2, 2))
+        byte = tl.reshape(tl.broadcast_to(tl.sum(pairs, 1)[:, None], pairs.shape), at.shape)
+    is_real = at * PER_WORD < WIDTH
+    tl.store(outs[0] + at * PER_WORD // 2, byte.to(tl.uint8), is_real)
+    code = tl.reshape(tl.broadcast_to(codes[:, None], shape), at.shape)
+    tl.store(outs[1] + at // GROUP, code, is_real & (at % GROUP == 0))
 
 
 @triton.jit

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -54,6 +54,7 @@ class QuickReducer(Reducer):
     """
 
     name = "quick-reduce"
+    fuses_nvfp4 = True
 
     def __init__(
         self, config: GroupConfig, open_device: Callable[[], Device], links: Links
@@ -119,10 +120,10 @@ class QuickReducer(Reducer):
         return self._connection.channel.norm_plan(rows, row_bytes) is not None
 
     def all_reduce_rms_norm(
-        self, call: Call, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+        self, call: Call, source: torch.Tensor, norm: Norm, out: Any, total: torch.Tensor
     ) -> None:
         def launch(channel: Channel) -> None:
-            if self._writes(norm, out):
+            if self._writes(norm):
                 return channel.norm_launch(source, norm, out, total).run()
             # This GPU does not support the float8 dtype natively, so quantise in a separate step.
             normed = torch.empty_like(source)
@@ -132,10 +133,10 @@ class QuickReducer(Reducer):
         self._launch(source, launch)
 
     def prepare_norm(
-        self, source: torch.Tensor, norm: Norm, out: torch.Tensor, total: torch.Tensor
+        self, source: torch.Tensor, norm: Norm, out: Any, total: torch.Tensor
     ) -> Callable[..., None] | None:
         assert self._connection is not None
-        if not self._writes(norm, out):
+        if not self._writes(norm):
             return None
         launch = self._connection.channel.norm_launch(source, norm, out, total)
         return self._repeater(launch.prepare())
@@ -148,9 +149,10 @@ class QuickReducer(Reducer):
         if self._connection is not None:
             self._connection.close()
 
-    def _writes(self, norm: Norm, out: torch.Tensor) -> bool:
-        """Returns whether the fused kernel can write the norm's result in the dtype of `out`."""
-        return norm.scale is None or fp8.is_native(self._config.platform, out.device, out.dtype)
+    def _writes(self, norm: Norm) -> bool:
+        """Returns whether the fused kernel can write the norm's `out_dtype`."""
+        platform, dtype = self._config.platform, norm.out_dtype
+        return dtype not in dtypes.FLOAT8 or fp8.is_native(platform, norm.weight.device, dtype)
 
     def _prepare(self, call: Call, source: torch.Tensor) -> Prepared:
         assert self._connection is not None

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from accel.platforms.attention import AttentionCall
+from accel.tensors import nvfp4
 from accel.tensors.heads import new_result
 from support.commands import require_module
 from support.gpu_targets import FLOAT8, TARGETS
@@ -40,21 +41,31 @@ def build(name, launch):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize("length", [1, 1024])
-def test_attention_compiles(name, length):
-    """Length 1 is a decoding step with float8 output. Length 1024 is a causal prefill."""
+@pytest.mark.parametrize("kind", ["float8 output", "prompt", "split cache"])
+def test_attention_compiles(name, kind):
+    """The last has a float8 cache, a mask and an NVFP4 result."""
     from accel.backends.gpu.attention import launches
 
-    (float8, _, conversion), decodes = FLOAT8[name], length == 1
-    dtype = torch.bfloat16 if decodes else torch.float16
-    q, k = torch.empty(2, 8, length, 128, dtype=dtype), torch.empty(2, 2, 1024, 128, dtype=dtype)
-    narrowing = (torch.ones(()), float8) if decodes else (None, dtype)
-    call = AttentionCall(q, k, k, not decodes, 0.1, *narrowing, False)
-    tile = launches.tile_for(call, launches.Chip(132, SHARED_BYTES[name]))
-    found = build(name, launches.attention(call, new_result(q, k, call.out_dtype), tile))
+    (float8, _, conversion), one = FLOAT8[name], torch.ones(())
+    q, k = torch.empty(2, 8, 1, 128).bfloat16(), torch.empty(2, 2, 256, 128).bfloat16()
+    call, outs = AttentionCall(q, k, k, False, 0.1, one, float8, False), (q.to(float8), None)
+    if kind == "prompt":
+        q = torch.empty(2, 8, 1024, 128).half()
+        call, outs = AttentionCall(q, q, q, True, 0.1, None, q.dtype, False), (q, None)
+    elif kind == "split cache":
+        k, mask = torch.empty(2, 2, 4096, 128, dtype=float8), torch.empty(2, 1, 1, 4096).bool()
+        call = AttentionCall(q, k, k, False, 0.1, one, nvfp4.DTYPE, False, mask, one, one)
+        outs = nvfp4.empty(q)
+    chip = launches.Chip(132, SHARED_BYTES[name], name == "sm_90")
+    tile = launches.tile_for(call, chip)
+    assert (tile.splits > 1) == (kind == "split cache")
+    given = call, outs, one if tile.splits > 1 else None, tile, chip
+    found = build(name, launches.attention(*given))
     assert ("mma" in found.asm["ptx"]) if name == "sm_90" else ("v_mfma" in found.asm["amdgcn"])
-    assert (conversion in found.asm["ttir"]) == decodes
+    assert (conversion in found.asm["ttir"]) == (kind != "prompt")
     assert found.metadata.shared <= SHARED_BYTES[name]
+    if tile.splits > 1:
+        assert "exp2" in build(name, launches.combine(*given)).asm["ttir"]
 
 
 @pytest.mark.parametrize("name", TARGETS)
@@ -64,3 +75,5 @@ def test_quantisation_compiles(name):
     (float8, _, conversion), values = FLOAT8[name], torch.empty(2, 3, 5, 80).bfloat16()
     launch = launches.quantize(values, torch.ones(()), new_result(values, values, float8))
     assert conversion in build(name, launch).asm["ttir"]
+    launch = launches.encode_nvfp4(values, torch.ones(()), *nvfp4.empty(values))
+    assert "xi8>" in build(name, launch).asm["ttir"]

@@ -12,7 +12,7 @@ import accel
 from accel.backends.gpu.ipc import peer_memory
 from accel.backends.gpu.ipc.status_words import StatusWords
 from accel.backends.rocm import memory as hip
-from accel.tensors import codecs
+from accel.tensors import codecs, nvfp4
 from accel.tensors.norm import Norm
 from support.commands import require, require_module, run
 from support.gpu_targets import FLOAT8, TARGETS
@@ -136,29 +136,43 @@ def test_the_windows_kernels_compile(name):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize("is_full", [False, True])
-def test_the_norms_kernel_compiles(name, is_full):
-    """The full variant is two-shot, with a residual, rounding before the weight, and float8."""
+@pytest.mark.parametrize("result", ["plain", "float8", "nvfp4"])
+def test_the_norms_kernel_compiles(name, result):
+    """The quantising variants are two-shot, with a residual and rounding before the weight."""
     from triton.backends.compiler import GPUTarget
 
     from accel.backends.gpu.ipc.hardware import Hardware
     from accel.backends.gpu.quick.channel import Channel
 
+    is_full, is_nvfp4 = result != "plain", result == "nvfp4"
     size, (float8, narrow, conversion) = 2 + is_full, FLOAT8[name]
     hardware = Hardware(TARGETS[name][0], 66, supports_pdl=name == "sm_90")
     channel = Channel(0, [1 << 40] * size, StatusWords(pinned=False), hardware)
     x, kind = (
         (torch.empty(64, 4096).bfloat16(), "*bf16") if is_full else (torch.empty(1, 9), "*fp32")
     )
-    extras = (x, torch.ones(()), float8, True) if is_full else (None, None, x.dtype)
+    extras = (
+        (x, torch.ones(()), nvfp4.DTYPE if is_nvfp4 else float8, True)
+        if is_full
+        else (None, None, x.dtype)
+    )
     norm = Norm(x[0], 1e-5, *extras)
-    launch = channel.norm_launch(x, norm, x.to(norm.out_dtype), x)
+    launch = channel.norm_launch(x, norm, nvfp4.empty(x) if is_nvfp4 else x.to(norm.out_dtype), x)
     constants = {name: value for name, value in launch.settings.items() if name.isupper()}
     options = {name: value for name, value in launch.settings.items() if name.islower()}
-    types = [kind, kind, kind, "*fp32", narrow if is_full else kind, kind, "fp32"]
+    types = [
+        kind,
+        kind,
+        kind,
+        "*fp32",
+        "*u8" if is_nvfp4 else narrow if is_full else kind,
+        "*u8",
+        kind,
+        "fp32",
+    ]
     types += [("i64",) * size, "i64", "i32", *["constexpr"] * len(constants)]
     signature = dict(zip(launch.kernel.arg_names, types, strict=True))
-    for absent in () if is_full else ("residual", "scale"):
+    for absent in ["block_scales"] * (not is_nvfp4) + ["residual", "scale"] * (not is_full):
         signature[absent], constants[absent] = "constexpr", None
     source = triton.compiler.ASTSource(launch.kernel, signature, constants)
     found = triton.compile(source, target=GPUTarget(*TARGETS[name]), options=options).asm
@@ -166,7 +180,7 @@ def test_the_norms_kernel_compiles(name, is_full):
     assert re.search(
         "ld.volatile.global.b64" if name == "sm_90" else "_load_dwordx2.*sc0 sc1", text
     )
-    assert (conversion in found["ttir"]) == is_full
+    assert (conversion in found["ttir"]) == (result == "float8")
 
 
 HEADERS = Path(triton.__file__).parent / "backends/amd/include"
