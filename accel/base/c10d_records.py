@@ -107,13 +107,13 @@ def _dumps(*, with_entries: bool) -> Iterator[tuple[str, Any]]:
 
 
 def blocking_messages() -> Iterator[tuple[FrameType, int, bool, int | None, int]]:
-    """Yields each `dist.send` and `dist.recv` that a thread is blocked in.
+    """Yields each of torch's sends and receives that a thread is blocked in.
 
-    The flight recorder leaves gloo's out. Each is (the call's frame, the group's id, whether it is
-    a send, the peer's global rank or None for any, the tag).
+    The flight recorder leaves out gloo's, and NCCL's while two ranks connect. Each is (the call's
+    frame, the group's id, whether it is a send, the peer's global rank or None for any, the tag).
     """
     for frame in sys._current_frames().values():
-        name = frame.f_code.co_name
+        name = frame.f_code.co_name.removeprefix("i")
         if name in ("send", "recv") and frame.f_globals is vars(distributed_c10d):
             given, role = frame.f_locals, "dst" if name == "send" else "src"
             group = given["group"] or c10d_internals.default_group()

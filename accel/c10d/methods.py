@@ -5,7 +5,9 @@ torch calls the same methods on both. Each may first try the fast path, if the c
 Otherwise it passes a planner from `reductions.py` or `movements.py` to `_perform`.
 """
 
+import inspect
 import pkgutil
+import sys
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -33,6 +35,9 @@ from .reductions import known_op
 NAME = "accel"
 # A barrier has no result, so all can share one `Work`.
 _PASSED = Finished([])
+# So can the synchronous calls of this function, which only waits for the `Work`. Making one would
+# take an eighth of a small call.
+_TORCHS_ALL_REDUCE = inspect.unwrap(dist.all_reduce).__code__
 
 
 class Methods(MessageMethods):
@@ -100,7 +105,8 @@ class Methods(MessageMethods):
             if not opts.asyncOp:
                 if comm.fast_path(tensor, known, True, AS_TORCH) is not None:
                     self.collectives_made += 1
-                    return Finished([tensor])
+                    is_unread = sys._getframe(1).f_code is _TORCHS_ALL_REDUCE
+                    return _PASSED if is_unread else Finished([tensor])
             elif work := queued_fast_path.all_reduce_(comm, tensor, known, True, [tensor]):
                 self.collectives_made += 1
                 return self.hand_over(work, tensors)

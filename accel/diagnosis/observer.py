@@ -121,9 +121,10 @@ class Observer:
         marks: dict[Hashable, Hashable] = {
             key: (key, done, last if key[0] == c10d_records.HOST else 0)
             for key, (last, done) in c10d_records.progress().items()
-            if last > done and key not in _ended
+            # NCCL numbers its messages apart from its collectives, so `last` may be the smaller.
+            if (last > done if key[0] == c10d_records.HOST else last != done) and key not in _ended
         }
-        connecting = {} if marks else self._connecting()
+        connecting = self._connecting()
         marks |= {mark: mark for mark in connecting}
         ages = {key: self._age(mark) for key, mark in marks.items()}
         settled: set[Hashable] = {marks[key] for key in ages if ages[key][1] >= SETTLED_SECONDS}
@@ -145,7 +146,7 @@ class Observer:
                 is_blocked = entry["recorder"] != c10d_records.HOST
                 yield _wait_in(entry, ages[key])
         for mark, (group, call) in connecting.items():
-            if mark in self._entries_for:
+            if mark in self._entries_for and not waiting:
                 yield self._wait_to_connect(group, call, reached, ages[mark])
 
     def _connecting(self) -> dict[Hashable, tuple[Group, str]]:

@@ -18,7 +18,10 @@ _FEWEST_QUERIES, _NARROWEST_SLICE = 16, 32
 _AMPLE_SHARED_BYTES = 160 << 10
 # Up to this many keys, a second kernel to combine splits costs more than splitting saves.
 _MOST_UNSPLIT = 512
-_SHORTEST_SPAN, _MOST_SPLITS = 128, 64
+# How many keys one program reads. Long runs leave SMs idle at the end.
+_SHORTEST_SPAN, _LONGEST_SPAN, _MOST_SPLITS = 64, 8192, 64
+# How many programs with tiles of 64 keys fit on one SM.
+_RESIDENT = 4
 
 
 class Chip(NamedTuple):
@@ -63,13 +66,28 @@ def tile_for(call: AttentionCall, chip: Chip) -> Tile:
     is_ample = chip.shared_bytes > _AMPLE_SHARED_BYTES
     if rows > _FEWEST_QUERIES and programs > 2 * chip.processors:
         return Tile(64, 64, 2 + is_ample)
-    if seen > _MOST_UNSPLIT:
-        splits = min(2 * chip.processors // programs, seen // _SHORTEST_SPAN, _MOST_SPLITS)
-        return Tile(_FEWEST_QUERIES, 64, 2 + is_ample, 1, max(1, splits))
-    if rows > _FEWEST_QUERIES or programs > chip.processors or not is_ample:
+    if seen > _MOST_UNSPLIT or (rows <= _FEWEST_QUERIES and programs > chip.processors):
+        return _tile_for_a_cache(call, chip, programs, seen)
+    if rows > _FEWEST_QUERIES or not is_ample:
         return Tile(_FEWEST_QUERIES, 64, 2 + is_ample)
     most = min(chip.processors // programs, max(1, size // _NARROWEST_SLICE))
     return Tile(_FEWEST_QUERIES, 128, 3, 1 << most.bit_length() - 1)
+
+
+def _tile_for_a_cache(call: AttentionCall, chip: Chip, programs: int, keys: int) -> Tile:
+    """Returns the tile for a call that is limited by reading its keys and values."""
+    is_ample, is_float8 = chip.shared_bytes > _AMPLE_SHARED_BYTES, call.k_scale is not None
+    most = min(keys // _SHORTEST_SPAN, _MOST_SPLITS) if keys > _MOST_UNSPLIT else 1
+    splits = min(chip.processors // programs, most)
+    if splits and keys <= splits * (128 if is_float8 else 256):
+        return Tile(_FEWEST_QUERIES, 64, 2 + is_ample, splits=splits)
+    # Converting float8 keeps a program busy, so an SM needs several to use its bandwidth.
+    if splits * programs > chip.processors * 3 // 4 and is_ample and not is_float8:
+        return Tile(_FEWEST_QUERIES, 128, 3, splits=splits)
+    splits = min(max(_RESIDENT * chip.processors // programs, -(-keys // _LONGEST_SPAN)), most)
+    if is_float8 and is_ample:
+        return Tile(_FEWEST_QUERIES, 64, 3, splits=splits, warps=2)
+    return Tile(_FEWEST_QUERIES, 64, 2, splits=splits)
 
 
 def partials_for(call: AttentionCall, tile: Tile) -> int:
