@@ -64,10 +64,10 @@ def _plan(size: int, bits: int, itemsize: int) -> _Plan:
     slots in use outgrow the L2 cache.
     """
     if size == 2:
-        tiles = 8 if bits == 4 else 2 * itemsize if bits else 4
+        tiles = {0: 4, 8: 2 * itemsize}.get(bits, 8)
         return _Plan(4096 // itemsize, tiles, 8)
     if bits:
-        tiles = (3 if bits == 8 else 5) if size > 4 else 4
+        tiles = 4 if size <= 4 else 3 if bits == 8 else 5 if itemsize == 2 else 4
         return _Plan(1024, tiles, 5 if itemsize == 2 else 4)
     return _Plan(1024, (8 if size < 5 else 4) // itemsize, 4)
 
