@@ -1,6 +1,8 @@
 """Measures what the diagnosis of stalls costs: per call, per tick, and for a job of 1,024 ranks.
 
 python benchmarks/diagnosis.py
+
+With a GPU, it times only a call on NCCL.
 """
 
 import statistics
@@ -21,6 +23,7 @@ from accel.diagnosis.boards import Job
 from accel.diagnosis.exchange import Exchange
 from accel.diagnosis.report import finding_of
 from accel.diagnosis.responder import Responder
+from accel.runtime.job import Context
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.stalls import CountingStore, mesh, one_round
@@ -40,6 +43,22 @@ def healthy_job(ctx: object) -> list[float]:
     return [*map(statistics.median, times.values()), tick]
 
 
+def on_a_gpu(ctx: Context) -> list[float]:
+    """Returns the host's mean microseconds for a call on NCCL, with the watcher idle and at work."""
+    x, observing = torch.zeros(16, device=ctx.device), watcher._current._observing
+
+    def mean() -> float:
+        torch.cuda.synchronize()
+        return timeit.timeit(lambda: dist.all_reduce(x), number=20_000) / 20_000 * 1e6
+
+    times = []
+    for _ in range(7):
+        with observing:  # keeps the watcher from its work
+            idle = mean()
+        times.append((idle, mean()))
+    return [*map(statistics.median, zip(*times, strict=True))]
+
+
 def polls_per_second() -> float:
     store, job = CountingStore(dist.HashStore()), Job("job", 8, None, False)
     responder, started = Responder(job, 0, lambda in_detail: mesh(8, [])[0]), time.monotonic()
@@ -49,6 +68,10 @@ def polls_per_second() -> float:
 
 
 def main() -> None:
+    if accel.current_platform().is_cuda_alike():
+        idle, at_work = accel.spawn(on_a_gpu, 1)[0]
+        print(f"dist.all_reduce on NCCL, 1 rank: {idle:.2f} us, and {at_work:.2f} us when watched")
+        return
     without, recorded, tick = accel.spawn(healthy_job, 2)[0]
     print(f"64 B all-reduce, 2 ranks: {without:.2f} us, and {recorded:.2f} us when recorded")
     print(f"one tick of the watcher: {tick:.0f} us")
