@@ -44,7 +44,7 @@ def healthy_job(ctx: object) -> list[float]:
 
 
 def on_a_gpu(ctx: Context) -> list[float]:
-    """Returns the host's mean microseconds for a call on NCCL, with the watcher idle and at work."""
+    """Returns the host's microseconds for a call on NCCL, with the watcher idle and at work."""
     x, observing = torch.zeros(16, device=ctx.device), watcher._current._observing
 
     def mean() -> float:
