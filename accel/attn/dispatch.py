@@ -89,6 +89,9 @@ def _repeater(
 def _runner(
     platform: Platform, chosen: AttentionBackend, call: AttentionCall, given: checks.Arguments
 ) -> _Runner:
+    # A third party's backend may have a `_prepare` of its own.
+    if not chosen._is_steady or call.is_transformed:
+        return functools.partial(_run, platform, chosen)
     if given.out_dtype is nvfp4.DTYPE:
         if encode := chosen._prepare(_with_nvfp4(call, given)):
             return lambda call, given: (encode(_with_nvfp4(call, given)), True)

@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
+import inspect
 import json
+import os
 import re
 import sys
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +36,7 @@ class Group(NamedTuple):
     ranks: list[int]
     #: Whether accel is its backend for the CPU.
     is_accels: bool
-    #: The name of its backend for a device, if it has one other than the CPU's.
+    #: The name of its backend for a device, if that has a flight recorder at work.
     library: str | None = None
 
 
@@ -52,8 +54,10 @@ def groups() -> dict[str, Group]:
 
 
 def _library_of(group: dist.ProcessGroup) -> str | None:
-    names = {device.type: group._get_backend(device).name() for device in group._device_types}
-    return next((name for name in names.values() if name != names.get("cpu")), None)
+    if "0" in map(os.environ.get, ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
+        return None
+    names = (group._get_backend(device).name() for device in group._device_types)
+    return next((name for name in names if name in _RECORDERS), None)
 
 
 def progress() -> dict[tuple[str, int], tuple[int, int]]:
@@ -135,6 +139,13 @@ def blocking_collectives() -> Iterator[tuple[FrameType, int, str]]:
             yield frame, id(frame.f_locals.get("group") or c10d_internals.default_group()), name
         elif name == "_verify_param_shape_across_processes":
             yield frame, id(frame.f_locals.get("process_group")), "DDP's first call"
+
+
+def code_of(name: str) -> CodeType | None:
+    """Returns the code of a function of torch.distributed, unless a program has replaced it."""
+    function = inspect.unwrap(getattr(distributed_c10d, name))
+    is_torchs = getattr(function, "__globals__", None) is vars(distributed_c10d)
+    return function.__code__ if is_torchs else None
 
 
 def address_of(store: dist.Store) -> tuple[str, int] | None:

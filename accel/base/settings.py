@@ -12,7 +12,6 @@ from ..errors import AccelError
 
 CODECS = ("fp", "int8", "int6", "int4")
 _LARGEST_SIZE = 1 << 50
-_ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 PLATFORM, QUICK_REDUCE = "ACCEL_PLATFORM", "ACCEL_QUICK_REDUCE"
 MIN_BYTES, MAX_BYTES = "ACCEL_QUICK_REDUCE_MIN_BYTES", "ACCEL_QUICK_REDUCE_MAX_BYTES"
 LOSSY_BYTES = "ACCEL_QUICK_REDUCE_LOSSY_BYTES"
@@ -148,8 +147,9 @@ def set_variables() -> dict[str, str]:
 def _read(variable: str) -> str:
     assert variable in _VARIABLES
     # Some are read at each call, and `os.environ.get` takes a microsecond for one that is unset.
-    is_set = variable.encode() in _ENVIRONMENT
-    return os.environ.get(variable, "").strip().lower() if is_set else ""
+    if (raw := getattr(os.environ, "_data", None)) and variable.encode() not in raw:
+        return ""
+    return os.environ.get(variable, "").strip().lower()
 
 
 def _choice(variable: str, valid: Sequence[str]) -> str:

@@ -5,7 +5,6 @@ torch calls the same methods on both. Each may first try the fast path, if the c
 Otherwise it passes a planner from `reductions.py` or `movements.py` to `_perform`.
 """
 
-import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import AllreduceOptions, BarrierOptions, Work
 
+from ..base import c10d_records
 from ..base.torch_internals import is_profiling, never_traced
 from ..collectives.symmetric import BufferPool
 from ..comm import fast_path, general_path, queued_fast_path
@@ -37,7 +37,7 @@ NAME = "accel"
 _PASSED = Finished([])
 # So can the synchronous calls of this function, which only waits for the `Work`. Making one would
 # take an eighth of a small call.
-_TORCHS_ALL_REDUCE = inspect.unwrap(dist.all_reduce).__code__
+_TORCHS_ALL_REDUCE = c10d_records.code_of("all_reduce")
 
 
 class Methods(MessageMethods):
@@ -105,7 +105,8 @@ class Methods(MessageMethods):
             if not opts.asyncOp:
                 if comm.fast_path(tensor, known, True, AS_TORCH) is not None:
                     self.collectives_made += 1
-                    is_unread = sys._getframe(1).f_code is _TORCHS_ALL_REDUCE
+                    caller = sys._getframe().f_back
+                    is_unread = caller and caller.f_code is _TORCHS_ALL_REDUCE
                     return _PASSED if is_unread else Finished([tensor])
             elif work := queued_fast_path.all_reduce_(comm, tensor, known, True, [tensor]):
                 self.collectives_made += 1

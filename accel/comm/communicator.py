@@ -250,7 +250,7 @@ class Communicator:
             reducers = self.reducers_of(platform)
         if device.type != "cpu":
             self.accelerator = device
-        if any(reducer.prepare for reducer in reducers):
+        if any(reducer.fast_path_preparer for reducer in reducers):
             self.prepared = PreparedCalls(self, device.type, reducers)
         self._fast_paths = extend(self._fast_paths, self, device.type, reducers)
         self.update_fast_path()

@@ -50,11 +50,15 @@ def extend(
 ) -> FastPaths:
     """Returns a group's fast paths, `paths`, combined with those for one more device type.
 
-    The new paths come from the first of `reducers` that has a `fast_path` or can `prepare` calls.
+    The new paths come from the first of `reducers` that has a `fast_path` or prepares calls.
     """
     earlier: list[Reducer] = []
     for reducer in reducers:
-        plain = comm.prepared.all_reduce if reducer.prepare and comm.prepared else reducer.fast_path
+        plain = (
+            comm.prepared.all_reduce
+            if reducer.fast_path_preparer and comm.prepared
+            else reducer.fast_path
+        )
         if plain:
             into, norm = reducer.fast_path_into, reducer.fast_path_norm
             numbers = None if earlier else reducer.fast_path_numbers

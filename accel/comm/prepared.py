@@ -1,7 +1,7 @@
 """The fast path of all-reduces on a device: decides once for each kind of call, then only launches.
 
-A reducer takes part by setting `Reducer.prepare`. That is a promise that it accepts or declines a
-call by the `Call` alone, so that its answer can be kept.
+A reducer takes part by setting `Reducer.fast_path_preparer`. That is a promise that it accepts or
+declines a call by the `Call` alone, so that its answer can be kept.
 """
 
 from __future__ import annotations
@@ -27,7 +27,9 @@ class PreparedCalls:
 
     def __init__(self, comm: Communicator, device_type: str, reducers: Sequence[Reducer]) -> None:
         self._comm, self._device_type, self._reducers = comm, device_type, reducers
-        self._first = next(index for index, reducer in enumerate(reducers) if reducer.prepare)
+        self._first = next(
+            index for index, reducer in enumerate(reducers) if reducer.fast_path_preparer
+        )
         self._all_reduces: Decisions[Prepared | None] = Decisions()
         #: The fused norms, which `fusion/rms_norm_dispatch.py` prepares.
         self.norms: Decisions[Any] = Decisions()
@@ -54,7 +56,13 @@ class PreparedCalls:
         try:
             run = self._all_reduces[key]
         except KeyError:
-            run = self._all_reduces.keep(key, self._prepare(data, op, exact, codec))
+            try:
+                run = self._all_reduces.keep(key, self._prepare(data, op, exact, codec))
+            except BaseException as error:
+                # After Ctrl-C, the peers would pair this call with this rank's next one.
+                if not isinstance(error, Exception):
+                    self._comm.break_off()
+                raise
         if run is None:
             return None
         if not in_place:
@@ -77,10 +85,10 @@ class PreparedCalls:
         with self._comm.queue.turn(can_vote=False):
             self._comm.check_usable()
             reducer = self._choose(call)
-        if reducer is None or reducer.prepare is None:
+        if reducer is None or reducer.fast_path_preparer is None:
             return None
         try:
-            return reducer.prepare(call, flat.alias(data))
+            return reducer.fast_path_preparer(call, flat.alias(data))
         except Exception:  # the general path will meet the error again, and tell the peers
             return None
 
@@ -89,7 +97,7 @@ class PreparedCalls:
         for reducer in self._reducers[0 if call.codec else self._first :]:
             if call.codec is None and reducer.leaves_plain_calls:
                 continue
-            if reducer.prepare is None:
+            if reducer.fast_path_preparer is None:
                 return None
             if reducer.concerns(call) and reducer.declines(call) is None:
                 return reducer

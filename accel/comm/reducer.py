@@ -103,9 +103,9 @@ class Reducer(abc.ABC):
     #: None if it did nothing. Not public API.
     fast_path_numbers: FastPathNumbers | None = None
 
-    #: `prepare(call, source)` returns a function that runs the accepted all-reduce `call` on any
-    #: contiguous tensor like the flat `source`, or None. See `prepared.py`. Not public API.
-    prepare: Callable[[Call, torch.Tensor], Prepared | None] | None = None
+    #: Given an accepted all-reduce and its flat source, returns a function that runs that call on
+    #: any contiguous tensor like the source, or None. See `prepared.py`. Not public API.
+    fast_path_preparer: Callable[[Call, torch.Tensor], Prepared | None] | None = None
 
     #: Returns this rank's bytes of new memory that the other ranks can reach, if the reducer has
     #: such memory. All ranks call it together. Not public API.

@@ -51,6 +51,8 @@ def dequantize(values: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tens
 
 def encode_nvfp4(values: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
     """Does what `nvfp4.encode` does, with the platform's kernel if it has one."""
+    if torch_internals.is_transforming():
+        return nvfp4.encode(values, scale)
     return registry.platform_of_tensors(values.device.type)._encode_nvfp4(values, scale)
 
 

@@ -5,13 +5,17 @@ Importing this module imports neither FlashInfer nor torch.
 
 from __future__ import annotations
 
+import functools
+import importlib.util
+import os
+import shutil
 from typing import TYPE_CHECKING
 
 from accel.platforms.attention import AttentionCall, widened
 from accel.platforms.platform import Platform
 
 from ..gpu.attention.libraries import LibraryAttention, without_unseen_keys
-from ..gpu.attention.torch_kernels import aligned, is_hopper_or_later
+from ..gpu.attention.torch_kernels import aligned
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,6 +23,8 @@ if TYPE_CHECKING:
 _HEAD_SIZES = (64, 128, 256)
 # It computes offsets within one sequence in 32 bits.
 _LONGEST_SPAN = 1 << 31
+# It gives a hidden key the score -50,000, and applies the scale afterwards.
+_LEAST_SCALE = 2.0**-8
 
 
 class FlashInferAttention(LibraryAttention):
@@ -37,14 +43,20 @@ class FlashInferAttention(LibraryAttention):
             t.shape[axis] * t.stride(axis) >= _LONGEST_SPAN for t in call[:3] for axis in (1, 2)
         ):
             return "a sequence spans 2**31 elements or more"
+        if call.scale < _LEAST_SCALE:
+            return f"it would not hide masked keys under a scale below {_LEAST_SCALE}"
+        if not _can_get_kernels():
+            return "it needs nvcc, or the package flashinfer-jit-cache"
         return None if self._platform.has_device_capability(80, call.q.device) else "it needs sm_80"
 
     def is_slower(self, call: AttentionCall) -> str | None:
         if call.q.shape[0] > 1:
             return "accel calls it once for each sequence"
-        if is_hopper_or_later(self._platform, call.q.device) and not _reads_float8(call):
-            return "cuDNN is quicker from sm_90 on"
-        return None
+        return (
+            None
+            if _reads_float8(call)
+            else "torch's kernels also read this cache, and need no compiler"
+        )
 
     def run(self, call: AttentionCall) -> Tensor:
         import torch
@@ -66,3 +78,12 @@ def _reads_float8(call: AttentionCall) -> bool:
     import torch
 
     return call.q.dtype is torch.bfloat16 and call.k.dtype is call.v.dtype is torch.float8_e4m3fn
+
+
+@functools.cache
+def _can_get_kernels() -> bool:
+    homes = os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"
+    compilers = "nvcc", *(f"{home}/bin/nvcc" for home in homes if home)
+    return any(map(shutil.which, compilers)) or bool(
+        importlib.util.find_spec("flashinfer_jit_cache")
+    )

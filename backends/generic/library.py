@@ -51,7 +51,7 @@ class LibraryReducer(Reducer):
             and not is_integer_mean(dtype, op)
             and (dtypes.PLAIN_NAMES[carrier], op) not in gaps
         }
-        self.prepare = self._prepare
+        self.fast_path_preparer = self._prepare
 
     def declines(self, call: Call) -> str | None:
         if self._unusable_reason or not call.numel or not call.collective.reduces:

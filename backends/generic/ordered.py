@@ -4,6 +4,8 @@ This gives the same bits as on the CPU. The vendor's library only moves bytes. T
 plain torch operations.
 """
 
+from collections.abc import Collection
+
 import torch
 
 from accel.base import c10d_internals
@@ -30,6 +32,8 @@ class OrderedReducer(Reducer):
 
     name = "ordered"
     collectives = ("all_reduce", "reduce_scatter")
+    #: The dtypes that the library gathers as they are. Others go as bytes.
+    _gathered_dtypes: Collection[torch.dtype] = ()
 
     def __init__(self, config: GroupConfig) -> None:
         self._backend, self._unusable_reason = config.backend, config.unusable_reason
@@ -76,8 +80,9 @@ class OrderedReducer(Reducer):
 
     def _by_gathering(self, op: ReduceOp, source: torch.Tensor, out: torch.Tensor) -> None:
         """All-reduces by gathering every rank's values, and reducing all of them on each rank."""
-        everyone = source.new_empty(self._size * source.nbytes, dtype=torch.uint8)
-        c10d_internals.all_gather(self._backend, everyone, source.view(torch.uint8))
+        mine = source if source.dtype in self._gathered_dtypes else source.view(torch.uint8)
+        everyone = mine.new_empty(self._size * mine.numel())
+        c10d_internals.all_gather(self._backend, everyone, mine)
         self._reduce_rows(op, everyone, out)
 
     def _reduce_rows(self, op: ReduceOp, by_rank: torch.Tensor, out: torch.Tensor) -> None:

@@ -238,6 +238,9 @@ class Zeros(accel.AttentionBackend):
         return "one key is too few" if call.k.shape[2] == 1 else None
 
     def run(self, call):
+        return self._prepare(call)
+
+    def _prepare(self, call):  # accel's own backends have a method of this name
         return torch.zeros_like(call.q)
 
 

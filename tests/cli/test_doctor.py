@@ -83,7 +83,8 @@ def test_attention_backends_are_listed_and_a_forced_one_is_checked(machine, here
     machine.set(ACCEL_ATTENTION_BACKEND="triton")
     monkeypatch.setattr(triton_support, "missing_reason", lambda: "no Triton")
     lines = here().splitlines()
-    assert "    attention: triton (no Triton), cudnn, flash, efficient, math" in lines
+    listed = "triton (no Triton), flashinfer (FlashInfer is not installed), cudnn, flash, efficient"
+    assert f"    attention: {listed}, math" in lines
     assert "    attention: flash, math" in lines
     assert lines[-2:] == [
         "  - ACCEL_ATTENTION_BACKEND=triton: no Triton",

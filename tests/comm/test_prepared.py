@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 import accel
 from accel.attn import checks, dispatch
+from accel.backends.gpu.common.triton_support import Launch
 from accel.collectives import plans
 from accel.fusion import all_reduce_rms_norm, rms_norm_dispatch
 from accel.tensors import traits
@@ -97,6 +98,29 @@ def test_settings_and_arguments_are_still_checked(started, rank):
     version = x._version
     assert accel.all_reduce_(x, codec="int8")._version > version
     assert accel.all_reduce(x.requires_grad_(), codec="int8").requires_grad
+
+
+@pytest.mark.distributed(2, init=False)
+@on(None)
+def test_ctrl_c_while_a_call_is_prepared_fails_the_group(started, rank):
+    x = torch.ones(64)
+    accel.explain(x, codec="fp")
+    interrupted = mock.patch.object(Launch, "prepare", side_effect=KeyboardInterrupt)
+    with interrupted, pytest.raises(KeyboardInterrupt):
+        accel.all_reduce(x, codec="fp")
+    with pytest.raises(accel.PeerLostError):
+        accel.all_reduce(x, codec="fp")
+
+
+@pytest.mark.distributed(2, init=False)
+@on(None)
+def test_a_tensor_too_large_for_a_stand_in_is_not_prepared(started, rank, monkeypatch):
+    monkeypatch.setattr("accel.backends.gpu.common.triton_support.SMALL_TENSOR_BYTES", 256)
+    with mock.patch.object(Launch, "prepare") as prepare:
+        for op, codec, right in (("max", None, 2), ("sum", "fp", 3)):
+            for _ in range(2):
+                found = accel.all_reduce(torch.full((64,), rank + 1.0), op, codec=codec)
+                assert (found.unique().tolist(), prepare.called) == ([right], False)
 
 
 @pytest.mark.distributed(2, init=False)

@@ -116,8 +116,8 @@ def test_a_call_that_blocks_the_host_to_connect_is_a_wait(monkeypatch, is_record
     """NCCL does so before it enqueues the call, and for a group's first before it records it."""
     blocking = mock.Mock(dist.ProcessGroup)
     gate = queue.SimpleQueue()
-    # Like NCCL's, the method is no Python frame.
-    blocking.allreduce = functools.partial(next, iter(gate.get, ...))
+    # Looking the method up blocks, and like NCCL's own wait it does so in no Python frame.
+    type(blocking).allreduce = property(functools.partial(next, iter(gate.get, ...)))
     group = c10d_records.Group(id(blocking), "0", "world", [0, 1], False, "nccl")
     entry = {"recorder": "nccl", "profiling_name": "nccl:all_reduce", "collective_seq_id": 1}
     entry |= {"retired": False, "is_p2p": False, "time_created_ns": 0, "input_dtypes": []}
@@ -131,7 +131,7 @@ def test_a_call_that_blocks_the_host_to_connect_is_a_wait(monkeypatch, is_record
     while not waits and thread.is_alive():
         time.sleep(0.1)
         waits = (snapshot := observer.observe()).waits
-    gate.put(None)
+    gate.put(lambda *arguments: None)
     thread.join()
     found = analyse([snapshot, Snapshot(1, "h", 1, {}, [], [], {})])
     assert ([wait[:3] for wait in waits], found.late) == ([("0/nccl", 1, "all_reduce")], [1])

@@ -72,6 +72,9 @@ class TritonAttention(AttentionBackend):
         has_float8 = call.k_scale is not None or call.v_scale is not None
         if rows <= (_MAX_FLOAT8_ROWS if has_float8 else _DECODING_ROWS):
             return None
+        # torch's fast kernels decline an additive mask that is not in q's dtype.
+        if call.attn_mask is not None and call.attn_mask.itemsize > call.q.itemsize:
+            return None
         if seen > _MAX_KEYS:
             return f"torch's kernels are quicker for a prompt with more than {_MAX_KEYS} keys"
         if batch * key_heads * rows * seen > _MAX_SCORES:

@@ -111,7 +111,9 @@ def attention(
     q, k, v, mask = *call[:3], call.attn_mask
     (batch, heads, length, _), (_, key_heads, keys, _) = q.shape, k.shape
     blocks = -(-length * (heads // key_heads) // tile.queries)
-    span = -(-keys // (tile.splits * tile.keys)) * tile.keys
+    span = (
+        -(-(min(keys, length) if call.is_causal else keys) // (tile.splits * tile.keys)) * tile.keys
+    )
     results = (call.output_scale, *outs) if partials is None else (None, None, None)
     tensors = q, k, v, mask, call.k_scale, call.v_scale, *results, partials
     strides = *(_strides(tensor)[:3] for tensor in (q, k, v)), _strides(q if mask is None else mask)

@@ -9,6 +9,7 @@ import importlib
 import importlib.util
 from typing import Any
 
+from accel.errors import PlatformError
 from accel.platforms.attention import AttentionBackend, AttentionCall
 
 
@@ -35,17 +36,22 @@ class LibraryAttention(AttentionBackend):
             return "its causal mask needs at least as many keys as queries"
         if reason := self._lacks(call):
             return reason
-        loaded = self._load()
-        return (
-            f"{self.title} cannot be loaded: {loaded!r}" if isinstance(loaded, Exception) else None
-        )
+        try:
+            # The import takes seconds, so it waits for a call that the library is likely to get.
+            if self.is_slower(call) is None:
+                self._load()
+        except PlatformError as error:
+            return str(error)
+        return None
 
     @abc.abstractmethod
     def _lacks(self, call: AttentionCall) -> str | None:
         """Returns any further reason why the library cannot run `call`."""
 
     def _load(self) -> Any:
-        return _load(self.name, self._function)
+        if isinstance(loaded := _load(self.name, self._function), Exception):
+            raise PlatformError(f"{self.title} cannot be loaded: {loaded!r}")
+        return loaded
 
 
 def without_unseen_keys(call: AttentionCall) -> AttentionCall:

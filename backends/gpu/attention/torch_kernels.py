@@ -66,16 +66,14 @@ class CudnnAttention(_TorchKernel):
         self._platform = platform
 
     def declines(self, call: AttentionCall) -> str | None:
-        from torch.backends import cudnn
-
         if call.attn_mask is not None and call.needs_gradient:
             return "its gradient may be NaN for a query that the mask leaves no key"
-        if call.attn_mask is not None and (cudnn.version() or 0) < _CUDNN_WITH_MASKS:
+        if call.attn_mask is not None and _cudnn_version() < _CUDNN_WITH_MASKS:
             return "accel gives masks only to cuDNN 9.19 and newer"
         return super().declines(call)
 
     def is_slower(self, call: AttentionCall) -> str | None:
-        is_recent = is_hopper_or_later(self._platform, call.q.device)
+        is_recent = _is_hopper_or_later(self._platform, call.q.device)
         return None if is_recent else "torch prefers its flash kernel before sm_90"
 
     def run(self, call: AttentionCall) -> Tensor:
@@ -114,8 +112,17 @@ class EfficientAttention(_TorchKernel):
 
 
 @functools.cache
-def is_hopper_or_later(platform: Platform, device: torch.device) -> bool:
+def _is_hopper_or_later(platform: Platform, device: torch.device) -> bool:
     return platform.has_device_capability(90, device)
+
+
+def _cudnn_version() -> int:
+    from torch.backends import cudnn
+
+    try:
+        return cudnn.version() or 0
+    except RuntimeError:  # it does not fit this torch, or one of the GPUs
+        return 0
 
 
 def _bias(call: AttentionCall) -> Tensor | None:

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 from packaging.version import Version
 
 _OLDEST = "3.6"
+#: On AMD GPUs, a kernel that was compiled for a tensor below this size cannot reach past it.
+SMALL_TENSOR_BYTES = (1 << 31) - 1
 
 
 @functools.cache
@@ -56,6 +58,7 @@ class Launch(NamedTuple):
 
         That takes replacements for the leading arguments that are tensors or None. They must match
         these in device, dtype and address modulo 16, which it does not check. It keeps no tensor.
+        If one of these is below SMALL_TENSOR_BYTES, its replacements must be too.
         """
         import torch
 
@@ -71,11 +74,11 @@ class Launch(NamedTuple):
         rest += tuple(settings[name] for name in kernel.arg_names[len(arguments) :])
         # This is the call in which Triton's own launch ends, without its profiler's hooks.
         start, index = compiled.run, first.get_device()
-        fixed = compiled.function, compiled.packed_metadata, None, None, None
 
         def launch(*tensors: Any) -> None:
             # Given a tensor, Triton would ask the driver about its address.
             addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
+            fixed = compiled.function, compiled.packed_metadata, None, None, None
             given = programs, 1, 1, current_stream_handle(index), *fixed, *addresses, *rest
             if current_gpu() == index:
                 start(*given)

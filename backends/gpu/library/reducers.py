@@ -18,8 +18,8 @@ from ...generic.ordered import OrderedReducer
 from ..common import triton_support
 from ..common.triton_support import Launch
 
-# The kernels use 32-bit indices, and `reduce_rows` holds a value of every rank in registers.
-_MOST_VALUES, _MOST_RANKS = 1 << 30, 32
+# `reduce_rows` holds a value of every rank in registers.
+_MOST_RANKS = 32
 # Up to these, over all ranks, a call is taken to be limited by latency and not by bytes.
 _FEW_VALUES, _FEW_RANKS = 1 << 17, 8
 
@@ -48,7 +48,7 @@ class GpuLibraryReducer(LibraryReducer):
         from . import device_steps
 
         divisor = self._size if op is ReduceOp.MEAN and self._divides else 1
-        # The kernels are compiled for the tensors' dtypes and alignments, not for their sizes.
+        # A tensor of one value stands in for each that `run` allocates.
         some, count = source.new_empty(1, dtype=carrier), call.numel
         carry = _launch(device_steps.carry, (source, some, count, _mode(op))).prepare()
         into_source, into_new = (
@@ -70,7 +70,8 @@ class GpuLibraryReducer(LibraryReducer):
 class GpuOrderedReducer(OrderedReducer):
     def __init__(self, config: GroupConfig) -> None:
         super().__init__(config)
-        self.prepare = self._prepare
+        self.fast_path_preparer = self._prepare
+        self._gathered_dtypes = codecs.DTYPES
 
     def _prepare(self, call: Call, source: Tensor) -> Prepared | None:
         if not (_has_kernels(call) and self._gathers(source) and self._size <= _MOST_RANKS):
@@ -87,7 +88,6 @@ class GpuOrderedReducer(OrderedReducer):
 
         def run(data: Tensor, in_place: bool) -> Tensor:
             everyone, out = data.new_empty(count), data if in_place else torch.empty_like(data)
-            # The library gathers bytes whatever the dtype, so this pairs with the general path.
             c10d_internals.all_gather(backend, everyone, data if data.ndim == 1 else data.view(-1))
             (into_source if in_place else into_new)(everyone, out)
             return out
@@ -96,7 +96,7 @@ class GpuOrderedReducer(OrderedReducer):
 
 
 def _has_kernels(call: Call) -> bool:
-    fits = call.dtype in codecs.DTYPES and call.numel <= _MOST_VALUES
+    fits = call.dtype in codecs.DTYPES and 4 * call.numel < triton_support.SMALL_TENSOR_BYTES
     return fits and not triton_support.missing_reason()
 
 

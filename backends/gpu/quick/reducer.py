@@ -16,6 +16,7 @@ from accel.tensors import codecs, dtypes
 from accel.tensors.norm import Norm
 
 from ...generic.group_config import GroupConfig
+from ..common import triton_support
 from ..ipc.connection import Connection, Unavailable
 from ..ipc.device import Device
 from ..ipc.links import Links, why_unlinked
@@ -65,7 +66,7 @@ class QuickReducer(Reducer):
         self._connection: ChannelConnection | None = None
         self._windows = Windows(config, open_device)
         self._unusable_reason: str | None = None
-        self.prepare = self._prepare
+        self.fast_path_preparer = self._prepare
         self.leaves_plain_calls = self._settings.codec is None or self._unavailable() is not None
         if config.checks_calls:
             # Connect now. Inside a call, connecting would come before the ranks compare their
@@ -154,7 +155,9 @@ class QuickReducer(Reducer):
         platform, dtype = self._config.platform, norm.out_dtype
         return dtype not in dtypes.FLOAT8 or fp8.is_native(platform, norm.weight.device, dtype)
 
-    def _prepare(self, call: Call, source: torch.Tensor) -> Prepared:
+    def _prepare(self, call: Call, source: torch.Tensor) -> Prepared | None:
+        if source.nbytes >= triton_support.SMALL_TENSOR_BYTES:
+            return None
         assert self._connection is not None
         self._connection.check_device(source.device)
         channel, codec = self._connection.channel, self.codec_for(call)

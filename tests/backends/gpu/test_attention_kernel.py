@@ -140,6 +140,17 @@ def test_long_contexts_and_long_masked_prompts(rank):
         assert chosen == ("triton" if length == 1 else "cudnn")
         found = accel.attention(q * 4, k, v, attn_mask=here(keeps))
         assert_near(found, formula(q * 4, k, v, hiding(keeps)))
+    lowest = hiding(keeps).clamp(min=torch.finfo(q.dtype).min)
+    for mask in (here(lowest, q.dtype), here(lowest)):
+        found, sees = accel.attention(q, k, v, attn_mask=mask), keeps.any(1)
+        assert found.isfinite().all()
+        assert_near(found.cpu()[:, :, sees], formula(q, k, v, lowest.double())[:, :, sees])
+    assert accel.select_attention_backend(q, k, v, attn_mask=mask).backend == "triton"
+
+    (keys, k_scale, _), (values, v_scale, _) = narrowed(k, 32), narrowed(v, 8)
+    keys.view(torch.uint8)[0, 1, 5, 3] = 0x7F
+    found = accel.attention(q[:, :, :1], keys, values, k_scale=k_scale, v_scale=v_scale)
+    assert found.isnan().any(-1).nonzero().tolist() == [[0, head, 0] for head in range(4, 8)]
 
 
 @needs_gpu
