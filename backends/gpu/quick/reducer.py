@@ -127,8 +127,11 @@ class QuickReducer(Reducer):
             if self._writes(norm):
                 return channel.norm_launch(source, norm, out, total).run()
             # This GPU does not support the float8 dtype natively, so quantise in a separate step.
-            normed = torch.empty_like(source)
-            channel.norm_launch(source, norm._replace(scale=None), normed, total).run()
+            normed, plain = (
+                torch.empty_like(source),
+                norm._replace(scale=None, out_dtype=source.dtype),
+            )
+            channel.norm_launch(source, plain, normed, total).run()
             out.copy_(norm.quantize(normed))
 
         self._launch(source, launch)
