@@ -46,10 +46,12 @@ def healthy_job(ctx: object) -> list[float]:
 def on_a_gpu(ctx: Context) -> list[float]:
     """Returns the host's microseconds for a call on NCCL, with the watcher idle and at work."""
     x, observing = torch.zeros(16, device=ctx.device), watcher._current._observing
+    # Each rank calls a group of its own, so that ranks on one GPU do not wait for each other.
+    alone = dist.new_subgroups(1)[0]
 
     def mean() -> float:
-        torch.cuda.synchronize()
-        return timeit.timeit(lambda: dist.all_reduce(x), number=20_000) / 20_000 * 1e6
+        ctx.platform.synchronize()
+        return timeit.timeit(lambda: dist.all_reduce(x, group=alone), number=20_000) / 20_000 * 1e6
 
     times = []
     for _ in range(7):
@@ -69,8 +71,8 @@ def polls_per_second() -> float:
 
 def main() -> None:
     if accel.current_platform().is_cuda_alike():
-        idle, at_work = accel.spawn(on_a_gpu, 1)[0]
-        print(f"dist.all_reduce on NCCL, 1 rank: {idle:.2f} us, and {at_work:.2f} us when watched")
+        idle, at_work = accel.spawn(on_a_gpu, 2)[0]
+        print(f"dist.all_reduce on NCCL: {idle:.2f} us, and {at_work:.2f} us when watched")
         return
     without, recorded, tick = accel.spawn(healthy_job, 2)[0]
     print(f"64 B all-reduce, 2 ranks: {without:.2f} us, and {recorded:.2f} us when recorded")

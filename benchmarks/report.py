@@ -103,7 +103,7 @@ def plot(cells: list[Cell], path: Path) -> None:
     from matplotlib.figure import Figure
 
     counts = sorted({cell["ranks"] for cell in cells})
-    figure = Figure(figsize=(3.7 * len(counts), 3.6), layout="constrained")
+    figure = Figure(figsize=(3.7 * len(counts), 3.9), layout="constrained")
     panels = figure.subplots(1, len(counts), sharey=True, squeeze=False)[0]
     for axes, ranks in zip(panels, counts, strict=True):
         row = [cell for cell in cells if cell["ranks"] == ranks and cell["dtype"] == "float32"]
@@ -126,7 +126,9 @@ def plot(cells: list[Cell], path: Path) -> None:
         axes.grid(axis="y", alpha=0.3)
         axes.spines[["top", "right"]].set_visible(False)
     panels[0].set_ylabel("Time relative to accel (lower is faster)")
-    panels[0].legend(frameon=False)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False
+    )
     figure.savefig(path, dpi=110)
 
 
