@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .collectives.explanation import explain as explain
     from .collectives.first import main_process_first as main_process_first
     from .collectives.graphs import graph_capture as graph_capture
+    from .collectives.pairwise import all_pairwise_sum as all_pairwise_sum
     from .collectives.symmetric import symmetric_empty as symmetric_empty
     from .comm.reducer import Call as Call
     from .comm.reducer import Reducer as Reducer
@@ -69,6 +70,7 @@ _EXPORTS = {
     "collectives.explanation": "explain",
     "collectives.first": "main_process_first",
     "collectives.graphs": "graph_capture",
+    "collectives.pairwise": "all_pairwise_sum",
     "collectives.symmetric": "symmetric_empty",
     "comm.reducer": "Call Reducer",
     "devices": "DeviceInfo",

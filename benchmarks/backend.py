@@ -123,21 +123,26 @@ def time_training(
     return timing.compare(steps, lambda: None, options.rounds)
 
 
-def make_step(
-    kind: str, group: dist.ProcessGroup, tokens: torch.Tensor, is_symmetric: bool
-) -> Callable[[], float]:
-    """Returns a function that runs one AdamW training step of a 34M-parameter transformer."""
+def transformer() -> nn.Sequential:
+    """Returns a model of 34 million parameters, with the same weights on every rank."""
     torch.manual_seed(0)
     layers = [
         nn.TransformerEncoderLayer(WIDTH, 8, 4 * WIDTH, dropout=0, batch_first=True)
         for _ in range(LAYERS)
     ]
-    model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))
+    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))
+
+
+def make_step(
+    kind: str, group: dist.ProcessGroup, tokens: torch.Tensor, is_symmetric: bool
+) -> Callable[[], float]:
+    """Returns a function that runs one AdamW training step."""
+    model = transformer()
     if kind == "DDP":
         model = nn.parallel.DistributedDataParallel(model, process_group=group)
     else:
         mesh = DeviceMesh.from_group(group, "cpu")
-        for module in (*layers, model):
+        for module in (*model[1:-1], model):
             fully_shard(module, mesh=mesh)
             module.set_allocate_memory_from_process_group_for_comm(is_symmetric)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)

@@ -4,10 +4,12 @@ pip install transformers
 torchrun --nproc-per-node 3 examples/tensor_parallel_llama.py "Why is the sky blue?"
 
 With `--experts` it runs a small Llama 4, a mixture of experts. Its weights are random, so its text
-means nothing.
+means nothing. With `--invariant` the logits have the same bits on any number of ranks.
 """
 
 import argparse
+import functools
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -18,6 +20,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Llama4TextConfig, 
 
 import accel
 import accel.fusion
+from accel.parallel import column_parallel_linear, row_parallel_linear
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 Sum = Callable[[Tensor], Tensor]
@@ -88,6 +91,31 @@ def shard(model: Any, rank: int, size: int, add_up: Sum = accel.all_reduce) -> N
     config.num_key_value_heads //= size
 
 
+def make_invariant(model: Any, group: Any = None) -> None:
+    """Makes the logits of a Llama that `shard` has split independent of the number of ranks."""
+    os.environ["ACCEL_ATTENTION_BACKEND"] = "invariant"
+    model.set_attn_implementation("accel")
+    mine = model.config.num_key_value_heads
+    options = {"blocks": mine * torch.distributed.get_world_size(group), "group": group}
+
+    def use(function: Any, linear: nn.Linear) -> nn.Linear:
+        linear.forward = functools.partial(function, weight=linear.weight, **options)
+        return linear
+
+    def by_block(function: Any, x: Tensor) -> Tensor:
+        # On the CPU, even an activation's bits depend on where in a tensor a value lies.
+        return torch.cat([function(part.contiguous()) for part in x.chunk(mine, -1)], -1)
+
+    for layer in model.model.layers:
+        heads, mlp = layer.self_attn, layer.mlp.part
+        for linear in (heads.q_proj, heads.k_proj, heads.v_proj, mlp.gate_proj, mlp.up_proj):
+            use(column_parallel_linear, linear)
+        # These sum over the ranks themselves.
+        heads.o_proj, layer.mlp = use(row_parallel_linear, heads.o_proj.part), mlp
+        use(row_parallel_linear, mlp.down_proj)
+        mlp.act_fn.forward = functools.partial(by_block, mlp.act_fn.forward)
+
+
 @torch.no_grad()
 def generate(model: Any, decode: Any, prompt: Tensor, count: int) -> list[int]:
     """Generates `count` tokens greedily. `model` runs the prompt, and `decode` each later step."""
@@ -119,7 +147,9 @@ def random_llama_4(**changes: Any) -> Any:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("question", nargs="*", default=["Why is the sky blue?"])
-    parser.add_argument("--experts", action="store_true")
+    kinds = parser.add_mutually_exclusive_group()
+    kinds.add_argument("--experts", action="store_true")
+    kinds.add_argument("--invariant", action="store_true")
     options = parser.parse_args()
     ctx, tokenizer = accel.init(), AutoTokenizer.from_pretrained(MODEL)
     if options.experts:
@@ -129,6 +159,8 @@ def main() -> None:
     shard(model.eval(), ctx.rank, ctx.world_size)
     backend = accel.fusion.Backend()
     decode = torch.compile(model.to(ctx.device), backend=backend, fullgraph=True)
+    if options.invariant:
+        make_invariant(decode := model)
     prompt = tokenize(tokenizer, " ".join(options.question)).to(ctx.device)
     generate(model, decode, prompt, 2)  # warm-up, which triggers compilation
     start = time.perf_counter()
@@ -136,7 +168,8 @@ def main() -> None:
     if ctx.rank == 0:
         print(tokenizer.decode(answer))
         print(f"{len(answer) / (time.perf_counter() - start):.1f} tokens a second")
-        print(f"{backend.matches['all_reduce_rms_norm']} rewrites, such as {backend.report()[-1]}")
+        for last in backend.report()[-1:]:
+            print(f"{backend.matches['all_reduce_rms_norm']} rewrites, such as {last}")
     accel.shutdown()
 
 

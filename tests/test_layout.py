@@ -17,7 +17,8 @@ CORE = """base launcher tensors platforms comm diagnosis collectives runtime c10
 fusion testing cli"""
 #: Likewise within backends/, which may also import the core up to `comm`.
 BACKENDS = """generic cpu.kernels cpu.gloo cpu.shm cpu.p2p cpu.net cpu
-gpu.common gpu.ipc gpu.library gpu.sequence gpu.quick gpu.attention gpu cuda rocm npu xpu mps"""
+gpu.common gpu.ipc gpu.library gpu.sequence gpu.quick gpu.attention gpu.matmul gpu
+cuda rocm npu xpu mps"""
 LAYERS = [
     "accel",
     *(f"accel.{name}" for name in CORE.split()),
@@ -133,6 +134,7 @@ def test_private_torch_names_are_used_only_in_the_wrappers():
         "c10d_symmetric.py",
         "sitecustomize.py",
         "torch_internals.py",
+        "training_internals.py",
     ]
 
 

@@ -117,6 +117,11 @@ SIGNATURES = {
     "fusion.Backend.report": "self",
     "fusion.Pass": FUSIONS,
     "fusion.Pass.report": "self",
+    "all_pairwise_sum": "tensors, group=None",
+    "parallel.micro_batches": "model, count, *, seed=None, group=None",
+    "parallel.clip_grad_norm_": "parameters, max_norm",
+    "parallel.column_parallel_linear": "x, weight, bias=None, *, blocks, group=None",
+    "parallel.row_parallel_linear": "x, weight, bias=None, *, blocks, group=None",
     "parallel.sequence_parallel_leading_matmul": "x, ws, *, fuse=True, process_group=None",
     "parallel.sequence_parallel_trailing_matmul": "x, w, *, fuse=True, process_group=None",
 }

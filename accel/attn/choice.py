@@ -13,6 +13,7 @@ from ..errors import PlatformError
 from ..platforms import registry
 from ..platforms.attention import AttentionBackend, AttentionCall
 from ..platforms.platform import Platform
+from . import invariant
 
 _registered: collections.defaultdict[str, list[AttentionBackend]] = collections.defaultdict(list)
 #: How many backends have been registered. A choice that was kept is void once this has changed.
@@ -94,9 +95,11 @@ def choose(
 
 def is_settled(platform: Platform, call: AttentionCall, chosen: AttentionBackend) -> bool:
     """Returns whether `choose` would give `chosen` again, for any call that is like `call`."""
+    if not chosen._is_steady:
+        return False
     backends = [*backends_of(platform)]
     # If `chosen` is slower, the later backends were asked too.
-    is_last_asked = chosen._is_steady and chosen.is_slower(call) is None
+    is_last_asked = chosen.is_slower(call) is None
     asked = backends[: backends.index(chosen)] if is_last_asked else backends
     return all(each._is_steady for each in asked)
 
@@ -107,10 +110,12 @@ def _forced(platform: Platform, call: AttentionCall, name: str, asked: str) -> A
     `asked` is the argument or variable that forced the backend, for the error message.
     """
     by_name = {backend.name: backend for backend in backends_of(platform)}
+    if name == invariant.NAME and name not in by_name:
+        return invariant.InvariantAttention(lambda part: choose(platform, part, "auto")[0])
     if name not in by_name:
         raise PlatformError(
             f"{asked}: platform {platform.name!r} has no such attention backend:"
-            f" use one of auto, {', '.join(by_name)}"
+            f" use one of auto, {', '.join(by_name)}, {invariant.NAME}"
         )
     if (reason := _why_not(by_name[name], call)) is not None:
         raise PlatformError(f"{asked} cannot run this call: {reason}")

@@ -52,7 +52,7 @@ def perform(
             plan = planner(comm, data, *options)
             earlier = comm.messages.conflicts_with(plan) if comm.messages else None
         except Exception:
-            _report_bad_call(comm, data, async_op is True)
+            report_bad_call(comm, data, async_op is True)
             raise
         plan = Plan(
             functools.partial(run_job, comm, plan, order.current.strand, earlier), *plan[1:]
@@ -91,7 +91,7 @@ def run_job(
         raise
 
 
-def _report_bad_call(comm: Communicator, data: object, is_async: bool) -> None:
+def report_bad_call(comm: Communicator, data: object, is_async: bool) -> None:
     device = _where_peers_wait(comm, data)
     if device is None:
         return

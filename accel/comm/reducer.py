@@ -107,6 +107,9 @@ class Reducer(abc.ABC):
     #: any contiguous tensor like the source, or None. See `prepared.py`. Not public API.
     fast_path_preparer: Callable[[Call, torch.Tensor], Prepared | None] | None = None
 
+    #: `swap_parts(source, out)` is an all-to-all of equal parts of bytes. Not public API.
+    swap_parts: Callable[[torch.Tensor, torch.Tensor], None] | None = None
+
     #: Returns this rank's bytes of new memory that the other ranks can reach, if the reducer has
     #: such memory. All ranks call it together. Not public API.
     allocate: Callable[[int], torch.Tensor] | None = None

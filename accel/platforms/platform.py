@@ -181,6 +181,13 @@ class Platform(DeviceLayer, abc.ABC):
 
         return nvfp4.encode(values, scale)
 
+    def _multiply_blocks(
+        self, lefts: torch.Tensor, rights: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        from ..tensors import blocks
+
+        blocks.multiply(lefts, rights, out)
+
     def add_rms_norm(self, total: torch.Tensor, norm: Norm) -> tuple[torch.Tensor, torch.Tensor]:
         """Adds the residual to `total`, an all-reduce's result. Returns (norm of that sum, sum).
 

@@ -142,7 +142,7 @@ def pairwise_sum(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
     shape, dtype and device. Returns a new tensor, through which gradients flow.
     """
     parts = list(tensors)
-    _check_alike(parts)
+    check_alike(parts, "pairwise_sum")
     first = parts[0]
     if first.dtype is torch.bool:
         return pairwise(parts, torch.logical_or).clone()
@@ -160,14 +160,14 @@ def pairwise_sum(tensors: Iterable[torch.Tensor]) -> torch.Tensor:
         return (torch.cat(sums) if len(sums) > 1 else sums[0].clone()).view(first.shape)
 
 
-def _check_alike(parts: Sequence[torch.Tensor]) -> None:
+def check_alike(parts: Sequence[torch.Tensor], name: str) -> None:
     if not parts:
-        raise ValueError("pairwise_sum needs at least one tensor")
+        raise ValueError(f"{name} needs at least one tensor")
     for index, part in enumerate(parts):
         if not isinstance(part, torch.Tensor):
-            raise TypeError(f"pairwise_sum takes tensors; item {index} is {type(part).__name__}")
+            raise TypeError(f"{name} takes tensors; item {index} is {type(part).__name__}")
         if part.dtype not in dtypes.ALL:
-            raise TypeError(f"pairwise_sum does not support {part.dtype}")
+            raise TypeError(f"{name} does not support {part.dtype}")
         for aspect in ("dtype", "shape", "device"):
             expected, found = getattr(parts[0], aspect), getattr(part, aspect)
             if found != expected:

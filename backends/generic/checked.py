@@ -18,7 +18,7 @@ class Checked(Reducer):
     def __init__(self, reducer: Reducer, host: Reducer) -> None:
         self.name, self.collectives = reducer.name, reducer.collectives
         self._reducer, self._host = reducer, host
-        self.fuses_nvfp4 = reducer.fuses_nvfp4
+        self.fuses_nvfp4, self.swap_parts = reducer.fuses_nvfp4, reducer.swap_parts
 
     def concerns(self, call: Call) -> bool:
         return self._reducer.concerns(call)

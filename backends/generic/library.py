@@ -52,6 +52,10 @@ class LibraryReducer(Reducer):
             and (dtypes.PLAIN_NAMES[carrier], op) not in gaps
         }
         self.fast_path_preparer = self._prepare
+        if config.unusable_reason is None:
+            self.swap_parts = lambda source, out: c10d_internals.all_to_all(
+                config.backend, out, source
+            )
 
     def declines(self, call: Call) -> str | None:
         if self._unusable_reason or not call.numel or not call.collective.reduces:

@@ -2,7 +2,8 @@
 
 - `quick`: quick-reduce, accel's own all-reduce kernels for the GPUs of one host.
 - `sequence`: GPU-to-GPU transfers for the sequence-parallel matmuls.
-- `ipc`: the shared GPU buffers and the failure detection that those two build on.
+- `matmul`: the matmul of the tensor-parallel linear layers.
+- `ipc`: the shared GPU buffers and the failure detection that `quick` and `sequence` build on.
 - `library`: the kernels around NCCL's and RCCL's calls.
 - `attention`: the attention backends.
 - `common`: helpers for device detection and for the Triton kernels.
@@ -16,11 +17,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from accel.base import host
+from accel.base import host, log
 from accel.errors import PlatformError
 from accel.platforms.platform import Platform
 
-from .common import torch_view
+from .common import torch_view, triton_support
 
 if TYPE_CHECKING:
     from datetime import timedelta
@@ -91,6 +92,16 @@ class GpuPlatform(Platform):
         from .attention.quantizer import encode_nvfp4
 
         return encode_nvfp4(values, scale)
+
+    def _multiply_blocks(
+        self, lefts: torch.Tensor, rights: torch.Tensor, out: torch.Tensor
+    ) -> None:
+        if reason := triton_support.missing_reason():
+            log.warn_once(f"a parallel linear layer's rows will depend on the batch: {reason}")
+            return super()._multiply_blocks(lefts, rights, out)
+        from .matmul.launches import multiply
+
+        multiply(lefts, rights, out)
 
     def _has_started(self) -> bool:
         return torch_view.has_started()

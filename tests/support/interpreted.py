@@ -133,6 +133,11 @@ class Platform(accel.Platform):
     quantize_heads = quantizer.quantize_heads
     _encode_nvfp4 = staticmethod(quantizer.encode_nvfp4)
 
+    def _multiply_blocks(self, *tensors):
+        from accel.backends.gpu.matmul import launches
+
+        launches.multiply(*tensors)
+
     def reducers(self, group):
         links = Links(str(group.rank()), [] if defect == "has no link" else list("01234567"))
         quick = functools.partial(QuickReducer, open_device=Device, links=links)

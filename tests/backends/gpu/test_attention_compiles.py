@@ -1,4 +1,4 @@
-"""Tests, without a GPU, that the attention kernels compile and fit in each GPU's shared memory."""
+"""Tests, without a GPU, that attention's kernels and the matmul compile and fit on each GPU."""
 
 import pytest
 import torch
@@ -28,8 +28,9 @@ def build(name, launch):
         zip(launch.kernel.arg_names, launch.arguments, strict=False)
     ):
         if isinstance(value, tuple):
-            signature[key] = ("i32",) * len(value)
-            hints |= {(place, inner): aligned for inner in range(len(value))}
+            signature[key] = tuple("constexpr" if each == 1 else "i32" for each in value)
+            constants |= {(place, at): 1 for at, each in enumerate(value) if each == 1}
+            hints |= {(place, at): aligned for at, each in enumerate(value) if each % 16 == 0}
         elif value is None:
             constants[key] = None
         else:
@@ -77,3 +78,17 @@ def test_quantisation_compiles(name):
     assert conversion in build(name, launch).asm["ttir"]
     launch = launches.encode_nvfp4(values, torch.ones(()), *nvfp4.empty(values))
     assert "xi8>" in build(name, launch).asm["ttir"]
+
+
+@pytest.mark.parametrize("name", TARGETS)
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_the_matmul_with_a_fixed_order_compiles(name, rows):
+    from accel.backends.gpu.attention.launches import Chip
+    from accel.backends.gpu.matmul import launches
+
+    x, weight = (torch.empty(1, n, 64, dtype=torch.bfloat16) for n in (rows, 4096))
+    out = x.new_empty(1, rows, 4096)
+    tile = launches.tile_for(out.shape, x.dtype, Chip(132, SHARED_BYTES[name]))
+    found = build(name, launches.launch(x, weight.mT, out, tile))
+    assert ("wgmma" in found.asm["ptx"]) if name == "sm_90" else ("v_mfma" in found.asm["amdgcn"])
+    assert found.metadata.shared <= SHARED_BYTES[name]

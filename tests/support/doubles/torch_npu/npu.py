@@ -145,6 +145,10 @@ def get_rng_state(device=None, /):
     return _generators[device.index if device else _current].get_state()
 
 
+def manual_seed(seed):
+    _generators[_current].manual_seed(seed)
+
+
 def set_rng_state(state, device=None, /):
     _generators[device.index if device else _current].set_state(state)
 

@@ -1,0 +1,247 @@
+"""Implements `micro_batches`: gradient accumulation whose bits do not depend on the ranks' number.
+
+The ranks exchange a report when they enter the block and when they leave it. So whatever goes wrong
+on one raises on all, before any `.grad` has changed.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup
+from torch.nn.parallel import DistributedDataParallel
+
+from ..base import training_internals
+from ..collectives import api, reports
+from ..comm.communicator import Communicator, communicator_for
+from ..errors import AccelError, CollectiveMismatchError
+from ..tensors import numerics
+from ..tensors.arguments import check_whole_number
+from ..tensors.float_mode import DefaultFloatMode
+from . import hazards, randomness
+from .replicated import Replicated
+from .sharded import Sharded
+
+_NAME = "micro_batches"
+_MOST_MICRO_BATCHES = 1 << 24
+# FSDP2 may have started this many calls that a rank which leaves will never make.
+_MOST_MISMATCHES = 8
+
+
+class Step:
+    """Yields this rank's indices, and takes their losses. `micro_batches` makes it."""
+
+    def __init__(
+        self, comm: Communicator, sums: Replicated | Sharded, count: int, seed: int
+    ) -> None:
+        self._comm, self._sums, self._count, self._seed = comm, sums, count, seed
+        self._device = device_of(sums)
+        self._losses: dict[int, Tensor] = {}
+        self._index: int | None = None
+        self._loss: Tensor | None = None
+        self._is_started = self._is_closed = False
+        #: Whether all ranks have already learnt that the step has failed.
+        self._is_reported = False
+
+    @property
+    def loss(self) -> Tensor:
+        """The mean of all ranks' losses, once the block has ended."""
+        if self._loss is None:
+            raise AccelError("the mean loss exists only once the block has ended without an error")
+        return self._loss
+
+    def __iter__(self) -> Iterator[int]:
+        if self._is_started or self._is_closed:
+            raise AccelError("a step has one loop, which must be inside its block")
+        self._is_started = True
+        for index in self._sums.indices:
+            # A rank that has left would never join FSDP2's calls, so the others must find out now.
+            if self._sums.runs_in_step:
+                self._agree({"stage": f"turn {index // self._comm.size}"})
+            randomness.seed_all(self._seed, index, self._device)
+            self._index = index
+            yield index
+            if index not in self._losses:
+                raise AccelError(f"step.backward was not called for micro-batch {index}")
+
+    def backward(self, loss: Tensor) -> None:
+        """Runs the backward pass of the current micro-batch. Do not divide `loss` by the count."""
+        if self._index is None or self._is_closed:
+            raise AccelError("call step.backward once in each turn of `for index in step`")
+        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
+            found = f"{loss.dtype} {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
+            raise TypeError(f"the loss must be a tensor of one floating-point value, not {found}")
+        index, self._index = self._index, None
+        loss.backward()
+        self._sums.add(index)
+        self._losses[index] = loss.detach().reshape(())
+
+    def _agree(self, report: dict[str, Any]) -> None:
+        found = reports.gather(self._comm, report)
+        self._is_reported = True
+        reports.check(self._comm, found, _NAME, "stage")
+        self._is_reported = False
+
+    def _check_complete(self) -> None:
+        if len(self._losses) < len(self._sums.indices):
+            done = f"{len(self._losses)} of its {len(self._sums.indices)} micro-batches"
+            raise AccelError(f"this rank left micro_batches after {done}")
+
+    def _means(self) -> tuple[list[tuple[Any, Tensor]], Tensor]:
+        """Returns each used parameter with its mean gradient, and the mean loss."""
+        self._agree({"stage": "the end"})
+        # One table carries the losses, whether any is float64, and which parameters were used.
+        table = torch.zeros(
+            self._count + 1 + len(self._sums.used), dtype=torch.float64, device="cpu"
+        )
+        if self._losses:
+            mine = torch.stack(list(self._losses.values())).cpu()
+            table[list(self._losses)], table[self._count] = (
+                mine.double(),
+                mine.dtype is torch.float64,
+            )
+        table[self._count + 1 :] = torch.tensor(self._sums.used, device="cpu")
+        losses, is_wide, used = api.all_reduce_(table, group=self._comm.group).split(
+            [self._count, 1, len(self._sums.used)]
+        )
+        loss = numerics.pairwise_sum(losses if is_wide else losses.float()) / self._count
+        means = []
+        for parameter, total in self._sums.totals(used.bool().tolist()):
+            with DefaultFloatMode():
+                total.div_(numerics.divisor(self._count, total))
+                means.append((parameter, _as_gradient(total, parameter)))
+        return means, loss.to(self._device)
+
+
+@contextlib.contextmanager
+def micro_batches(
+    model: nn.Module, count: int, *, seed: int | None = None, group: ProcessGroup | None = None
+) -> Iterator[Step]:
+    """Adds the mean gradient of `count` micro-batches to each `.grad`. All ranks must call this.
+
+        with micro_batches(model, count, seed=number) as step:
+            for index in step:
+                step.backward(loss_of(model(batch[index])))
+
+    The bits are the same on any number of ranks. `model` is a plain module, or has DDP or FSDP2,
+    whose group is then the default for `group`. The random generators are seeded by `seed` and the
+    index, so give each step its own. Without one, rank 0 draws it from torch's generator.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}")
+    ddps = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
+    units = training_internals.fsdp_units(model)
+    own = [*(ddp.process_group for ddp in ddps), *(unit.group for unit in units)]
+    comm = communicator_for(own[0] if own and group is None else group)
+    with _reporting(comm):
+        check_whole_number("count", count, 1, _MOST_MICRO_BATCHES)
+        if seed is not None:
+            check_whole_number("seed", seed, -(1 << 64), 1 << 64)
+        _check_wrappers(comm, ddps, own)
+        sums = _sums_for(comm, model, units, count)
+        report = _describe(sums, count, seed)
+    found = reports.gather(comm, report)
+    reports.check(comm, found, _NAME, "stage", "count", "seed", "parameters")
+    hazards.compare(comm, found)
+    hazards.check_model(model)
+
+    step = Step(comm, sums, count, found[0]["first seed"])
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_reporting(comm, step))
+        stack.callback(setattr, step, "_is_closed", True)
+        for ddp in ddps:
+            stack.enter_context(training_internals.silenced(ddp))
+        stack.enter_context(sums.collecting())
+        stack.enter_context(randomness.restoring(device_of(sums)))
+        yield step
+        step._check_complete()
+    with torch.no_grad():
+        means, step._loss = step._means()
+        for parameter, mean in means:
+            parameter.grad = mean if parameter.grad is None else _added(parameter.grad, mean)
+
+
+@contextlib.contextmanager
+def _reporting(comm: Communicator, step: Step | None = None) -> Iterator[None]:
+    """Makes the other ranks' next report raise, if the block does."""
+    try:
+        yield
+    except Exception as error:
+        for _ in range(0 if step and step._is_reported else _MOST_MISMATCHES):
+            try:
+                reports.gather(comm, reports.of_error(error))
+            except CollectiveMismatchError:
+                continue  # that was a call within the model, and the peers now have its error
+            except AccelError:
+                pass  # the group has failed, and this rank's own error says more
+            break
+        raise
+    except BaseException:  # Ctrl-C must not wait for the peers
+        comm.break_off()
+        raise
+
+
+def _check_wrappers(
+    comm: Communicator, ddps: list[DistributedDataParallel], own: list[ProcessGroup]
+) -> None:
+    if any(ddp.static_graph for ddp in ddps):
+        raise ValueError("micro_batches cannot take over the gradients of DDP with static_graph")
+    for group in set(own) - {comm.group}:
+        if (group.rank(), group.size()) != (comm.rank, comm.size):
+            ranks = dist.get_process_group_ranks(group)
+            raise ValueError(f"group must have the ranks of the model's own group: {ranks}")
+
+
+def _sums_for(
+    comm: Communicator, model: nn.Module, units: list[training_internals.Unit], count: int
+) -> Replicated | Sharded:
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    if not parameters:
+        raise ValueError("the model has no parameter that requires a gradient")
+    if not units:
+        if any(hasattr(parameter, "to_local") for parameter in parameters):
+            raise ValueError("micro_batches takes DTensor parameters only from FSDP2")
+        return Replicated(comm, parameters, count)
+    sums = Sharded(comm, units, count)
+    if len(sums.parameters) != len(parameters):
+        raise ValueError("FSDP2 must have all the parameters: call fully_shard on the whole model")
+    hazards.watch_optimizers()
+    return sums
+
+
+def _describe(sums: Replicated | Sharded, count: int, seed: int | None) -> dict[str, Any]:
+    layout = zlib.crc32(str([(each.shape, each.dtype) for each in sums.parameters]).encode())
+    return hazards.describe(device_of(sums)) | {
+        "stage": "the start",
+        "count": count,
+        "seed": seed,
+        "first seed": randomness.draw_seed() if seed is None else seed,
+        "parameters": f"{len(sums.parameters)} with checksum {layout:08x}",
+    }
+
+
+def device_of(sums: Replicated | Sharded) -> torch.device:
+    """Returns where the model computes. FSDP2 may keep its shards on the CPU."""
+    first: Any = sums.parameters[0]
+    if not sums.runs_in_step:
+        return torch.device(first.device)
+    return torch.empty(0, device=first.device_mesh.device_type).device
+
+
+def _as_gradient(mean: Tensor, parameter: Any) -> Tensor:
+    """Rounds the flat `mean`, and gives it the form of `parameter`."""
+    local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
+    values = mean.to(local.device, local.dtype.to_real()).view(local.dtype).view(local.shape)
+    if local is not parameter:
+        layout = {"shape": parameter.shape, "stride": parameter.stride()}
+        mesh, placements = parameter.device_mesh, parameter.placements
+        return type(parameter.data).from_local(values, mesh, placements, **layout)  # type: ignore[no-any-return]
+    return values if parameter.is_contiguous() else torch.empty_like(parameter).copy_(values)
+
+
+def _added(gradient: Tensor, mean: Tensor) -> Tensor:
+    return mean.add_(gradient) if gradient.is_sparse else gradient.add_(mean)

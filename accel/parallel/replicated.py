@@ -1,0 +1,99 @@
+"""Sums the micro-batches' gradients of a model that every rank holds whole."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import torch
+from torch import Tensor, nn
+
+from ..collectives import coalescing, subtrees
+from ..comm.communicator import Communicator
+from ..tensors import dtypes
+from ..tensors.subtrees import Subtrees
+
+#: One entry for each parameter. None stands for zeros.
+_Gradients: TypeAlias = list[Tensor | None]
+
+
+class Replicated:
+    """Gives each rank consecutive micro-batches, so that the ranks communicate only at the end."""
+
+    runs_in_step = False
+
+    def __init__(self, comm: Communicator, parameters: Sequence[nn.Parameter], count: int) -> None:
+        self._comm, self.parameters = comm, parameters
+        self._runs = subtrees.even_runs(count, comm.size)
+        self.indices = self._runs[comm.rank]
+        self._tree = Subtrees(count, _join)
+        #: Whether any of this rank's micro-batches gave each parameter a gradient.
+        self.used = [False] * len(parameters)
+
+    @contextlib.contextmanager
+    def collecting(self) -> Iterator[None]:
+        """Sets the parameters' own gradients aside."""
+        earlier = [parameter.grad for parameter in self.parameters]
+        try:
+            for parameter in self.parameters:
+                parameter.grad = None
+            yield
+        finally:
+            for parameter, gradient in zip(self.parameters, earlier, strict=True):
+                parameter.grad = gradient
+
+    def add(self, index: int) -> None:
+        """Takes the gradients that the backward pass of micro-batch `index` has left."""
+        gradients: _Gradients = []
+        for place, parameter in enumerate(self.parameters):
+            gradient, parameter.grad = parameter.grad, None
+            gradients.append(None if gradient is None else flat_and_wide(gradient))
+            self.used[place] |= gradient is not None
+        self._tree.add(range(index, index + 1), gradients)
+
+    def totals(self, used: Sequence[bool]) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """Yields each parameter that any rank has `used`, with the flat sum of its gradients."""
+        places = [place for place, is_used in enumerate(used) if is_used]
+        zeros = [_zeros_for(self.parameters[place]) for place in places]
+        for pack in coalescing.packs(zeros, None):
+            sizes, first = [zeros[at].numel() for at in pack], zeros[pack[0]]
+            sums = [
+                _take(each, [(places[at], zeros[at]) for at in pack]) for each in self._tree.sums
+            ]
+            total = subtrees.total(
+                self._comm, self._runs, sums, first.new_empty(()).expand(sum(sizes))
+            )
+            yield from zip(
+                (self.parameters[places[at]] for at in pack), total.split(sizes), strict=True
+            )
+
+
+def flat_and_wide(gradient: Tensor) -> Tensor:
+    """Returns a gradient as flat, real values in their accumulator dtype. It may be a view."""
+    values = gradient.to_dense()
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return values.to(dtypes.accumulator(values.dtype)).contiguous().view(-1)
+
+
+def _zeros_for(parameter: nn.Parameter) -> Tensor:
+    """Returns zeros like the result of `flat_and_wide`, which take no memory."""
+    zero = parameter.new_zeros((), dtype=dtypes.accumulator(parameter.dtype.to_real()))
+    return zero.expand(parameter.numel() * (1 + parameter.is_complex()))
+
+
+def _join(lefts: _Gradients, rights: _Gradients) -> _Gradients:
+    for place, (left, right) in enumerate(zip(lefts, rights, strict=True)):
+        if left is not None and right is not None:
+            subtrees.add_(left, right)
+        elif (only := right if left is None else left) is not None:
+            # Another split of the micro-batches adds real zeros here, which turn -0 into +0.
+            lefts[place] = subtrees.add_(only, only.new_zeros(()))
+    return lefts
+
+
+def _take(gradients: _Gradients, wanted: Sequence[tuple[int, Tensor]]) -> Tensor:
+    """Removes the gradients at the `wanted` places, each given with its zeros, and joins them."""
+    parts = []
+    for place, zeros in wanted:
+        found, gradients[place] = gradients[place], None
+        parts.append(zeros.clone() if found is None else found)
+    return torch.cat(parts) if len(parts) > 1 else parts[0]

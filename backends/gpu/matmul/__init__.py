@@ -1,0 +1,1 @@
+"""A matmul whose sums have one order, whatever the shapes."""
