@@ -6,9 +6,8 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from ..comm import all_to_all
+from ..comm import all_to_all, dispatch
 from ..comm.communicator import Communicator
-from ..comm.dispatch import movement_call
 from ..comm.general_path import perform
 from ..comm.task import Plan
 from ..ops import Collective
@@ -17,6 +16,9 @@ from ..tensors.subtrees import Subtrees, spans_of
 from . import api
 
 Add: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+
+# How much is exchanged at a time, by whether it is on the CPU, where it should stay in the cache.
+_PIECE_BYTES = {True: 2 << 20, False: 64 << 20}
 
 
 def add_(left: Tensor, right: Tensor) -> Tensor:
@@ -45,17 +47,44 @@ def total(
     if all(len(each) == 1 for each in spans) and _are_leaves([each[0] for each in spans]):
         return api.all_reduce_(sums[0], group=comm.group, deterministic=True)
 
-    # Each rank gets one shard of every subtree, finishes the tree for it, and shares the result.
-    padding, received = -like.numel() % comm.size, []
-    for turn in range(max(map(len, spans))):
-        mine = sums[turn] if turn < len(sums) else like.new_zeros(like.numel())
-        mine = torch.cat([mine, mine.new_zeros(padding)]) if padding else mine
-        received.append(swap_parts(comm, mine.view(comm.size, -1)))
-    tree = Subtrees(count, add)
-    for rank, theirs in enumerate(spans):
-        for span, rows in zip(theirs, received, strict=False):
-            tree.add(span, rows[rank])
-    return api.all_gather(tree.sums[0], group=comm.group)[: like.numel()]
+    out = sums[0] if sums else like.new_empty(like.numel())
+
+    def job() -> Tensor:
+        _finish_by_shards(comm, spans, count, sums, out, add)
+        return out
+
+    return _run(comm, Plan(job, sums[1:], [out]))
+
+
+def _finish_by_shards(
+    comm: Communicator,
+    spans: Sequence[Sequence[range]],
+    count: int,
+    sums: Sequence[Tensor],
+    out: Tensor,
+    add: Add,
+) -> None:
+    """Gives each rank one shard of every subtree. It finishes that tree, and shares the result."""
+    size, turns = comm.size, max(map(len, spans))
+    longest = -(-min(len(out), _PIECE_BYTES[out.is_cpu] // out.itemsize) // size) * size
+    scratch = out.new_empty(turns, longest)
+    for start in range(0, len(out), longest or 1):
+        piece = out[start : start + longest]
+        padding = -len(piece) % size
+        received = scratch[:, : len(piece) + padding].unflatten(1, (size, -1))
+        for turn, rows in enumerate(received):
+            # A rank with fewer subtrees sends any values, which nobody adds.
+            mine = sums[turn][start : start + longest] if turn < len(sums) else piece
+            mine = torch.cat([mine, mine.new_zeros(padding)]) if padding else mine
+            _swap(comm, mine.view(size, -1), rows)
+        tree = Subtrees(count, add)
+        for rank, theirs in enumerate(spans):
+            for span, rows in zip(theirs, received, strict=False):
+                tree.add(span, rows[rank])
+        whole = piece.new_empty(len(piece) + padding) if padding else piece
+        dispatch.all_gather(comm, tree.sums[0], whole)
+        if padding:
+            piece.copy_(whole[: len(piece)])
 
 
 def _are_leaves(spans: Sequence[range]) -> bool:
@@ -67,20 +96,20 @@ def _are_leaves(spans: Sequence[range]) -> bool:
 
 def swap_parts(comm: Communicator, parts: Tensor) -> Tensor:
     """Sends row r of the contiguous matrix `parts` to rank r. Returns the rows that arrive."""
-    found: Tensor = perform(_plan_swap, comm, parts, False)
-    return found
-
-
-def _plan_swap(comm: Communicator, parts: Tensor) -> Plan:
     out = torch.empty_like(parts)
+    return _run(comm, Plan(lambda: _swap(comm, parts, out), [parts], [out]))
 
-    def job() -> Tensor:
-        swap = next((r.swap_parts for r in comm.reducers(parts.device) if r.swap_parts), None)
-        if swap is not None and parts.numel():
-            swap(parts.view(-1).view(torch.uint8), out.view(-1).view(torch.uint8))
-        else:
-            signature = movement_call(Collective.ALL_TO_ALL, parts).signature
-            all_to_all.run(comm, signature, parts.unbind(), out.unbind(), parts.device)
-        return out
 
-    return Plan(job, [parts], [out])
+def _swap(comm: Communicator, parts: Tensor, out: Tensor) -> Tensor:
+    swap = next((r.swap_parts for r in comm.reducers(parts.device) if r.swap_parts), None)
+    if swap is not None and parts.numel():
+        swap(parts.view(-1).view(torch.uint8), out.view(-1).view(torch.uint8))
+    else:
+        signature = dispatch.movement_call(Collective.ALL_TO_ALL, parts).signature
+        all_to_all.run(comm, signature, parts.unbind(), out.unbind(), parts.device)
+    return out
+
+
+def _run(comm: Communicator, plan: Plan) -> Tensor:
+    found: Tensor = perform(lambda *_: plan, comm, plan.writes[0], False)
+    return found

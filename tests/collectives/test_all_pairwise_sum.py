@@ -44,7 +44,8 @@ def test_any_run_joins_into_the_canonical_tree_with_few_sums():
 
 @pytest.mark.distributed(3)
 @on("shm", "gloo", "gpu-double", NCCL)
-def test_any_spread_gives_the_sum_of_one_list(rank):
+def test_any_spread_gives_the_sum_of_one_list(rank, monkeypatch):
+    monkeypatch.setattr("accel.collectives.subtrees._PIECE_BYTES", {True: 50_000, False: 50_000})
     draws = random.Random(0)
     spreads = [(0, 0, 1), (5, 0, 0), (4, 4, 3), (3, 3, 3), (1, 2, 4), (0, 7, 6), (2, 2, 2)]
     for seed, dtype in enumerate([*[torch.float32] * 6, *dtypes.ALL]):
@@ -63,7 +64,7 @@ def test_any_spread_gives_the_sum_of_one_list(rank):
 def test_an_even_split_by_a_power_of_two_is_one_all_reduce(rank):
     with (
         mock.patch.object(api, "all_reduce_", wraps=api.all_reduce_) as reduce,
-        mock.patch("accel.collectives.subtrees.swap_parts") as swap,
+        mock.patch("accel.collectives.subtrees._swap") as swap,
     ):
         assert accel.all_pairwise_sum([torch.full((), rank + 1.0)] * 4) == 24
     assert (reduce.call_count, swap.call_count) == (1, 0)

@@ -113,11 +113,12 @@ def test_attention_and_the_norm_give_the_pair_of_their_plain_results(rank):
     assert raw(found) == raw(quantize_nvfp4(accel.attention(q, k, v), 0.002))
     assert [part.transpose(1, 2).is_contiguous() for part in found] == [True, True]
 
-    mapped = torch.vmap(
-        lambda q: accel.attention(q, k, v, output_scale=0.002, out_dtype=FP4)[1].view(torch.uint8)
-    )
+    def with_scales(q):
+        pair = accel.attention(q, k, v, output_scale=0.002, out_dtype=FP4)
+        return q.sum(), pair[1].view(torch.uint8)
+
     if q.device.type != "npu":
-        assert mapped(q[None]).shape == (1, *found[1].shape)
+        assert torch.func.grad(with_scales, has_aux=True)(q)[1].shape == found[1].shape
 
     x, residual, weight = (here(t, torch.bfloat16) for t in draw(rank, (3, 64), (3, 64), (64,)))
     normed, total = all_reduce_rms_norm(x, weight, 1e-5, residual=residual)
