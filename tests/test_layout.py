@@ -134,7 +134,6 @@ def test_private_torch_names_are_used_only_in_the_wrappers():
         "c10d_symmetric.py",
         "sitecustomize.py",
         "torch_internals.py",
-        "training_internals.py",
     ]
 
 

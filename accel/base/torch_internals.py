@@ -313,6 +313,17 @@ def is_in_bad_fork(device_type: str) -> bool:
     return bool(getattr(getattr(torch, device_type, None), "_is_in_bad_fork", bool)())
 
 
+def version_of(tensor: torch.Tensor) -> int:
+    """Returns how often `tensor` was changed in place, as far as autograd knows."""
+    return 0 if tensor.is_inference() else int(tensor._version)
+
+
+def shares_storage(tensor: torch.Tensor) -> bool:
+    """Returns whether any other tensor has the storage of `tensor`."""
+    storage = tensor.untyped_storage()  # this counts as one more use
+    return bool(torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
 def current_gpu() -> int:
     """Does what `torch.cuda.current_device` does in a started runtime, several times as fast."""
     return torch._C._cuda_getDevice()

@@ -72,3 +72,10 @@ def fsdp_units(model: nn.Module) -> list[Unit]:
     # Older torch has one group of parameters for each state.
     found = (getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group] for s in states)
     return [Unit(each) for each in dict.fromkeys(g for groups in found for g in groups) if each]
+
+
+def fsdp_roots(model: nn.Module) -> list[Any]:
+    """Returns the outermost modules of `model` that FSDP2 has. Call it only if there are some."""
+    if isinstance(model, sys.modules["torch.distributed.fsdp"].FSDPModule):
+        return [model]
+    return [root for child in model.children() for root in fsdp_roots(child)]

@@ -19,6 +19,7 @@ from ..tensors.float_mode import DefaultFloatMode
 from ..tensors.subtrees import Subtrees
 from . import reports, subtrees
 
+_NAME = "all_pairwise_sum"
 _BY_NAME = {name: dtype for dtype, name in dtypes.PLAIN_NAMES.items()}
 
 
@@ -35,10 +36,10 @@ def all_pairwise_sum(tensors: Iterable[Tensor], group: ProcessGroup | None = Non
         report = _describe(parts)
     except Exception as error:
         with contextlib.suppress(AccelError):
-            reports.gather(comm, reports.of_error(error))
+            reports.gather(comm, _NAME, reports.of_error(error))
         raise
-    found = reports.gather(comm, report)
-    reports.check(comm, found, "all_pairwise_sum", "dtype", "shape", "device")
+    found = reports.gather(comm, _NAME, report)
+    reports.check(comm, found, _NAME, "dtype", "shape", "device")
     ends = [0, *itertools.accumulate(each["length"] for each in found)]
     if not ends[-1]:
         raise ValueError("all_pairwise_sum needs at least one tensor on some rank")
@@ -65,7 +66,7 @@ def all_pairwise_sum(tensors: Iterable[Tensor], group: ProcessGroup | None = Non
 def _describe(parts: list[Tensor]) -> dict[str, Any]:
     if not parts:
         return {"length": 0}
-    numerics.check_alike(parts, "all_pairwise_sum")
+    numerics.check_alike(parts, _NAME)
     for part in parts:
         arguments.check_tensor(part, "sum")
     if arguments.needs_gradient(*parts):

@@ -11,11 +11,12 @@ from . import api
 
 # An unusual size, so that any other collective is a mismatch and not a report.
 _BYTES = 509
-_LONGEST_ERROR = 400
+_LONGEST_ERROR = 380
 
 
-def gather(comm: Communicator, report: dict[str, Any]) -> list[dict[str, Any]]:
+def gather(comm: Communicator, call: str, report: dict[str, Any]) -> list[dict[str, Any]]:
     """Returns every rank's `report`, which must be short JSON. It travels on the CPU."""
+    report = report | {"call": call}
     if comm.size == 1:
         return [report]
     text = json.dumps(report).encode().ljust(_BYTES)
@@ -36,9 +37,11 @@ def check(comm: Communicator, reports: list[dict[str, Any]], call: str, *keys: s
 
     A rank that lacks a key agrees with any value.
     """
-    errors = [each.get("error") and f"{call} failed with {each['error']!r}" for each in reports]
+    errors = [
+        each.get("error") and f"{each['call']} failed with {each['error']!r}" for each in reports
+    ]
     comm.members().raise_problems(errors, CollectiveMismatchError)
-    for key in keys:
+    for key in ("call", *keys):
         texts = [str(each[key]) if key in each else None for each in reports]
         if len(given := {*filter(None, texts)}) > 1:
             usual = max(sorted(given), key=texts.count)

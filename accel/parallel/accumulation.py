@@ -16,36 +16,32 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 from ..base import training_internals
-from ..collectives import api, reports
+from ..collectives import api
 from ..comm.communicator import Communicator, communicator_for
-from ..errors import AccelError, CollectiveMismatchError
+from ..errors import AccelError
 from ..tensors import numerics
 from ..tensors.arguments import check_whole_number
 from ..tensors.float_mode import DefaultFloatMode
 from . import hazards, randomness
-from .replicated import Replicated
+from .agreement import Agreement
+from .replicated import Replicated, gradient_dtype
 from .sharded import Sharded
 
-_NAME = "micro_batches"
 _MOST_MICRO_BATCHES = 1 << 24
-# FSDP2 may have started this many calls that a rank which leaves will never make.
-_MOST_MISMATCHES = 8
 
 
 class Step:
     """Yields this rank's indices, and takes their losses. `micro_batches` makes it."""
 
     def __init__(
-        self, comm: Communicator, sums: Replicated | Sharded, count: int, seed: int
+        self, agreement: Agreement, sums: Replicated | Sharded, count: int, seed: int
     ) -> None:
-        self._comm, self._sums, self._count, self._seed = comm, sums, count, seed
+        self._agreement, self._sums, self._count, self._seed = agreement, sums, count, seed
         self._device = device_of(sums)
         self._losses: dict[int, Tensor] = {}
         self._index: int | None = None
         self._loss: Tensor | None = None
         self._is_started = self._is_closed = False
-        #: Whether all ranks have already learnt that the step has failed.
-        self._is_reported = False
 
     @property
     def loss(self) -> Tensor:
@@ -59,9 +55,6 @@ class Step:
             raise AccelError("a step has one loop, which must be inside its block")
         self._is_started = True
         for index in self._sums.indices:
-            # A rank that has left would never join FSDP2's calls, so the others must find out now.
-            if self._sums.runs_in_step:
-                self._agree({"stage": f"turn {index // self._comm.size}"})
             randomness.seed_all(self._seed, index, self._device)
             self._index = index
             yield index
@@ -76,24 +69,16 @@ class Step:
             found = f"{loss.dtype} {tuple(loss.shape)}" if isinstance(loss, Tensor) else repr(loss)
             raise TypeError(f"the loss must be a tensor of one floating-point value, not {found}")
         index, self._index = self._index, None
-        loss.backward()
-        self._sums.add(index)
+        self._sums.backward(loss, index)
         self._losses[index] = loss.detach().reshape(())
 
-    def _agree(self, report: dict[str, Any]) -> None:
-        found = reports.gather(self._comm, report)
-        self._is_reported = True
-        reports.check(self._comm, found, _NAME, "stage")
-        self._is_reported = False
-
-    def _check_complete(self) -> None:
+    @torch.no_grad()
+    def _means(self) -> tuple[list[tuple[Any, Tensor]], Tensor]:
+        """Returns each used parameter with its mean gradient, and the mean loss."""
         if len(self._losses) < len(self._sums.indices):
             done = f"{len(self._losses)} of its {len(self._sums.indices)} micro-batches"
             raise AccelError(f"this rank left micro_batches after {done}")
-
-    def _means(self) -> tuple[list[tuple[Any, Tensor]], Tensor]:
-        """Returns each used parameter with its mean gradient, and the mean loss."""
-        self._agree({"stage": "the end"})
+        self._agreement.on("the end")
         # One table carries the losses, whether any is float64, and which parameters were used.
         table = torch.zeros(
             self._count + 1 + len(self._sums.used), dtype=torch.float64, device="cpu"
@@ -105,7 +90,7 @@ class Step:
                 mine.dtype is torch.float64,
             )
         table[self._count + 1 :] = torch.tensor(self._sums.used, device="cpu")
-        losses, is_wide, used = api.all_reduce_(table, group=self._comm.group).split(
+        losses, is_wide, used = api.all_reduce_(table, group=self._agreement.comm.group).split(
             [self._count, 1, len(self._sums.used)]
         )
         loss = numerics.pairwise_sum(losses if is_wide else losses.float()) / self._count
@@ -136,53 +121,33 @@ def micro_batches(
     ddps = [module for module in model.modules() if isinstance(module, DistributedDataParallel)]
     units = training_internals.fsdp_units(model)
     own = [*(ddp.process_group for ddp in ddps), *(unit.group for unit in units)]
-    comm = communicator_for(own[0] if own and group is None else group)
-    with _reporting(comm):
+    agreement = Agreement(communicator_for(own[0] if own and group is None else group))
+    with agreement.reporting():
         check_whole_number("count", count, 1, _MOST_MICRO_BATCHES)
         if seed is not None:
             check_whole_number("seed", seed, -(1 << 64), 1 << 64)
-        _check_wrappers(comm, ddps, own)
-        sums = _sums_for(comm, model, units, count)
-        report = _describe(sums, count, seed)
-    found = reports.gather(comm, report)
-    reports.check(comm, found, _NAME, "stage", "count", "seed", "parameters")
-    hazards.compare(comm, found)
-    hazards.check_model(model)
+        _check_wrappers(agreement.comm, ddps, own)
+        sums = _sums_for(agreement, model, units, count)
+        found = agreement.on(
+            "the start", "count", "seed", "parameters", **_describe(sums, count, seed)
+        )
+        hazards.compare(agreement.comm, found)
 
-    step = Step(comm, sums, count, found[0]["first seed"])
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_reporting(comm, step))
-        stack.callback(setattr, step, "_is_closed", True)
-        for ddp in ddps:
-            stack.enter_context(training_internals.silenced(ddp))
-        stack.enter_context(sums.collecting())
-        stack.enter_context(randomness.restoring(device_of(sums)))
-        yield step
-        step._check_complete()
+        step = Step(agreement, sums, count, found[0]["first seed"])
+        with contextlib.ExitStack() as stack:
+            stack.callback(setattr, step, "_is_closed", True)
+            for ddp in ddps:
+                stack.enter_context(training_internals.silenced(ddp))
+            stack.enter_context(sums.collecting())
+            stack.enter_context(randomness.restoring(device_of(sums)))
+            stack.enter_context(hazards.watching_buffers(model))
+            yield step
+        means, loss = step._means()
+        agreement.on("the sums")
     with torch.no_grad():
-        means, step._loss = step._means()
         for parameter, mean in means:
             parameter.grad = mean if parameter.grad is None else _added(parameter.grad, mean)
-
-
-@contextlib.contextmanager
-def _reporting(comm: Communicator, step: Step | None = None) -> Iterator[None]:
-    """Makes the other ranks' next report raise, if the block does."""
-    try:
-        yield
-    except Exception as error:
-        for _ in range(0 if step and step._is_reported else _MOST_MISMATCHES):
-            try:
-                reports.gather(comm, reports.of_error(error))
-            except CollectiveMismatchError:
-                continue  # that was a call within the model, and the peers now have its error
-            except AccelError:
-                pass  # the group has failed, and this rank's own error says more
-            break
-        raise
-    except BaseException:  # Ctrl-C must not wait for the peers
-        comm.break_off()
-        raise
+    step._loss = loss
 
 
 def _check_wrappers(
@@ -197,7 +162,7 @@ def _check_wrappers(
 
 
 def _sums_for(
-    comm: Communicator, model: nn.Module, units: list[training_internals.Unit], count: int
+    agreement: Agreement, model: nn.Module, units: list[training_internals.Unit], count: int
 ) -> Replicated | Sharded:
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not parameters:
@@ -205,8 +170,8 @@ def _sums_for(
     if not units:
         if any(hasattr(parameter, "to_local") for parameter in parameters):
             raise ValueError("micro_batches takes DTensor parameters only from FSDP2")
-        return Replicated(comm, parameters, count)
-    sums = Sharded(comm, units, count)
+        return Replicated(agreement.comm, parameters, count)
+    sums = Sharded(agreement, model, units, count)
     if len(sums.parameters) != len(parameters):
         raise ValueError("FSDP2 must have all the parameters: call fully_shard on the whole model")
     hazards.watch_optimizers()
@@ -216,7 +181,6 @@ def _sums_for(
 def _describe(sums: Replicated | Sharded, count: int, seed: int | None) -> dict[str, Any]:
     layout = zlib.crc32(str([(each.shape, each.dtype) for each in sums.parameters]).encode())
     return hazards.describe(device_of(sums)) | {
-        "stage": "the start",
         "count": count,
         "seed": seed,
         "first seed": randomness.draw_seed() if seed is None else seed,
@@ -227,7 +191,7 @@ def _describe(sums: Replicated | Sharded, count: int, seed: int | None) -> dict[
 def device_of(sums: Replicated | Sharded) -> torch.device:
     """Returns where the model computes. FSDP2 may keep its shards on the CPU."""
     first: Any = sums.parameters[0]
-    if not sums.runs_in_step:
+    if isinstance(sums, Replicated):
         return torch.device(first.device)
     return torch.empty(0, device=first.device_mesh.device_type).device
 
@@ -235,12 +199,20 @@ def device_of(sums: Replicated | Sharded) -> torch.device:
 def _as_gradient(mean: Tensor, parameter: Any) -> Tensor:
     """Rounds the flat `mean`, and gives it the form of `parameter`."""
     local = parameter.to_local() if hasattr(parameter, "to_local") else parameter
-    values = mean.to(local.device, local.dtype.to_real()).view(local.dtype).view(local.shape)
+    dtype = gradient_dtype(parameter)
+    # A complex view needs an even offset, which a part of a pack may lack.
+    values = (
+        mean.to(local.device, dtype.to_real(), copy=dtype.is_complex).view(dtype).view(local.shape)
+    )
     if local is not parameter:
         layout = {"shape": parameter.shape, "stride": parameter.stride()}
         mesh, placements = parameter.device_mesh, parameter.placements
         return type(parameter.data).from_local(values, mesh, placements, **layout)  # type: ignore[no-any-return]
-    return values if parameter.is_contiguous() else torch.empty_like(parameter).copy_(values)
+    return (
+        values
+        if parameter.is_contiguous()
+        else torch.empty_like(parameter, dtype=dtype).copy_(values)
+    )
 
 
 def _added(gradient: Tensor, mean: Tensor) -> Tensor:

@@ -26,12 +26,13 @@ _EPSILON = 1e-6
 
 
 @torch.no_grad()
-def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
+def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float | Tensor) -> Tensor:
     """Scales the gradients so that their joint 2-norm is at most `max_norm`. Returns that norm.
 
     The gradients may be plain tensors or FSDP2's, and the bits are the same for both. With FSDP2,
     all ranks must call this. It waits for the device.
     """
+    max_norm = max_norm.item() if isinstance(max_norm, Tensor) else max_norm
     if not is_number(max_norm) or not max_norm >= 0:
         raise ValueError(f"max_norm must be a number that is not negative, not {max_norm!r}")
     listed = [parameters] if isinstance(parameters, Tensor) else parameters
@@ -62,7 +63,9 @@ def _local(gradient: Any) -> Tensor:
 def _values_of(gradient: Tensor) -> Tensor:
     values = _local(gradient)
     values = values.coalesce().values() if values.is_sparse else values
-    return (torch.view_as_real(values) if values.is_complex() else values).reshape(-1)
+    return (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(
+        -1
+    )
 
 
 def _largest(values: Tensor) -> Tensor:

@@ -1,6 +1,8 @@
 """Warns of what makes a result depend on the number of ranks, where that is cheap to see."""
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,12 +10,11 @@ from torch import nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..base import log
+from ..base.torch_internals import version_of
 from ..comm.communicator import Communicator
 from ..platforms import registry
 
-_EFFECT = "so the weights will depend on the number of ranks"
-_BATCH_NORMS = nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm
-_INSTANCE_NORMS = nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
+_EFFECT = "so the results will depend on the number of ranks"
 
 
 def describe(device: torch.device) -> dict[str, Any]:
@@ -29,22 +30,30 @@ def compare(comm: Communicator, reports: list[dict[str, Any]]) -> None:
             log.warn_once(f"the ranks have different {key}, {_EFFECT} ({listing})")
 
 
-def check_model(model: nn.Module) -> None:
-    for name, module in model.named_modules():
-        is_norm = isinstance(module, _BATCH_NORMS + _INSTANCE_NORMS) and module.training
-        if is_norm and (module.track_running_stats or isinstance(module, nn.SyncBatchNorm)):
-            effect = "so they will depend on the number of ranks"
-            return log.warn_once(f"{name!r} keeps statistics of this rank's batches, {effect}")
+@contextlib.contextmanager
+def watching_buffers(model: nn.Module) -> Iterator[None]:
+    """Warns if the block changes a buffer, such as BatchNorm's running mean."""
+
+    def states() -> dict[str, object]:
+        return {name: (id(each), version_of(each)) for name, each in model.named_buffers()}
+
+    before = states()
+    yield
+    if changed := [name for name, state in states().items() if before.get(name) != state]:
+        log.warn_once(f"{changed[0]!r} changes with this rank's micro-batches, {_EFFECT}")
 
 
 @functools.cache
 def watch_optimizers() -> None:
-    """Warns if a fused optimizer steps on shards. It treats a tensor's last values differently."""
+    """Warns if an optimizer steps on shards with kernels that round a tensor's end differently."""
 
     def check(optimizer: torch.optim.Optimizer, *_: object) -> None:
         for group in optimizer.param_groups:
-            if group.get("fused") and any(hasattr(each, "to_local") for each in group["params"]):
+            shards = [each for each in group["params"] if hasattr(each, "to_local")]
+            if shards and group.get("fused"):
                 log.warn_once(f"a fused optimizer rounds by the shards' sizes, {_EFFECT}")
+            elif any(each.itemsize == 2 and each.is_cpu for each in shards):
+                log.warn_once(f"an optimizer may round 16-bit shards by their sizes, {_EFFECT}")
 
     register_optimizer_step_pre_hook(check)
 

@@ -7,8 +7,10 @@ from typing import TypeAlias
 import torch
 from torch import Tensor, nn
 
+from ..base import torch_internals
 from ..collectives import coalescing, subtrees
 from ..comm.communicator import Communicator
+from ..errors import AccelError
 from ..tensors import dtypes
 from ..tensors.subtrees import Subtrees
 
@@ -18,8 +20,6 @@ _Gradients: TypeAlias = list[Tensor | None]
 
 class Replicated:
     """Gives each rank consecutive micro-batches, so that the ranks communicate only at the end."""
-
-    runs_in_step = False
 
     def __init__(self, comm: Communicator, parameters: Sequence[nn.Parameter], count: int) -> None:
         self._comm, self.parameters = comm, parameters
@@ -41,12 +41,15 @@ class Replicated:
             for parameter, gradient in zip(self.parameters, earlier, strict=True):
                 parameter.grad = gradient
 
-    def add(self, index: int) -> None:
-        """Takes the gradients that the backward pass of micro-batch `index` has left."""
+    def backward(self, loss: Tensor, index: int) -> None:
+        """Runs the backward pass of micro-batch `index`, and takes the gradients that it leaves."""
+        if any(parameter.grad is not None for parameter in self.parameters):
+            raise AccelError("a parameter already has a gradient: only step.backward may make one")
+        loss.backward()
         gradients: _Gradients = []
         for place, parameter in enumerate(self.parameters):
             gradient, parameter.grad = parameter.grad, None
-            gradients.append(None if gradient is None else flat_and_wide(gradient))
+            gradients.append(None if gradient is None else _flat_and_wide(gradient, parameter))
             self.used[place] |= gradient is not None
         self._tree.add(range(index, index + 1), gradients)
 
@@ -67,16 +70,26 @@ class Replicated:
             )
 
 
-def flat_and_wide(gradient: Tensor) -> Tensor:
-    """Returns a gradient as flat, real values in their accumulator dtype. It may be a view."""
+def gradient_dtype(parameter: Tensor) -> torch.dtype:
+    return getattr(parameter, "grad_dtype", None) or parameter.dtype
+
+
+def _wide_dtype(parameter: Tensor) -> torch.dtype:
+    return dtypes.accumulator(gradient_dtype(parameter).to_real())
+
+
+def _flat_and_wide(gradient: Tensor, parameter: Tensor) -> Tensor:
+    """Returns a gradient as flat, real values in their accumulator dtype, which nobody else has."""
     values = gradient.to_dense()
+    # Autograd may give two parameters the same memory, and a captured graph writes its own again.
+    is_shared = torch_internals.shares_storage(values)
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    return values.to(dtypes.accumulator(values.dtype)).contiguous().view(-1)
+    return values.to(_wide_dtype(parameter), copy=is_shared).contiguous().view(-1)
 
 
 def _zeros_for(parameter: nn.Parameter) -> Tensor:
-    """Returns zeros like the result of `flat_and_wide`, which take no memory."""
-    zero = parameter.new_zeros((), dtype=dtypes.accumulator(parameter.dtype.to_real()))
+    """Returns zeros like the result of `_flat_and_wide`, which take no memory."""
+    zero = parameter.new_zeros((), dtype=_wide_dtype(parameter))
     return zero.expand(parameter.numel() * (1 + parameter.is_complex()))
 
 

@@ -2,18 +2,23 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..base import training_internals
+from ..base.torch_internals import never_traced
 from ..base.training_internals import Unit
 from ..collectives import api, subtrees
-from ..comm.communicator import Communicator
 from ..errors import AccelError
 from ..tensors import dtypes
 from ..tensors.subtrees import Subtrees
+from .agreement import Agreement
+
+_broken: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class Sharded:
@@ -22,9 +27,15 @@ class Sharded:
     A rank holds a whole gradient only for the unit whose backward pass has just run.
     """
 
-    runs_in_step = True
-
-    def __init__(self, comm: Communicator, units: Sequence[Unit], count: int) -> None:
+    def __init__(
+        self, agreement: Agreement, model: nn.Module, units: Sequence[Unit], count: int
+    ) -> None:
+        comm, self._agreement, self._model = agreement.comm, agreement, model
+        if model in _broken:
+            raise AccelError(
+                "a step failed within this model's pass, and before torch 2.13 FSDP2 cannot recover"
+                " from that: build the model again"
+            )
         if count % comm.size:
             raise ValueError(f"with FSDP2, {comm.size} ranks must divide the count, {count}")
         self._comm, self._units = comm, [unit for unit in units if unit.parameters]
@@ -38,6 +49,7 @@ class Sharded:
         self.indices = range(comm.rank, count, comm.size)
         self._trees = {unit: Subtrees(count, subtrees.add_) for unit in self._units}
         self._used: set[int] = set()
+        self._is_in_pass = self._is_in_backward = False
         #: The first micro-batch of the ranks' current turn, and the units that it has yet to add.
         self._first, self._pending = 0, dict.fromkeys(self._units)
 
@@ -52,10 +64,22 @@ class Sharded:
             for unit in self._units:
                 stack.enter_context(unit.calling(functools.partial(self._after_backward, unit)))
                 stack.callback(unit.take_gradients)  # a failed pass may leave some
-            yield
+            for root in training_internals.fsdp_roots(self._model):
+                stack.enter_context(
+                    root.register_forward_pre_hook(self._before_forward, prepend=True)
+                )
+            try:
+                yield
+            except Exception:
+                self._recover()
+                raise
 
-    def add(self, index: int) -> None:
-        """Ends the turn in which this rank has run the backward pass of micro-batch `index`."""
+    def backward(self, loss: Tensor, index: int) -> None:
+        """Runs the backward pass of micro-batch `index`, which ends the ranks' turn."""
+        self._agreement.on(f"the backward pass of turn {index // self._comm.size}")
+        self._is_in_backward = True
+        loss.backward()
+        self._is_in_backward = self._is_in_pass = False
         for unit in list(self._pending):
             self._reduce(unit, unit.take_gradients())
         self._first, self._pending = self._first + self._comm.size, dict.fromkeys(self._units)
@@ -69,13 +93,34 @@ class Sharded:
                 if id(parameter) in wanted:
                     yield parameter, padded[: parameter.to_local().numel()]
 
+    @never_traced
+    def _before_forward(self, *_: object) -> None:
+        # A rank that has left would never join FSDP2's calls, so the others must find out now.
+        if not self._is_in_backward:
+            self._agreement.on("a forward pass")
+        self._is_in_pass = True
+
     def _after_backward(self, unit: Unit) -> None:
         gradients = unit.take_gradients()
-        # FSDP2 also gets here before a module that ran twice has its gradients.
-        if any(gradient is not None for gradient in gradients):
+        has_any = any(gradient is not None for gradient in gradients)
+        if has_any and not self._is_in_backward:
+            raise AccelError("only step.backward may make gradients within micro_batches")
+        # Another rank may have skipped the unit's weights. And FSDP2 also gets here before a module
+        # that ran twice has its gradients.
+        found = self._agreement.on(f"the gradients of unit {self._units.index(unit)}", any=has_any)
+        if any(each["any"] for each in found):
             if unit not in self._pending:
                 raise AccelError("an FSDP2 module got gradients twice for one micro-batch")
             self._reduce(unit, gradients)
+
+    def _recover(self) -> None:
+        """Resets FSDP2 after a pass that did not end. Its next gradients would be wrong."""
+        if self._is_in_pass:
+            for root in training_internals.fsdp_roots(self._model):
+                if hasattr(root, "reset_iter_state"):
+                    root.reset_iter_state()
+                else:
+                    _broken.add(self._model)
 
     @torch.no_grad()
     def _reduce(self, unit: Unit, gradients: list[Tensor | None]) -> None:

@@ -167,8 +167,8 @@ def float8_cache(model):
 @pytest.mark.parametrize(
     ("linear", "partitions"),
     [
-        (Nvfp4Linear, True),
-        *[(Float8Linear, False), (Float8Linear, True), (Nvfp4Linear, False)] * IS_FULL,
+        (Float8Linear, True),
+        *[(Float8Linear, False), (Nvfp4Linear, True), (Nvfp4Linear, False)] * IS_FULL,
     ],
 )
 def test_llama_4_with_experts_and_a_float8_cache(rank, linear, partitions):

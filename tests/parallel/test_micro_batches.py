@@ -264,6 +264,13 @@ def leave(how, step, model, is_mine):
 @on("shm")
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_leaving_early_raises_on_all_and_changes_no_gradient(rank, wrapper):
+    def gradients_of(model):
+        model.zero_grad()
+        with micro_batches(model, 9, seed=0) as step:
+            leave(None, step, model, False)
+        return digest(p.grad for p in model.parameters() if p.grad is not None)
+
+    right = gradients_of(build("plain", None))
     for how, kind in {
         "break": accel.AccelError,
         "continue": accel.AccelError,
@@ -281,7 +288,83 @@ def test_leaving_early_raises_on_all_and_changes_no_gradient(rank, wrapper):
         assert [other.grad for other in others] == [None] * len(others)
         with pytest.raises(accel.AccelError, match="only once the block has ended"):
             step.loss  # noqa: B018
-        assert accel.all_reduce(rank) == 3
+        if (
+            wrapper == "FSDP2"
+            and not hasattr(model, "reset_iter_state")
+            and how in ("forward", "raise")
+        ):
+            with pytest.raises(accel.AccelError, match="build the model again"):
+                gradients_of(model)
+        else:
+            assert gradients_of(model) == right
+
+
+class Skippable(nn.Linear):
+    def forward(self, x, skips=False):
+        return x * 2 if skips else super().forward(x)
+
+
+class Chain(nn.Sequential):
+    def forward(self, x, index):
+        return self[2](self[1](self[0](x), index % 2 == 0)).square().sum()
+
+
+@pytest.mark.distributed(2)
+@on("shm")
+def test_fsdp2_with_a_unit_that_some_ranks_skip_and_a_break_on_plain_gloo(rank):
+    def gradients_of(model, leaves=False):
+        with micro_batches(model, 4) as step:
+            for index in step:
+                if leaves:
+                    break
+                step.backward(model(draw(index, (3, 4))[0], index))
+        return digest(p.grad for p in model.parameters())
+
+    torch.manual_seed(0)
+    model = Chain(*(Skippable(4, 4) for _ in range(3)))
+    right = gradients_of(copy.deepcopy(model))
+    mesh = DeviceMesh.from_group(dist.new_group(backend="gloo"), "cpu")
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    with pytest.raises(accel.AccelError, match="left micro_batches after 0"):
+        gradients_of(model, rank == 1)
+    assert gradients_of(model) == right
+
+
+@pytest.mark.distributed(3)
+@on("shm")
+def test_an_error_reaches_peers_that_are_in_an_inner_call(rank):
+    def run(inner):
+        with micro_batches(model, 3) as step:
+            for _ in step:
+                step.backward(model.bias.sum())
+            if rank == 1:
+                raise KeyError("no data")
+            if rank == 0:
+                inner()
+
+    model = nn.Linear(1, 1)
+    for inner in (lambda: accel.all_pairwise_sum([]), micro_batches(model, 1).__enter__):
+        with pytest.raises(
+            KeyError if rank == 1 else accel.CollectiveMismatchError, match="no data"
+        ):
+            run(inner)
+        assert (accel.all_reduce(rank), model.bias.grad) == (3, None)
+
+
+@pytest.mark.needs(torch="2.10")
+def test_gradients_that_share_memory_or_have_their_own_dtype():
+    kinds = torch.float32, torch.float32, torch.cfloat, torch.bfloat16
+    a, b, c, narrow = model = nn.ParameterList(torch.ones(3, dtype=kind) for kind in kinds)
+    narrow.grad_dtype = torch.float32
+    with micro_batches(model, 6) as step:
+        for index in step:
+            loss = ((a.view(3, 1) + b.view(3, 1)) * torch.full((3, 1), index + 1.0)).sum()
+            step.backward(loss + c.conj().real.sum() + narrow.sum())
+    assert [each.grad.tolist() for each in model] == [[3.5] * 3] * 2 + [[1] * 3] * 2
+    assert narrow.grad.dtype is torch.float32
+    c.grad = c.grad.conj()
+    assert clip_grad_norm_(c, torch.tensor(9.0)) == 3**0.5
 
 
 @pytest.mark.distributed(3)
@@ -335,7 +418,7 @@ def test_what_breaks_the_promise_is_warned_of(rank):
         found
         == [
             "the ranks have different numbers of threads",
-            "'1' keeps statistics of this rank's batches",
+            "'1.num_batches_tracked' changes with this rank's micro-batches",
             "a fused optimizer rounds by the shards' sizes",
         ][rank:]
     )
