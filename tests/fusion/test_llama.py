@@ -48,7 +48,7 @@ def random_llama(**sizes):
 
 @pytest.mark.distributed(2, fresh=True)
 @on("shm", NCCL)
-@pytest.mark.parametrize("partitions", [False, True])
+@pytest.mark.parametrize("partitions", [False, *[True] * IS_FULL])  # Llama 4 always has them
 def test_every_all_reduce_and_norm_is_rewritten(rank, partitions):
     model = random_llama(hidden_size=64, head_dim=16)
     tokens = torch.tensor([[3], [50], [51], [100]])
