@@ -24,18 +24,15 @@ class InvariantAttention(AttentionBackend):
     def run(self, call: AttentionCall) -> Tensor:
         import torch
 
+        from ..tensors.flat import fresh
+
         key_heads = call.k.shape[1]
         share, results = call.q.shape[1] // key_heads, []
         for head in range(key_heads):
             heads, mask = slice(head * share, (head + 1) * share), call.attn_mask
-            k, v = (_fresh(t[:, head : head + 1]) for t in call[1:3])
+            k, v = (fresh(t[:, head : head + 1]) for t in call[1:3])
             mask = mask[:, heads] if mask is not None and mask.shape[1] > 1 else mask
-            part = call._replace(q=_fresh(call.q[:, heads]), k=k, v=v, attn_mask=mask)
+            part = call._replace(q=fresh(call.q[:, heads]), k=k, v=v, attn_mask=mask)
             part = part._replace(output_scale=None, out_dtype=call.q.dtype)
             results.append(self._choose(part).run(part))
         return torch.cat(results, 1)
-
-
-def _fresh(tensor: Tensor) -> Tensor:
-    """Copies `tensor`, so that its strides and alignment do not depend on the other heads."""
-    return tensor.new_empty(tensor.shape).copy_(tensor)

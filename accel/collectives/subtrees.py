@@ -40,11 +40,11 @@ def total(
     `sums` has this rank's subtrees: flat tensors in an accumulator dtype, which may be overwritten.
     `like` has their size, dtype and device.
     """
-    count = sum(map(len, runs))
-    spans = [spans_of(run, count) for run in runs]
     if comm.size == 1:
         return sums[0]
-    if all(len(each) == 1 for each in spans) and _are_leaves([each[0] for each in spans]):
+    count = sum(map(len, runs))
+    spans = [spans_of(run, count) for run in runs]
+    if _is_all_reduce(spans):
         return api.all_reduce_(sums[0], group=comm.group, deterministic=True)
 
     out = sums[0] if sums else like.new_empty(like.numel())
@@ -65,16 +65,16 @@ def _finish_by_shards(
     add: Add,
 ) -> None:
     """Gives each rank one shard of every subtree. It finishes that tree, and shares the result."""
-    size, turns = comm.size, max(map(len, spans))
+    size, most = comm.size, max(map(len, spans))
     longest = -(-min(len(out), _PIECE_BYTES[out.is_cpu] // out.itemsize) // size) * size
-    scratch = out.new_empty(turns, longest)
+    scratch = out.new_empty(most, longest)
     for start in range(0, len(out), longest or 1):
         piece = out[start : start + longest]
         padding = -len(piece) % size
         received = scratch[:, : len(piece) + padding].unflatten(1, (size, -1))
-        for turn, rows in enumerate(received):
+        for place, rows in enumerate(received):
             # A rank with fewer subtrees sends any values, which nobody adds.
-            mine = sums[turn][start : start + longest] if turn < len(sums) else piece
+            mine = sums[place][start : start + longest] if place < len(sums) else piece
             mine = torch.cat([mine, mine.new_zeros(padding)]) if padding else mine
             _swap(comm, mine.view(size, -1), rows)
         tree = Subtrees(count, add)
@@ -87,11 +87,12 @@ def _finish_by_shards(
             piece.copy_(whole[: len(piece)])
 
 
-def _are_leaves(spans: Sequence[range]) -> bool:
-    """Returns whether the tree over these subtrees is the one that an all-reduce uses."""
-    return all(len(span) == len(spans[0]) for span in spans[:-1]) and len(spans[-1]) <= len(
-        spans[0]
-    )
+def _is_all_reduce(spans: Sequence[Sequence[range]]) -> bool:
+    """Returns whether the ranks' subtrees are added in the same order as an all-reduce's inputs."""
+    if any(len(each) != 1 for each in spans):
+        return False
+    *others, last = (len(each[0]) for each in spans)
+    return len(set(others)) == 1 and last <= others[0]
 
 
 def swap_parts(comm: Communicator, parts: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """Implements `micro_batches`: gradient accumulation whose bits do not depend on the ranks' number.
 
-The ranks exchange a report when they enter the block and when they leave it. So whatever goes wrong
-on one raises on all, before any `.grad` has changed.
+The ranks exchange a report when they enter the block and when they leave it, and with FSDP2 also
+around each pass. So whatever goes wrong on one raises on all, before any `.grad` has changed.
 """
 
 import contextlib
@@ -37,7 +37,6 @@ class Step:
         self, agreement: Agreement, sums: Replicated | Sharded, count: int, seed: int
     ) -> None:
         self._agreement, self._sums, self._count, self._seed = agreement, sums, count, seed
-        self._device = device_of(sums)
         self._losses: dict[int, Tensor] = {}
         self._index: int | None = None
         self._loss: Tensor | None = None
@@ -55,7 +54,7 @@ class Step:
             raise AccelError("a step has one loop, which must be inside its block")
         self._is_started = True
         for index in self._sums.indices:
-            randomness.seed_all(self._seed, index, self._device)
+            randomness.seed_all(self._seed, index, self._sums.device)
             self._index = index
             yield index
             if index not in self._losses:
@@ -80,26 +79,22 @@ class Step:
             raise AccelError(f"this rank left micro_batches after {done}")
         self._agreement.on("the end")
         # One table carries the losses, whether any is float64, and which parameters were used.
-        table = torch.zeros(
-            self._count + 1 + len(self._sums.used), dtype=torch.float64, device="cpu"
-        )
+        used_here = self._sums.used
+        table = torch.zeros(self._count + 1 + len(used_here), dtype=torch.float64, device="cpu")
+        losses, is_wide, used = table.split([self._count, 1, len(used_here)])
         if self._losses:
             mine = torch.stack(list(self._losses.values())).cpu()
-            table[list(self._losses)], table[self._count] = (
-                mine.double(),
-                mine.dtype is torch.float64,
-            )
-        table[self._count + 1 :] = torch.tensor(self._sums.used, device="cpu")
-        losses, is_wide, used = api.all_reduce_(table, group=self._agreement.comm.group).split(
-            [self._count, 1, len(self._sums.used)]
-        )
+            losses[list(self._losses)] = mine.double()
+            is_wide.fill_(mine.dtype is torch.float64)
+        used.copy_(torch.tensor(used_here, device="cpu"))
+        api.all_reduce_(table, group=self._agreement.comm.group)
         loss = numerics.pairwise_sum(losses if is_wide else losses.float()) / self._count
         means = []
         for parameter, total in self._sums.totals(used.bool().tolist()):
             with DefaultFloatMode():
                 total.div_(numerics.divisor(self._count, total))
                 means.append((parameter, _as_gradient(total, parameter)))
-        return means, loss.to(self._device)
+        return means, loss.to(self._sums.device)
 
 
 @contextlib.contextmanager
@@ -139,7 +134,7 @@ def micro_batches(
             for ddp in ddps:
                 stack.enter_context(training_internals.silenced(ddp))
             stack.enter_context(sums.collecting())
-            stack.enter_context(randomness.restoring(device_of(sums)))
+            stack.enter_context(randomness.restoring(sums.device))
             stack.enter_context(hazards.watching_buffers(model))
             yield step
         means, loss = step._means()
@@ -180,20 +175,12 @@ def _sums_for(
 
 def _describe(sums: Replicated | Sharded, count: int, seed: int | None) -> dict[str, Any]:
     layout = zlib.crc32(str([(each.shape, each.dtype) for each in sums.parameters]).encode())
-    return hazards.describe(device_of(sums)) | {
+    return hazards.describe(sums.device) | {
         "count": count,
         "seed": seed,
         "first seed": randomness.draw_seed() if seed is None else seed,
         "parameters": f"{len(sums.parameters)} with checksum {layout:08x}",
     }
-
-
-def device_of(sums: Replicated | Sharded) -> torch.device:
-    """Returns where the model computes. FSDP2 may keep its shards on the CPU."""
-    first: Any = sums.parameters[0]
-    if isinstance(sums, Replicated):
-        return torch.device(first.device)
-    return torch.empty(0, device=first.device_mesh.device_type).device
 
 
 def _as_gradient(mean: Tensor, parameter: Any) -> Tensor:

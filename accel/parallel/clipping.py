@@ -63,9 +63,8 @@ def _local(gradient: Any) -> Tensor:
 def _values_of(gradient: Tensor) -> Tensor:
     values = _local(gradient)
     values = values.coalesce().values() if values.is_sparse else values
-    return (torch.view_as_real(values.resolve_conj()) if values.is_complex() else values).reshape(
-        -1
-    )
+    values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
+    return values.reshape(-1)
 
 
 def _largest(values: Tensor) -> Tensor:

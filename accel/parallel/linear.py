@@ -17,6 +17,7 @@ from ..comm.communicator import Communicator, communicator_for
 from ..comm.general_path import report_bad_call
 from ..platforms import registry
 from ..tensors import arguments, dtypes
+from ..tensors.flat import fresh
 from ..tensors.subtrees import Subtrees
 
 _CASTABLE = torch.float16, torch.bfloat16, torch.float32
@@ -125,7 +126,7 @@ class _Column(torch.autograd.Function):
             of_weight = torch.empty(weight.shape, dtype=x.dtype, device=x.device)
             _multiply(parts.mT, x.expand(ctx.mine, -1, -1), _cut(of_weight, 0, ctx.mine))
         if wants_bias:
-            of_bias = torch.cat([_fresh(part).sum(0) for part in parts])
+            of_bias = torch.cat([fresh(part).sum(0) for part in parts])
         return None, None, of_x, of_weight, of_bias
 
 
@@ -148,16 +149,12 @@ class _Row(torch.autograd.Function):
         )
         of_x = _side_by_side(gradient, _cut(weight, 1, ctx.mine)) if wants_x else None
         of_weight = _side_by_side(gradient.mT, _cut(x, 1, ctx.mine)) if wants_weight else None
-        return None, None, of_x, of_weight, _fresh(gradient).sum(0) if wants_bias else None
+        return None, None, of_x, of_weight, fresh(gradient).sum(0) if wants_bias else None
 
 
 def _cut(matrix: Tensor, axis: int, count: int) -> Tensor:
     """Views `matrix` as a batch of `count` blocks, cut along `axis`."""
     return torch.unflatten(matrix, axis, (count, matrix.shape[axis] // count)).movedim(axis, 0)
-
-
-def _fresh(matrix: Tensor) -> Tensor:
-    return matrix.clone(memory_format=torch.contiguous_format)
 
 
 def _multiply(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
@@ -177,10 +174,8 @@ def _summed(comm: Communicator, lefts: Tensor, rights: Tensor) -> Tensor:
     mine, shape = len(lefts), (lefts.shape[1], rights.shape[2])
     products = lefts.new_empty(mine, *shape, dtype=dtypes.accumulator(lefts.dtype))
     _multiply(lefts, rights, products)
-    runs, tree = (
-        subtrees.even_runs(mine * comm.size, comm.size),
-        Subtrees(mine * comm.size, subtrees.add_),
-    )
+    runs = subtrees.even_runs(mine * comm.size, comm.size)
+    tree = Subtrees(mine * comm.size, subtrees.add_)
     for index, product in zip(runs[comm.rank], products.flatten(1), strict=True):
         tree.add(range(index, index + 1), product)
     total = subtrees.total(comm, runs, tree.sums, tree.sums[0]).view(shape)

@@ -22,7 +22,7 @@ class Replicated:
     """Gives each rank consecutive micro-batches, so that the ranks communicate only at the end."""
 
     def __init__(self, comm: Communicator, parameters: Sequence[nn.Parameter], count: int) -> None:
-        self._comm, self.parameters = comm, parameters
+        self._comm, self.parameters, self.device = comm, parameters, parameters[0].device
         self._runs = subtrees.even_runs(count, comm.size)
         self.indices = self._runs[comm.rank]
         self._tree = Subtrees(count, _join)

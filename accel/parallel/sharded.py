@@ -57,6 +57,11 @@ class Sharded:
     def used(self) -> list[bool]:
         return [id(parameter) in self._used for parameter in self.parameters]
 
+    @functools.cached_property
+    def device(self) -> torch.device:
+        """Where the model computes. FSDP2 may keep its shards on the CPU."""
+        return torch.empty(0, device=self.parameters[0].device_mesh.device_type).device
+
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
         """Takes each unit's gradients before FSDP2 would reduce them."""
@@ -136,11 +141,9 @@ class Sharded:
 
     def _by_owner(self, unit: Unit, gradients: list[Tensor | None]) -> Tensor:
         """Returns a matrix whose row r has rank r's shards of the gradients, padded with zeros."""
-        size, lengths, first = self._comm.size, self._lengths(unit), unit.parameters[0]
-        device = torch.device(first.device_mesh.device_type)
-        parts = torch.empty(
-            size, sum(lengths), dtype=dtypes.accumulator(first.dtype), device=device
-        )
+        size, lengths = self._comm.size, self._lengths(unit)
+        wide = dtypes.accumulator(unit.parameters[0].dtype)
+        parts = torch.empty(size, sum(lengths), dtype=wide, device=self.device)
         columns = parts.split(lengths, 1)
         for parameter, gradient, shards in zip(unit.parameters, gradients, columns, strict=True):
             values = parts.new_empty(0) if gradient is None else gradient.to_dense().reshape(-1)

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from .flat import fresh
+
 _ALIGNMENT = 64
 
 
@@ -22,4 +24,4 @@ def multiply(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
 def _plain(matrix: Tensor) -> Tensor:
     if matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % _ALIGNMENT == 0:
         return matrix
-    return matrix.new_empty(matrix.shape).copy_(matrix)
+    return fresh(matrix)

@@ -51,6 +51,11 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_dense(tensor) else tensor.clone(memory_format=torch.contiguous_format)
 
 
+def fresh(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a contiguous copy, whose strides and alignment depend on the shape alone."""
+    return tensor.new_empty(tensor.shape).copy_(tensor)
+
+
 def over_memory(owner: object, address: int, nbytes: int) -> torch.Tensor:
     """Returns a byte tensor at `address`, whose storage keeps `owner` alive."""
     memory = (ctypes.c_char * nbytes).from_address(address)

@@ -26,10 +26,8 @@ class Subtrees(Generic[T]):
     def add(self, span: range, value: T) -> None:
         """Adds the sum of the subtree `span`, which must start where the last one ended."""
         while self.spans and self._are_siblings(self.spans[-1], span):
-            span, value = (
-                range(self.spans.pop().start, span.stop),
-                self._join(self.sums.pop(), value),
-            )
+            span = range(self.spans.pop().start, span.stop)
+            value = self._join(self.sums.pop(), value)
         self.spans.append(span)
         self.sums.append(value)
 
