@@ -15,6 +15,8 @@ from support.projects import Project
 accelerators.install_test_platform()
 # Otherwise each rank that compiles would start a pool of processes, on cores that are busy.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+# Otherwise it would also start Python for each of the processor's instruction sets, to try it.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 hypothesis.settings.register_profile(
     "seeded",

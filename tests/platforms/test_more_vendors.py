@@ -254,7 +254,8 @@ with accel.main_process_first(local=True):
     memory = ctx.platform.memory_info()
 assert 0 < memory.allocated < memory.total >= memory.free > 0 < len(ctx.platform.nearby_cpus())
 assert not any(isinstance(text, accel.Problem) for text in ctx.platform.details().values())
-print(ctx.platform.name, accel.explain(total).reducer, accel.all_reduce(total)[-1].item(), end=";")
+# The ranks share the output, so each writes its text in one piece.
+print(f"{ctx.platform.name} {accel.explain(total).reducer} {accel.all_reduce(total)[-1].item()};")
 """
 
 
