@@ -8,6 +8,7 @@ import json
 import os
 import re
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -44,13 +45,15 @@ def groups() -> dict[str, Group]:
     """Returns the groups that torch tracks, by name."""
     found: dict[str, Group] = {}
     for group, name in list(distributed_c10d._world.pg_names.items()):
-        title = {"default_pg": "world", "undefined": name}.get(group.group_desc, group.group_desc)
         is_accels = c10d_internals.cpu_backends_attribute(group, "mailbox") is not None
         if ranks := c10d_internals.global_ranks(group):
-            found[name] = Group(
-                id(group), name, title or name, ranks, is_accels, _library_of(group)
-            )
+            title = _title(name, group.group_desc)
+            found[name] = Group(id(group), name, title, ranks, is_accels, _library_of(group))
     return found
+
+
+def _title(name: str, description: str | None) -> str:
+    return {"default_pg": "world", "undefined": name}.get(description or "", description) or name
 
 
 def _library_of(group: dist.ProcessGroup) -> str | None:
@@ -110,21 +113,18 @@ def _dumps(*, with_entries: bool) -> Iterator[tuple[str, Any]]:
             yield recorder, json.loads(dump(with_entries, False))
 
 
-def blocking_messages() -> Iterator[tuple[FrameType, int, bool, int | None, int]]:
-    """Yields each of torch's sends and receives that a thread is blocked in.
-
-    The flight recorder leaves out gloo's, and NCCL's while two ranks connect. Each is (the call's
-    frame, the group's id, whether it is a send, the peer's global rank or None for any, the tag).
-    """
-    for frame in sys._current_frames().values():
-        name = frame.f_code.co_name.removeprefix("i")
-        if name in ("send", "recv") and frame.f_globals is vars(distributed_c10d):
-            given, role = frame.f_locals, "dst" if name == "send" else "src"
-            group = given["group"] or c10d_internals.default_group()
-            peer, in_group = given[role], given[f"group_{role}"]
-            if peer is None and in_group is not None:
-                peer = dist.get_global_rank(group, in_group)
-            yield frame, id(group), name == "send", peer, given["tag"]
+def groups_being_made() -> Iterator[tuple[FrameType, Group, list[int]]]:
+    """Yields each group that a thread is creating, with the frame and the ranks that it needs."""
+    for innermost in sys._current_frames().values():
+        for frame, _ in traceback.walk_stack(innermost):
+            if frame.f_code.co_name == "_new_process_group_helper":
+                given, world = frame.f_locals, c10d_internals.default_group()
+                ranks = list(given["global_ranks_in_group"] or range(given["group_size"]))
+                name = given["group_name"]
+                group = Group(0, name, _title(name, given["group_desc"]), ranks, False)
+                # A group that is split from the world needs the ranks outside it too.
+                is_split = world is not None and world.bound_device_id is not None
+                yield frame, group, list(range(dist.get_world_size())) if is_split else ranks
 
 
 def blocking_collectives() -> Iterator[tuple[FrameType, int, str]]:

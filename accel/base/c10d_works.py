@@ -30,6 +30,8 @@ class _Channel(threading.local):
 
 
 _channel = _Channel()
+# This is torch's own method, which `c10d_messages` may replace later.
+_send = ProcessGroup.send
 _NO_FUTURE: torch.futures.Future[Any] = torch.futures.Future()
 
 
@@ -73,7 +75,7 @@ def held(work: Work) -> Work:
     """Returns `work` in one of torch's holders, so that it may be handed to C++ and dropped."""
     see_through_holders()
     _channel.work = work
-    return ProcessGroup.send(_courier(), [], 0, 0)
+    return _send(_courier(), [], 0, 0)
 
 
 @functools.cache
@@ -98,10 +100,14 @@ def _forwarding(name: str, original: Callable[[Work], Any]) -> Callable[[Work], 
     return method
 
 
+def is_torchs(work: object) -> bool:
+    """Returns whether `work` is from one of torch's backends. Those give it a type."""
+    return type(work) is Work and work._get_op_type() != _UNKNOWN_TYPE  # type: ignore[attr-defined]
+
+
 def inside(work: Work) -> Work | None:
     """Returns the `VisibleWork` that `work` holds, if any."""
-    # torch's own backends give each of their `Work`s a type, and a holder has none.
-    if type(work) is not Work or work._get_op_type() != _UNKNOWN_TYPE:  # type: ignore[attr-defined]
+    if type(work) is not Work or is_torchs(work):
         return None
     _channel.is_probing = True
     try:

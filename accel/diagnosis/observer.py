@@ -8,17 +8,18 @@ import sys
 import threading
 import time
 import traceback
+import zlib
 from collections.abc import Hashable, Iterator
 from types import FrameType
 from typing import Any
 
-from ..base import c10d_internals, c10d_records
+from ..base import c10d_internals, c10d_messages, c10d_records
 from ..base.c10d_records import Group
 from ..comm.communicator import Communicator, communicators
 from ..comm.mailbox import ANYONE
 from ..comm.signature import Signature
 from ..ops import Collective
-from .snapshots import Snapshot, Wait, to_runs
+from .snapshots import CREATION, Snapshot, Wait, to_runs
 
 #: A call counts as a wait once it has lasted this long. A shorter one is the job making progress.
 SETTLED_SECONDS = 0.5
@@ -44,6 +45,8 @@ class Observer:
     def __init__(self, rank: int, read_after: float) -> None:
         """Unasked, it reads torch's recorders only for a call that lasts `read_after` seconds."""
         self._rank, self._host, self._read_after = rank, socket.gethostname(), read_after
+        #: The stateless groups whose members are all ranks of this job, by name.
+        self.stateless: dict[str, Group] = {}
         self._groups: dict[str, Group] = {}
         self._groups_made: object = None
         #: When each pending call was first seen, by the monotonic clock and by the wall clock.
@@ -57,8 +60,9 @@ class Observer:
 
     def observe(self, *, in_detail: bool = False) -> Snapshot:
         """Returns a snapshot. Only one `in_detail` is sure to have every lane, and `starts`."""
-        if in_detail or self._groups_made != c10d_internals.groups_made():
-            self._groups_made, self._groups = c10d_internals.groups_made(), c10d_records.groups()
+        made = c10d_internals.groups_made(), self.stateless.copy()
+        if in_detail or self._groups_made != made:
+            self._groups_made, self._groups = made, c10d_records.groups() | made[1]
         self._first_seen, self._seen = self._seen, {}
         self._asked_at = time.monotonic() if in_detail else self._asked_at
         reached: dict[str, int] = {}
@@ -66,6 +70,7 @@ class Observer:
             *self._accels_waits(reached),
             *self._torchs_waits(reached, in_detail),
             *self._blocking_messages(),
+            *self._creations(reached),
         ]
         if in_detail:
             self._starts = self._recent_starts()
@@ -100,20 +105,28 @@ class Observer:
                 yield Wait(lane, record.number, call, group.title, ranks, *age, recorder.is_quiet)
             reached[lane] = recorder.entered
             for message in list(recorder.awaited):
-                peer = None if message.peer == ANYONE else group.ranks[message.peer]
+                peer = None if message.peer == ANYONE else message.peer
                 yield self._message(message, group, message.is_send, peer, message.tag)
 
     def _blocking_messages(self) -> Iterator[Wait]:
-        for frame, identity, *message in c10d_records.blocking_messages():
+        for frame, (identity, *message) in c10d_messages.blocked():
             for group in self._groups.values():
                 if group.identity == identity:
                     yield self._message(_mark(frame), group, *message)  # type: ignore[arg-type]
+
+    def _creations(self, reached: dict[str, int]) -> Iterator[Wait]:
+        """Counts the creation of a group as the only call on a lane of its own."""
+        if self._was_asked():
+            reached |= {_creation_lane(group): 1 for group in self._groups.values()}
+        for frame, group, needed in c10d_records.groups_being_made():
+            reached[lane := _creation_lane(group)] = 1
+            yield Wait(lane, 1, CREATION, group.title, to_runs(needed), *self._age(_mark(frame)))
 
     def _message(
         self, key: Hashable, group: Group, is_send: bool, peer: int | None, tag: int
     ) -> Wait:
         call = "send" if is_send else "recv" if peer is not None else "recv from any rank"
-        peers = to_runs(group.ranks if peer is None else [peer])
+        peers = to_runs(group.ranks if peer is None else [group.ranks[peer]])
         return Wait(_lane(group), 0, f"{call} (tag {tag})", group.title, peers, *self._age(key))
 
     def _torchs_waits(self, reached: dict[str, int], in_detail: bool) -> Iterator[Wait]:
@@ -207,6 +220,11 @@ def _mark(frame: FrameType) -> Hashable:
 
 def _lane(group: Group) -> str:
     return f"{group.name}/accel"
+
+
+def _creation_lane(group: Group) -> str:
+    # Ranks that disagree about their calls of `new_group` give one name to different groups.
+    return f"{group.name}/{zlib.crc32(repr(to_runs(group.ranks)).encode()):x}"
 
 
 def _describe(signature: Signature | None) -> str:

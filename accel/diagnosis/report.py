@@ -4,7 +4,7 @@ import collections
 from collections.abc import Iterator, Sequence
 
 from .analysis import Analysis, PendingCall
-from .snapshots import MAX_LINES, Finding, Silence, Snapshot, Wait, to_runs
+from .snapshots import CREATION, MAX_LINES, Finding, Silence, Snapshot, Wait, to_runs
 
 _LIST_CHARACTERS, _MOST_WAITING_LINES, _FRAMES = 30, 14, 4
 _REASONS = {
@@ -52,6 +52,8 @@ def name(ranks: Sequence[int]) -> str:
 
 def describe(wait: Wait, call: str | None = None) -> str:
     """Returns text such as 'all_reduce #12 (float32, 64) on group "dp"'."""
+    if wait.call == CREATION:
+        return f'{CREATION} of group "{wait.group}"'
     operation, bracket, details = (call or wait.call).partition(" (")
     number = f" #{wait.number}" if wait.number else ""
     return f'{operation}{number}{bracket}{details} on group "{wait.group}"'

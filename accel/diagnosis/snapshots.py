@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 MAX_BYTES = 64 << 10
 MAX_LINES = 40
 _MAX_TEXT = 300
+#: The `Wait.call` of a rank in `init_process_group` or `new_group`.
+CREATION = "the creation"
 
 #: Ranks as (start, stop, step) triples, so that a large group's description stays small.
 Runs: TypeAlias = tuple[tuple[int, int, int], ...]

@@ -11,12 +11,12 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch.distributed as dist
 
-from ..base import c10d_internals, c10d_records, host, log, network, settings
+from ..base import c10d_internals, c10d_messages, c10d_records, host, log, network, settings
 from ..comm import faults
 from ..errors import AccelError
 from ..launcher import launch_info
@@ -42,9 +42,10 @@ _FRESH_SECONDS = 10.0
 
 class Watcher:
     def __init__(self, job: Job, rank: int, stall_seconds: float) -> None:
-        self.job, self._rank, self._stall_seconds = job, rank, stall_seconds or math.inf
+        self.job, self.rank, self._stall_seconds = job, rank, stall_seconds or math.inf
         read_after = min(_READ_TORCHS_AFTER, self._stall_seconds - _BEFORE_REPORT)
         self._observer, self._observing = observer.Observer(rank, read_after), threading.Lock()
+        self.stateless = self._observer.stateless
         self._board = Board() if sys.platform == "linux" else None
         self._responder = Responder(job, rank, self._observe) if job.store else None
         self._threads: list[threading.Thread] = []
@@ -154,7 +155,7 @@ class Watcher:
         def inquire() -> None:
             finding = self._diagnose(began + observer.SETTLED_SECONDS)
             self._finding = time.monotonic(), finding
-            if is_stall and finding.reporter == self._rank:
+            if is_stall and finding.reporter == self.rank:
                 self._is_stopped.wait(began + self._stall_seconds - time.monotonic())
                 if _key(wait) in self._due and not self._is_stopped.is_set():
                     text = "\n".join(finding.lines)
@@ -168,8 +169,8 @@ class Watcher:
         snapshots = boards.snapshots_of(self.job, boards.ask_all(self.job))
         if responder and future and (finding := responder.result(future)):
             return finding
-        if snapshots[self._rank].silence:
-            snapshots[self._rank] = self._observe(in_detail=True)
+        if snapshots[self.rank].silence:
+            snapshots[self.rank] = self._observe(in_detail=True)
         return finding_of(analyse(snapshots))
 
 
@@ -197,10 +198,25 @@ def start(store: dist.Store, rank: int, size: int) -> None:
         is_on_one_host = sys.platform == "linux" and _local_world_size() == size
         address = None if is_on_one_host else c10d_records.address_of(store)
         job = Job(host.fingerprint(repr(name)), size, address, is_on_one_host)
+        c10d_messages.wrap()
         _current = Watcher(job, rank, stall_seconds)
         _current.start()
     except Exception:
         log.logger.debug("cannot watch this job", exc_info=True)
+
+
+def place() -> list[Any]:
+    """Returns the id of the job that is being watched and this rank, or two Nones."""
+    return [None, None] if (watcher := _current) is None else [watcher.job.id, watcher.rank]
+
+
+def watch_stateless(group: dist.ProcessGroup, name: str, title: str, places: Sequence[Any]) -> None:
+    """Watches a stateless group too, if its members' `place()`s are all in this job."""
+    jobs, ranks = zip(*places, strict=True)
+    watcher = _current
+    if watcher and set(jobs) == {watcher.job.id} and len(set(ranks)) == len(ranks):
+        watcher.stateless[name] = c10d_records.Group(id(group), name, title, list(ranks), False)
+        weakref.finalize(group, watcher.stateless.pop, name)
 
 
 def _local_world_size() -> int | None:

@@ -17,6 +17,7 @@ from ..base.host import fingerprint, network_namespace
 from ..comm import communicator
 from ..comm.members import Members
 from ..comm.timeouts import DEFAULT_TIMEOUT, for_backend, parse_timeout
+from ..diagnosis import watcher
 from ..errors import AccelError
 from ..platforms import registry
 from ..platforms.platform import Platform
@@ -54,18 +55,20 @@ def stateless_group(
     name = name or platform.select_backend()
 
     address, members = rendezvous.Address(host, port, "host"), Members(rank, world_size, None)
-    offer = "name a platform", _offer(platform, name)
+    offer = "name a platform", (network.unique_name(), watcher.place(), *_offer(platform, name))
     server = rendezvous.serve(host, port) if rank == 0 else None
     try:
         store, offers = rendezvous.join(
             address, members, limit, "accel/stateless", offer, serves=rank == 0
         )
-        _check_peers(platform, offers, members)
+        _check_peers(platform, [theirs[2:] for theirs in offers], members)
         variables = world.loopback_variables(platform) if network.is_loopback(host) else {}
         with network.confined(variables):
             group = _create(platform, name, store, members, limit)
         c10d_internals.name_group(group)
         comm = communicator.communicator_for(group)
+        places = [theirs[1] for theirs in offers]
+        watcher.watch_stateless(group, offers[0][0], f"{host}:{port}", places)
         if for_backend(name, limit) is not limit:
             comm.own_timeout = limit
         # On an accelerator, the reducers are created by the first collective instead, because only

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,14 @@ REPORTS = {
     "stopped": [rf"Rank 3 {WHO}: it is stopped\.\n"],
     "stopped_store": [rf"Rank 0 {WHO}: it is stopped\.\n"],
     "holds_the_gil": [rf"Rank 2 {WHO}: it holds the GIL"],
+}
+# NCCL blocks the host for neither of these.
+ON_THE_CPU = {
+    "unmatched_irecv": [rf"Rank 3 {WHO}", r"0 waits in recv \(tag 4\) .*1\n", r"1 waits in send"],
+    "late_to_a_new_group": [
+        rf"Rank 2 {WHO}",
+        r'0 waits in the creation of group "pair", for rank 2',
+    ],
 }
 DIFFERENT = [rf"Rank 1 {WHO}: it makes a different call\.\n", "rank 1 waits in barrier #"]
 
@@ -102,7 +111,7 @@ class Job:
 
     def __exit__(self, *exception):
         print(self.log.read_text())
-        for scenario in REPORTS:
+        for scenario in REPORTS | ON_THE_CPU:
             self.release(scenario)
         for process in self.processes:
             process.kill()
@@ -120,7 +129,8 @@ def status_of(job, capsys):
 
 @pytest.mark.parametrize("where", ["shm", "plain gloo", "two hosts"])
 def test_each_kind_of_stall_is_reported_and_the_job_goes_on(tmp_path, where):
-    reports = REPORTS | ({"different_calls": DIFFERENT} if where == "plain gloo" else {})
+    reports = REPORTS | (ON_THE_CPU if where != "two hosts" else {})
+    reports |= {"different_calls": DIFFERENT} if where == "plain gloo" else {}
     command = {"shm": ["init"], "plain gloo": [*ACCEL, "run", "--keep-backend", "gloo"]}
     with contextlib.ExitStack() as stack:
         hosts = where == "two hosts" and list(stack.enter_context(Network()).hosts.values())
@@ -225,11 +235,53 @@ def test_a_timeout_carries_the_report(transport):
         assert re.search(rf"no longer be used\.\nRank 2 {WHO}", str(error))
 
 
-def warnings_of_two_pauses(rank):
+def warnings():
     records = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = records.append
     logging.getLogger("accel").addHandler(handler)
+    return records
+
+
+def wait_in_a_stateless_group(rank, port):
+    """Rank 0 waits for rank 2, which waits for rank 1 in a group in which that is rank 1."""
+    group = rank and accel.stateless_group("127.0.0.1", port, 2 - rank, 2)
+    accel.barrier()
+    records = warnings()
+    time.sleep(4 * (rank == 1))
+    if group:
+        accel.all_reduce(torch.ones(3), group=group)
+    accel.barrier()
+    return [record.getMessage() for record in records]
+
+
+def test_a_wait_in_a_stateless_group_of_the_jobs_ranks_is_followed():
+    with Ranks(3, env={"ACCEL_STALL_SECONDS": "2"}) as ranks:
+        found = ranks.run(wait_in_a_stateless_group, port := accel.find_available_port())
+    (report,) = (text for texts in found for text in texts)
+    assert re.search(rf"s\. Rank 1 {WHO}", report)
+    assert re.search(rf'rank 2 waits in all_reduce .* "127.0.0.1:{port}", for rank 1', report)
+
+
+@pytest.mark.distributed(2, fresh=True)
+@on("shm")
+def test_wrapping_messages_leaves_python_groups_and_odd_calls_as_they_were(rank):
+    class Inheriting(dist.ProcessGroup):
+        pass
+
+    tensor, gloo = torch.full((2,), rank + 1.0), dist.new_group(backend="gloo")
+    for name, rest in (("send", (0, 0)), ("recv", (0, 0)), ("recv_anysource", (0,))):
+        with pytest.raises(RuntimeError, match="No backend type"):
+            getattr(Inheriting(0, 1), name)([tensor], *rest)
+    work = gloo.send([tensor], dstRank=0, tag=3) if rank else dist.irecv(tensor, group=gloo, tag=3)
+    assert work.wait(timeout=timedelta(seconds=60))
+    assert (tensor.tolist(), rank or work._source_rank()) == ([2, 2], 1)
+    assert dist.all_reduce(tensor, async_op=True).wait()
+    assert tensor.tolist() == [4, 4]
+
+
+def warnings_of_two_pauses(rank):
+    records = warnings()
     with accel.main_process_first():
         time.sleep(3 * (rank == 0))
     accel.barrier()

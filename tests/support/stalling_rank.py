@@ -76,6 +76,28 @@ def another_unmatched_recv():
     unmatched_recv()
 
 
+def unmatched_irecv():
+    """Rank 0 waits for rank 1's message, and rank 1 for rank 3 to take another."""
+    if rank == 0:
+        message = dist.P2POp(dist.irecv, tensor := torch.zeros(3), 1, tag=4)
+        dist.batch_isend_irecv([message])[0].wait()
+        assert tensor.tolist() == [1] * 3
+    elif rank == 1:
+        work = dist.isend(torch.ones(1 << 20), 3)
+        assert work.wait()
+        dist.send(torch.ones(3), 0, tag=4)
+    elif rank == 3:
+        fetch()
+        assert dist.recv(torch.ones(1 << 20)) == 1
+
+
+def late_to_a_new_group():
+    if rank == 2:
+        fetch()
+    dist.new_group([0, 2], group_desc="pair")
+    reduce(None)
+
+
 def stopped(who=3):
     if rank == who:
         subprocess.Popen(["sh", "-c", f"{UNTIL_RELEASED}; kill -CONT $PPID"])

@@ -1,0 +1,74 @@
+"""Tells which of torch's sends and receives the threads are blocked in.
+
+The flight recorder leaves out gloo's, and NCCL's while two ranks connect. So the methods that start
+and await them are wrapped, and a wrapper's frame shows its message to any other thread.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from torch.distributed import ProcessGroup, Work
+
+from . import c10d_works
+from .torch_internals import never_traced
+
+
+class Message(NamedTuple):
+    #: The id of the group.
+    identity: int
+    is_send: bool
+    #: A rank in the group, or None for any.
+    peer: int | None
+    tag: int
+
+
+_METHODS = "send", "recv", "recv_anysource"
+_messages: "weakref.WeakKeyDictionary[Work, Message]" = weakref.WeakKeyDictionary()
+
+
+@functools.cache
+def wrap() -> None:
+    for name in _METHODS:
+        setattr(ProcessGroup, name, _wrapped(name, getattr(ProcessGroup, name)))
+
+
+def _wrapped(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
+    peer: tuple[Any, ...] = (None,) * (name == "recv_anysource")
+
+    def method(self: ProcessGroup, *given: Any, **named: Any) -> Any:
+        rest = *peer, *given[1:]
+        message = Message(id(self), name == "send", *rest) if len(rest) == 2 else None
+        work = original(self, *given, **named)
+        # Only on the CPU does waiting block the thread. accel's own backend records that itself.
+        if message and c10d_works.is_torchs(work) and given[0][0].is_cpu:
+            _messages[work] = message
+            _wrap_wait()
+        return work
+
+    # torch's C++ takes this for a Python subclass's override, and calls it again, unless the
+    # running frame has the method's name.
+    method.__code__ = method.__code__.replace(co_name=name)
+    return never_traced(functools.update_wrapper(method, original))
+
+
+@functools.cache
+def _wrap_wait() -> None:
+    """A job that sends no message over plain gloo never pays for this."""
+    original = Work.wait
+
+    def wait(self: Work, *given: Any, **named: Any) -> bool:
+        message = _messages.get(self) if type(self) is Work else None  # noqa: F841
+        return original(self, *given, **named)
+
+    Work.wait = never_traced(functools.update_wrapper(wait, original))  # type: ignore[method-assign]
+
+
+def blocked() -> Iterator[tuple[FrameType, Message]]:
+    for frame in sys._current_frames().values():
+        is_wrapper = frame.f_globals is globals() and frame.f_code.co_name in (*_METHODS, "wait")
+        if is_wrapper and (message := frame.f_locals.get("message")):
+            yield frame, message
