@@ -17,6 +17,7 @@ from ..comm.communicator import Communicator, communicator_for
 from ..comm.general_path import report_bad_call
 from ..platforms import registry
 from ..tensors import arguments, dtypes
+from ..tensors.blocks import MOST_TERMS
 from ..tensors.flat import fresh
 from ..tensors.subtrees import Subtrees
 
@@ -121,7 +122,7 @@ class _Column(torch.autograd.Function):
         wants_x, wants_weight, wants_bias = ctx.needs_input_grad[2:]
         of_x = of_weight = of_bias = None
         if wants_x:
-            of_x = _summed(ctx.comm, parts, _cut(weight, 0, ctx.mine)).to(x.dtype)
+            of_x = _summed(ctx.comm, parts, _cut(weight, 0, ctx.mine), None)
         if wants_weight:
             of_weight = torch.empty(weight.shape, dtype=x.dtype, device=x.device)
             _multiply(parts.mT, x.expand(ctx.mine, -1, -1), _cut(of_weight, 0, ctx.mine))
@@ -137,8 +138,7 @@ class _Row(torch.autograd.Function):
     ) -> Tensor:
         ctx.mine = mine
         ctx.save_for_backward(x, weight)
-        total = _summed(comm, _cut(x, 1, mine), _cut(weight, 1, mine).mT)
-        return (total if bias is None else torch.add(total, bias)).to(x.dtype)
+        return _summed(comm, _cut(x, 1, mine), _cut(weight, 1, mine).mT, bias)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -169,15 +169,20 @@ def _side_by_side(left: Tensor, rights: Tensor) -> Tensor:
     return out
 
 
-def _summed(comm: Communicator, lefts: Tensor, rights: Tensor) -> Tensor:
-    """Returns the canonical sum of all ranks' products, in the accumulator dtype."""
-    mine, shape = len(lefts), (lefts.shape[1], rights.shape[2])
-    products = lefts.new_empty(mine, *shape, dtype=dtypes.accumulator(lefts.dtype))
-    _multiply(lefts, rights, products)
+def _summed(comm: Communicator, lefts: Tensor, rights: Tensor, bias: Tensor | None) -> Tensor:
+    """Returns the canonical sum of all ranks' products, plus `bias`, rounded once."""
+    # The matmul itself adds as many products as form a whole subtree on every rank.
+    terms, shape = math.gcd(len(lefts), MOST_TERMS), (lefts.shape[1], rights.shape[2])
+    mine = len(lefts) // terms
+    if mine * comm.size == 1 and bias is None:
+        _multiply(lefts, rights, (out := lefts.new_empty(shape))[None])
+        return out
+    sums = lefts.new_empty(mine, *shape, dtype=dtypes.accumulator(lefts.dtype))
+    _multiply(lefts, rights, sums)
     runs = subtrees.even_runs(mine * comm.size, comm.size)
     tree = Subtrees(mine * comm.size, subtrees.add_)
-    for index, product in zip(runs[comm.rank], products.flatten(1), strict=True):
-        tree.add(range(index, index + 1), product)
+    for index, part in zip(runs[comm.rank], sums.flatten(1), strict=True):
+        tree.add(range(index, index + 1), part)
     total = subtrees.total(comm, runs, tree.sums, tree.sums[0]).view(shape)
-    # A view would keep all the products in memory.
-    return total.clone() if total.dtype is lefts.dtype else total
+    # A view would keep all the sums in memory.
+    return (total if bias is None else total.add_(bias)).to(lefts.dtype, copy=True)

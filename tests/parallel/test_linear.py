@@ -20,13 +20,13 @@ from support.tensors import attention_operands, draw, here
 
 pytestmark = pytest.mark.slow
 
-BLOCKS = 12
+BLOCKS = 24
 
 
 def both_layers(group, dtype, tokens):
     """Returns the outputs and all gradients of two layers, gathered from the group's ranks."""
     rank, size = group.rank(), group.size()
-    shapes = (*tokens, 37), (60, 37), (60,), (19, 60), (19,), (*tokens, 19)
+    shapes = (*tokens, 37), (72, 37), (72,), (19, 72), (19,), (*tokens, 19)
     x, up, up_bias, down, down_bias, seed = (t.to(dtype) for t in draw(0, *shapes))
     mine = x, up.chunk(size)[rank], up_bias.chunk(size)[rank], down.chunk(size, 1)[rank], down_bias
     mine = [here(tensor).requires_grad_() for tensor in mine]
@@ -74,9 +74,25 @@ def test_on_a_gpu_a_row_does_not_depend_on_the_batch(rank, transport):
     for dtype in (torch.bfloat16, torch.float32) if transport else ():
         x, weight = (here(t, dtype) for t in draw(1, (2100, 1376), (2752, 1376)))
         for layer in (column_parallel_linear, row_parallel_linear):
-            whole = layer(x, weight, blocks=4)
-            for rows in (1, 17, 130, 600):
-                assert torch.equal(layer(x[-rows:], weight, blocks=4), whole[-rows:])
+            for blocks in (4, 8):
+                whole = layer(x, weight, blocks=blocks)
+                for rows in (1, 17, 130, 600):
+                    assert torch.equal(layer(x[-rows:], weight, blocks=blocks), whole[-rows:])
+
+
+@pytest.mark.distributed(1, init=False)
+@on("shm", pytest.param(None, marks=needs_triton), NCCL)
+def test_the_blocks_products_are_added_in_the_canonical_order(rank, transport):
+    if transport is None:
+        interpreted.install()
+    use_transport(transport)
+    for blocks, depth in ((2, 40), (4, 1), (8, 40), (6, 16), (16, 3)):
+        x, weight = (here(t) for t in draw(blocks, (70, blocks * depth), (9, blocks * depth)))
+        pairs = zip(x.split(depth, 1), weight.split(depth, 1), strict=True)
+        products = [row_parallel_linear(*pair, blocks=1).cpu() for pair in pairs]
+        found = row_parallel_linear(x, weight, blocks=blocks).cpu()
+        reference.assert_same_bits(found, reference.reduce(products, "sum"))
+        assert blocks == 2 or not torch.equal(found, sum(products))
 
 
 @pytest.mark.distributed(2)

@@ -22,11 +22,15 @@ def matmul(
     rows,
     columns,
     depth,
+    TERMS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ):
-    """Computes one tile of ROWS x COLUMNS of one product, reading DEPTH inner values at a time."""
+    """Computes a tile of ROWS x COLUMNS of one result, reading DEPTH inner values at a time.
+
+    A result is the canonical sum of TERMS consecutive products: 1, 2, 4 or 8.
+    """
     down, across = tl.cdiv(rows, ROWS), tl.cdiv(columns, COLUMNS)
     batch, tile = (
         (tl.program_id(0) // (down * across)).to(tl.int64),
@@ -38,17 +42,47 @@ def matmul(
     column = (place // height * COLUMNS + tl.arange(0, COLUMNS))[None, :].to(tl.int64)
     inner = tl.arange(0, DEPTH).to(tl.int64)
 
-    left = (
-        lefts + batch * left_strides[0] + row * left_strides[1] + inner[None, :] * left_strides[2]
-    )
-    right = rights + batch * right_strides[0] + inner[:, None] * right_strides[1]
-    right += column * right_strides[2]
+    left = lefts + row * left_strides[1] + inner[None, :] * left_strides[2]
+    right = rights + inner[:, None] * right_strides[1] + column * right_strides[2]
+
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
-    for start in range(0, depth, DEPTH):
-        these = tl.load(left, (row < rows) & (inner[None, :] < depth - start), 0.0)
-        those = tl.load(right, (inner[:, None] < depth - start) & (column < columns), 0.0)
-        total = tl.dot(these, those, total, input_precision="ieee")
-        left += tl.full((), DEPTH, tl.int64) * left_strides[2]
-        right += tl.full((), DEPTH, tl.int64) * right_strides[1]
+    # The sums of one, two and four earlier products that wait for their siblings.
+    one, two, four = total, total, total
+    term, start = 0, tl.full((), 0, tl.int64)
+    # One loop serves all the products, so that the next one's loads have begun when one ends.
+    # If the loop might not run at all, Triton 3.6 waits after every tensor-core instruction.
+    for _ in range(tl.maximum(TERMS * tl.cdiv(depth, DEPTH), 1)):
+        which, is_inside = batch * TERMS + term, inner < depth - start
+        these = left + (which * left_strides[0] + start * left_strides[2])
+        those = right + (which * right_strides[0] + start * right_strides[1])
+        total = tl.dot(
+            tl.load(these, (row < rows) & is_inside[None, :], 0.0),
+            tl.load(those, is_inside[:, None] & (column < columns), 0.0),
+            total,
+            input_precision="ieee",
+        )
+        start += DEPTH
+        if TERMS > 1:
+            has_ended = (start >= depth) & (term < TERMS - 1)
+            if has_ended:
+                # The tensor cores run ahead of the loop only if this branch reads `total` first.
+                product = total + 0.0
+                if term % 2 == 0:
+                    one = product
+                elif TERMS > 2:
+                    if TERMS == 4 or term % 4 == 1:
+                        two = one + product
+                    else:
+                        four = two + (one + product)
+                total = tl.zeros((ROWS, COLUMNS), tl.float32)
+            term, start = term + has_ended.to(tl.int32), tl.where(has_ended, 0, start)
+
+    total += 0.0  # as above, this turns -0 into +0
+    if TERMS > 1:
+        total = one + total
+    if TERMS > 2:
+        total = two + total
+    if TERMS > 4:
+        total = four + total
     out += batch * out_strides[0] + row * out_strides[1] + column * out_strides[2]
     tl.store(out, total.to(out.dtype.element_ty), (row < rows) & (column < columns))

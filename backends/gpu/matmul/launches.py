@@ -24,6 +24,20 @@ class Tile(NamedTuple):
     stages: int
 
 
+# Each list starts with its largest tile.
+_TILES = (
+    Tile(128, 256, 64, 8, 3),
+    Tile(128, 128, 64, 8, 4),
+    Tile(128, 64, 128, 8, 4),
+    Tile(64, 128, 128, 8, 4),
+    Tile(64, 64, 128, 4, 5),
+    Tile(64, 32, 128, 4, 6),
+)
+_TILES_IN_LESS_MEMORY = Tile(128, 128, 32, 8, 2), Tile(64, 64, 64, 4, 2)
+# A program holds one tile for each level of its sum. More values than this spill from registers.
+_MOST_ACCUMULATORS = 48 << 10
+
+
 def multiply(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
     """Does what `blocks.multiply` does. A row's result does not depend on the other rows either."""
     if lefts.dtype not in codecs.DTYPES or not (lefts.numel() and rights.numel()):
@@ -32,32 +46,32 @@ def multiply(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
     lefts, rights = (t.clone() if t.is_neg() or not t.data_ptr() else t for t in (lefts, rights))
     key = traits.of((lefts, rights, out))
     if (run := _prepared.get(key)) is None:
-        tile = tile_for(out.shape, lefts.dtype, launches.chip(out.device))
+        tile = tile_for(out.shape, len(lefts) // len(out), lefts.dtype, launches.chip(out.device))
         run = launch(lefts, rights, out, tile).prepare()
         if key is not None:
             _prepared.keep(key, run)
     run(lefts, rights, out)
 
 
-def tile_for(shape: torch.Size, dtype: torch.dtype, chip: launches.Chip) -> Tile:
-    """Returns the largest tile that still gives most SMs a program."""
+def tile_for(shape: torch.Size, terms: int, dtype: torch.dtype, chip: launches.Chip) -> Tile:
+    """Returns the largest tile that still gives most SMs a program, for sums of `terms`."""
     count, rows, columns = shape
     if dtype is torch.float32:
-        return Tile(64, 64, 16, 4, 2)
-    if chip.shared_bytes < 200 << 10:
-        return Tile(64, 64, 64, 4, 2) if rows <= 64 else Tile(128, 128, 32, 8, 2)
-    tiles = Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 4), Tile(64, 128, 128, 4, 4)
-    for tile in (*tiles, Tile(64, 64, 128, 4, 5)):
+        return Tile(64, 64, 16, 4 if terms == 1 else 8, 2)
+    *tiles, smallest = _TILES if chip.shared_bytes >= 200 << 10 else _TILES_IN_LESS_MEMORY
+    for tile in tiles:
         programs = count * -(-rows // tile.rows) * -(-columns // tile.columns)
-        if tile.rows < rows + 64 and programs > chip.processors * 3 // 4:
+        fits = tile.rows * tile.columns * terms.bit_length() <= _MOST_ACCUMULATORS
+        if fits and tile.rows < rows + 64 and programs > chip.processors * 3 // 4:
             return tile
-    return Tile(64, 32, 128, 4, 6)
+    return smallest
 
 
 def launch(lefts: Tensor, rights: Tensor, out: Tensor, tile: Tile) -> Launch:
     (count, rows, columns), depth = out.shape, lefts.shape[2]
     strides = lefts.stride(), rights.stride(), out.stride()
     settings = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
+    settings |= {"TERMS": len(lefts) // count}
     settings |= {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
     programs = count * -(-rows // tile.rows) * -(-columns // tile.columns)
     arguments = lefts, rights, out, *strides, rows, columns, depth

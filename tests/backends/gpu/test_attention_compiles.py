@@ -35,7 +35,8 @@ def build(name, launch):
             constants[key] = None
         else:
             signature[key] = mangle_type(value)
-            hints |= {(place,): aligned} if isinstance(value, torch.Tensor) else {}
+            is_aligned = isinstance(value, torch.Tensor) or key in ("columns", "depth")
+            hints |= {(place,): aligned} if is_aligned else {}
     signature = {key: signature.get(key, "constexpr") for key in launch.kernel.arg_names}
     source = triton.compiler.ASTSource(launch.kernel, signature, constants, hints)
     return triton.compile(source, target=GPUTarget(*TARGETS[name]), options=options)
@@ -81,14 +82,18 @@ def test_quantisation_compiles(name):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize("rows", [1, 4096])
-def test_the_matmul_with_a_fixed_order_compiles(name, rows):
+@pytest.mark.parametrize(("rows", "terms"), [(1, 8), (4096, 1), (4096, 4)])
+def test_the_matmul_with_a_fixed_order_compiles(name, rows, terms):
     from accel.backends.gpu.attention.launches import Chip
     from accel.backends.gpu.matmul import launches
 
-    x, weight = (torch.empty(1, n, 64, dtype=torch.bfloat16) for n in (rows, 4096))
+    x, weight = (torch.empty(terms, n, 64, dtype=torch.bfloat16) for n in (rows, 4096))
     out = x.new_empty(1, rows, 4096)
-    tile = launches.tile_for(out.shape, x.dtype, Chip(132, SHARED_BYTES[name]))
+    tile = launches.tile_for(out.shape, terms, x.dtype, Chip(132, SHARED_BYTES[name]))
     found = build(name, launches.launch(x, weight.mT, out, tile))
-    assert ("wgmma" in found.asm["ptx"]) if name == "sm_90" else ("v_mfma" in found.asm["amdgcn"])
     assert found.metadata.shared <= SHARED_BYTES[name]
+    if name == "sm_90":
+        # The loop goes on while the tensor cores still work on its last turn.
+        assert "wgmma.wait_group.sync.aligned 1" in found.asm["ptx"]
+    else:
+        assert "v_mfma" in found.asm["amdgcn"]
