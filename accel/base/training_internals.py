@@ -1,4 +1,4 @@
-"""Wraps the private parts of DDP and FSDP2 that let accel reduce their gradients itself."""
+"""Wraps the private parts of autograd, DDP and FSDP2 that let accel reduce gradients itself."""
 
 import contextlib
 import sys
@@ -6,8 +6,24 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
+
+
+def may_reenter(loss: Tensor) -> bool:
+    """Returns whether the backward pass of `loss` may start another, as checkpointing can.
+
+    That is taken to be so if any of its nodes is written in Python.
+    """
+    seen, nodes = set(), [loss.grad_fn]
+    while nodes:
+        if isinstance(node := nodes.pop(), BackwardCFunction):
+            return True
+        if node is not None and node not in seen:
+            seen.add(node)
+            nodes += [following for following, _ in node.next_functions]
+    return False
 
 
 @contextlib.contextmanager

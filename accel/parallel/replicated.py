@@ -1,13 +1,14 @@
 """Sums the micro-batches' gradients of a model that every rank holds whole."""
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
 import torch
 from torch import Tensor, nn
 
-from ..base import torch_internals
+from ..base import torch_internals, training_internals
 from ..collectives import coalescing, subtrees
 from ..comm.communicator import Communicator
 from ..errors import AccelError
@@ -45,13 +46,26 @@ class Replicated:
         """Runs the backward pass of micro-batch `index`, and takes the gradients that it leaves."""
         if any(parameter.grad is not None for parameter in self.parameters):
             raise AccelError("a parameter already has a gradient: only step.backward may make one")
-        loss.backward()
-        gradients: _Gradients = []
+        span = range(index, index + 1)
+        gradients: _Gradients = [None] * len(self.parameters)
+        with contextlib.ExitStack() as stack:
+            # Adding each gradient as soon as it exists saves a copy of them all. That needs it to
+            # be complete, which it is not if an inner backward pass may add to it.
+            if (lefts := self._tree.sibling_of(span)) and not training_internals.may_reenter(loss):
+                for place, parameter in enumerate(self.parameters):
+                    if lefts[place] is not None:
+                        hook = functools.partial(_add_early, lefts, gradients, place)
+                        stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            loss.backward()
         for place, parameter in enumerate(self.parameters):
             gradient, parameter.grad = parameter.grad, None
-            gradients.append(None if gradient is None else _flat_and_wide(gradient, parameter))
-            self.used[place] |= gradient is not None
-        self._tree.add(range(index, index + 1), gradients)
+            if gradient is not None:
+                # Autograd may give two parameters the same memory, and a graph's replay reuses its.
+                gradient = gradient.to_dense()
+                is_shared = torch_internals.shares_storage(gradient)
+                gradients[place] = _flat_and_wide(gradient, parameter, is_shared)
+                self.used[place] = True
+        self._tree.add(span, gradients)
 
     def totals(self, used: Sequence[bool]) -> Iterator[tuple[nn.Parameter, Tensor]]:
         """Yields each parameter that any rank has `used`, with the flat sum of its gradients."""
@@ -78,13 +92,21 @@ def _wide_dtype(parameter: Tensor) -> torch.dtype:
     return dtypes.accumulator(gradient_dtype(parameter).to_real())
 
 
-def _flat_and_wide(gradient: Tensor, parameter: Tensor) -> Tensor:
-    """Returns a gradient as flat, real values in their accumulator dtype, which nobody else has."""
+def _flat_and_wide(gradient: Tensor, parameter: Tensor, copy: bool) -> Tensor:
+    """Returns a gradient as flat, real values in their accumulator dtype."""
     values = gradient.to_dense()
-    # Autograd may give two parameters the same memory, and a captured graph writes its own again.
-    is_shared = torch_internals.shares_storage(values)
     values = torch.view_as_real(values.resolve_conj()) if values.is_complex() else values
-    return values.to(_wide_dtype(parameter), copy=is_shared).contiguous().view(-1)
+    return values.to(_wide_dtype(parameter), copy=copy).contiguous().view(-1)
+
+
+@torch_internals.never_traced
+def _add_early(lefts: _Gradients, rights: _Gradients, place: int, parameter: Tensor) -> None:
+    """Moves the gradient of `parameter` into its sum in `lefts`, and puts that in `rights` too."""
+    gradient, parameter.grad, left = parameter.grad, None, lefts[place]
+    if gradient is not None and left is not None:
+        if rights[place] is not None:
+            raise AccelError("a hook ran a backward pass, which gave a parameter a second gradient")
+        rights[place] = subtrees.add_(left, _flat_and_wide(gradient, parameter, False))
 
 
 def _zeros_for(parameter: nn.Parameter) -> Tensor:
@@ -95,6 +117,8 @@ def _zeros_for(parameter: nn.Parameter) -> Tensor:
 
 def _join(lefts: _Gradients, rights: _Gradients) -> _Gradients:
     for place, (left, right) in enumerate(zip(lefts, rights, strict=True)):
+        if left is right:  # `_add_early` has joined them
+            continue
         if left is not None and right is not None:
             subtrees.add_(left, right)
         elif (only := right if left is None else left) is not None:

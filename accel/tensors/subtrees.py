@@ -31,6 +31,10 @@ class Subtrees(Generic[T]):
         self.spans.append(span)
         self.sums.append(value)
 
+    def sibling_of(self, span: range) -> T | None:
+        """Returns the sum to which `add` would first join that of `span`, if there is one."""
+        return self.sums[-1] if self.spans and self._are_siblings(self.spans[-1], span) else None
+
     def _are_siblings(self, left: range, right: range) -> bool:
         is_complete = len(right) == len(left) or right.stop == self._count
         return is_complete and left.start % (2 * len(left)) == 0

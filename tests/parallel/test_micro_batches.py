@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 import accel
 from accel.parallel import clip_grad_norm_, micro_batches
@@ -245,6 +246,41 @@ def test_sparse_complex_and_strided_gradients():
     for mine, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         torch.testing.assert_close(mine.grad, theirs.grad.to_dense())
         assert mine.grad.stride() == mine.stride()
+
+
+@pytest.mark.parametrize("reenters", [False, True])
+def test_a_gradient_is_added_as_it_comes_unless_an_inner_pass_may_add_to_it(reenters):
+    def loss_of(index):
+        x = inputs[index].clone().requires_grad_()
+        x.register_hook(lambda _: pending.append(model.bias.grad is not None))
+        return model(checkpoint(model, x * 3, use_reentrant=reenters)).square().sum()
+
+    model, inputs, pending = nn.Linear(40, 40), draw(0, *[(3, 40)] * 4), []
+    each = []
+    for index in range(4):
+        loss_of(index).backward()
+        each.append(model.weight.grad)
+        model.zero_grad()
+    pending.clear()
+    with micro_batches(model, 4) as step:
+        for index in step:
+            step.backward(loss_of(index))
+    reference.assert_same_bits(model.weight.grad, reference.reduce(each, "mean"))
+    assert pending == [True, reenters] * 2
+
+
+def test_a_second_gradient_from_a_hooks_backward_pass_is_refused():
+    model, x = nn.Linear(1, 1), torch.ones(1, requires_grad=True)
+    x.register_hook(torch.enable_grad()(lambda _: model.bias.sum().backward()))
+
+    def run():
+        with micro_batches(model, 2) as step:
+            for _ in step:
+                step.backward(model(x * 2))
+
+    with pytest.raises(accel.AccelError, match="a second gradient"):
+        run()
+    assert model.bias.grad is None
 
 
 def leave(how, step, model, is_mine):
