@@ -26,7 +26,12 @@ class Message(NamedTuple):
     tag: int
 
 
-_METHODS = "send", "recv", "recv_anysource"
+#: The wrapped methods, and their parameters.
+_METHODS = {
+    "send": ("tensors", "dstRank", "tag"),
+    "recv": ("tensors", "srcRank", "tag"),
+    "recv_anysource": ("tensors", "tag"),
+}
 _messages: "weakref.WeakKeyDictionary[Work, Message]" = weakref.WeakKeyDictionary()
 
 
@@ -37,14 +42,14 @@ def wrap() -> None:
 
 
 def _wrapped(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
-    peer: tuple[Any, ...] = (None,) * (name == "recv_anysource")
-
     def method(self: ProcessGroup, *given: Any, **named: Any) -> Any:
-        rest = *peer, *given[1:]
-        message = Message(id(self), name == "send", *rest) if len(rest) == 2 else None
+        values = dict(zip(_METHODS[name], given, strict=False), **named)
+        peer = values.get("dstRank", values.get("srcRank"))
+        message = Message(id(self), name == "send", peer, values.get("tag", 0))
         work = original(self, *given, **named)
         # Only on the CPU does waiting block the thread. accel's own backend records that itself.
-        if message and c10d_works.is_torchs(work) and given[0][0].is_cpu:
+        tensors = values.get("tensors")
+        if c10d_works.is_torchs(work) and isinstance(tensors, list | tuple) and tensors[0].is_cpu:
             _messages[work] = message
             _wrap_wait()
         return work
@@ -67,8 +72,9 @@ def _wrap_wait() -> None:
     Work.wait = never_traced(functools.update_wrapper(wait, original))  # type: ignore[method-assign]
 
 
-def blocked() -> Iterator[tuple[FrameType, Message]]:
-    for frame in sys._current_frames().values():
+def blocked() -> Iterator[tuple[int, FrameType, Message]]:
+    """Yields each blocked thread's id, with its innermost frame and its message."""
+    for thread, frame in sys._current_frames().items():
         is_wrapper = frame.f_globals is globals() and frame.f_code.co_name in (*_METHODS, "wait")
         if is_wrapper and (message := frame.f_locals.get("message")):
-            yield frame, message
+            yield thread, frame, message

@@ -117,14 +117,17 @@ def groups_being_made() -> Iterator[tuple[FrameType, Group, list[int]]]:
     """Yields each group that a thread is creating, with the frame and the ranks that it needs."""
     for innermost in sys._current_frames().values():
         for frame, _ in traceback.walk_stack(innermost):
-            if frame.f_code.co_name == "_new_process_group_helper":
-                given, world = frame.f_locals, c10d_internals.default_group()
-                ranks = list(given["global_ranks_in_group"] or range(given["group_size"]))
-                name = given["group_name"]
-                group = Group(0, name, _title(name, given["group_desc"]), ranks, False)
-                # A group that is split from the world needs the ranks outside it too.
-                is_split = world is not None and world.bound_device_id is not None
-                yield frame, group, list(range(dist.get_world_size())) if is_split else ranks
+            is_torchs = frame.f_globals is vars(distributed_c10d)
+            if not (is_torchs and frame.f_code.co_name == "_new_process_group_helper"):
+                continue
+            given = frame.f_locals
+            name, ranks = given["group_name"], list(given["global_ranks_in_group"])
+            # Without ranks it is the world, or else a second one, whose members are unknown.
+            if ranks or not dist.is_initialized():
+                ranks = needed = ranks or list(range(given["group_size"]))
+                if given.get("split_from") and _GPUS in str(given["backend"]):
+                    needed = list(range(dist.get_world_size()))  # all take part in a split
+                yield frame, Group(0, name, _title(name, given["group_desc"]), ranks, False), needed
 
 
 def blocking_collectives() -> Iterator[tuple[FrameType, int, str]]:

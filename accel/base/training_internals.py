@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,19 +11,22 @@ from torch.distributed import ProcessGroup
 from torch.nn.parallel import DistributedDataParallel
 
 
-def may_reenter(loss: Tensor) -> bool:
-    """Returns whether the backward pass of `loss` may start another, as checkpointing can.
+def can_take_gradients_early(loss: Tensor, parameters: Iterable[Tensor]) -> bool:
+    """Returns whether each `.grad` is final, and of no further use, once autograd has written it.
 
-    That is taken to be so if any of its nodes is written in Python.
+    A parameter's hook may read other gradients. A node that is written in Python may run a backward
+    pass of its own, as checkpointing does, and so add to them.
     """
+    if any(each._backward_hooks or each._post_accumulate_grad_hooks for each in parameters):
+        return False
     seen, nodes = set(), [loss.grad_fn]
     while nodes:
         if isinstance(node := nodes.pop(), BackwardCFunction):
-            return True
+            return False
         if node is not None and node not in seen:
             seen.add(node)
             nodes += [following for following, _ in node.next_functions]
-    return False
+    return True
 
 
 @contextlib.contextmanager

@@ -243,12 +243,12 @@ class Message(VisibleWork):
 
     def await_quietly(self, seconds: float | None = None) -> None:
         """Waits until the message has finished or failed, or raises after `seconds`."""
-        awaited = self.owner.comm.recorder.awaited
-        awaited.append(self)
+        awaited, entry = self.owner.comm.recorder.awaited, (threading.get_ident(), self)
+        awaited.append(entry)
         try:
             self._await(seconds)
         finally:
-            awaited.remove(self)
+            awaited.remove(entry)
 
     def _await(self, seconds: float | None) -> None:
         comm, start = self.owner.comm, time.monotonic()

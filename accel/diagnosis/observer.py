@@ -52,6 +52,7 @@ class Observer:
         #: When each pending call was first seen, by the monotonic clock and by the wall clock.
         self._first_seen: dict[Hashable, tuple[float, float]] = {}
         self._seen: dict[Hashable, tuple[float, float]] = {}
+        self._now = 0.0, 0.0
         #: torch's entries, and the pending calls for which they were read.
         self._entries: list[dict[str, Any]] = []
         self._entries_for: set[Hashable] = set()
@@ -64,6 +65,7 @@ class Observer:
         if in_detail or self._groups_made != made:
             self._groups_made, self._groups = made, c10d_records.groups() | made[1]
         self._first_seen, self._seen = self._seen, {}
+        self._now = time.monotonic(), time.time()
         self._asked_at = time.monotonic() if in_detail else self._asked_at
         reached: dict[str, int] = {}
         waits = [
@@ -87,9 +89,8 @@ class Observer:
 
     def _age(self, key: Hashable) -> tuple[float, float]:
         """Notes that the call `key` is pending. Returns its `since` and its `seconds`."""
-        now = time.monotonic(), time.time()
-        first = self._seen[key] = self._first_seen.get(key, now)
-        return first[1], round(now[0] - first[0], 2)
+        first = self._seen[key] = self._first_seen.get(key, self._now)
+        return first[1], round(self._now[0] - first[0], 2)
 
     def _communicators(self) -> Iterator[tuple[Group, Communicator]]:
         for group in self._groups.values():
@@ -104,15 +105,24 @@ class Observer:
                 ranks = to_runs(group.ranks)
                 yield Wait(lane, record.number, call, group.title, ranks, *age, recorder.is_quiet)
             reached[lane] = recorder.entered
-            for message in list(recorder.awaited):
+            for thread, message in list(recorder.awaited):
                 peer = None if message.peer == ANYONE else message.peer
-                yield self._message(message, group, message.is_send, peer, message.tag)
+                if self._holds_up_the_rank(thread, message):
+                    yield self._message(message, group, message.is_send, peer, message.tag)
 
     def _blocking_messages(self) -> Iterator[Wait]:
-        for frame, (identity, *message) in c10d_messages.blocked():
+        for thread, frame, (identity, *message) in c10d_messages.blocked():
             for group in self._groups.values():
-                if group.identity == identity:
+                if group.identity == identity and self._holds_up_the_rank(thread, _mark(frame)):
                     yield self._message(_mark(frame), group, *message)  # type: ignore[arg-type]
+
+    def _holds_up_the_rank(self, thread: int, message: Hashable) -> bool:
+        """Returns False for a thread that listens for a message while another makes the calls."""
+        if thread == threading.main_thread().ident:
+            return True
+        entered = [comm.recorder.entered for _, comm in self._communicators()]
+        calls = sum(entered) + sum(last for last, _ in c10d_records.progress().values())
+        return self._age((message, calls)) == self._age(message)
 
     def _creations(self, reached: dict[str, int]) -> Iterator[Wait]:
         """Counts the creation of a group as the only call on a lane of its own."""

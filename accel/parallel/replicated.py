@@ -48,21 +48,22 @@ class Replicated:
             raise AccelError("a parameter already has a gradient: only step.backward may make one")
         span = range(index, index + 1)
         gradients: _Gradients = [None] * len(self.parameters)
+        lefts = self._tree.sibling_of(span) or gradients.copy()
         with contextlib.ExitStack() as stack:
-            # Adding each gradient as soon as it exists saves a copy of them all. That needs it to
-            # be complete, which it is not if an inner backward pass may add to it.
-            if (lefts := self._tree.sibling_of(span)) and not training_internals.may_reenter(loss):
+            # Adding each gradient as soon as it exists saves a copy of them all. They are taken
+            # early even with nothing to add them to, so that no hook can tell the number of ranks.
+            if training_internals.can_take_gradients_early(loss, self.parameters):
                 for place, parameter in enumerate(self.parameters):
-                    if lefts[place] is not None:
-                        hook = functools.partial(_add_early, lefts, gradients, place)
+                    if parameter.requires_grad:
+                        hook = functools.partial(_take_early, lefts[place], gradients, place)
                         stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             loss.backward()
         for place, parameter in enumerate(self.parameters):
-            gradient, parameter.grad = parameter.grad, None
-            if gradient is not None:
-                # Autograd may give two parameters the same memory, and a graph's replay reuses its.
-                gradient = gradient.to_dense()
-                is_shared = torch_internals.shares_storage(gradient)
+            gradient = gradients[place] if parameter.grad is None else parameter.grad
+            parameter.grad = None
+            if gradient is not None and gradient is not lefts[place]:
+                # Two parameters may have the same memory, and a CUDA graph overwrites its own.
+                is_shared = torch_internals.shares_storage(gradient := gradient.to_dense())
                 gradients[place] = _flat_and_wide(gradient, parameter, is_shared)
                 self.used[place] = True
         self._tree.add(span, gradients)
@@ -100,13 +101,19 @@ def _flat_and_wide(gradient: Tensor, parameter: Tensor, copy: bool) -> Tensor:
 
 
 @torch_internals.never_traced
-def _add_early(lefts: _Gradients, rights: _Gradients, place: int, parameter: Tensor) -> None:
-    """Moves the gradient of `parameter` into its sum in `lefts`, and puts that in `rights` too."""
-    gradient, parameter.grad, left = parameter.grad, None, lefts[place]
-    if gradient is not None and left is not None:
-        if rights[place] is not None:
-            raise AccelError("a hook ran a backward pass, which gave a parameter a second gradient")
-        rights[place] = subtrees.add_(left, _flat_and_wide(gradient, parameter, False))
+def _take_early(left: Tensor | None, gradients: _Gradients, place: int, parameter: Tensor) -> None:
+    """Moves a gradient to `gradients`. With a `left`, it adds it there, and puts that instead."""
+    gradient, parameter.grad = parameter.grad, None
+    if gradient is None:
+        return
+    if gradients[place] is not None:
+        raise AccelError(
+            "a hook ran a backward pass, which gave a parameter a second gradient: run that pass"
+            " from a torch.autograd.Function"
+        )
+    if left is not None:
+        gradient = subtrees.add_(left, _flat_and_wide(gradient, parameter, False))
+    gradients[place] = gradient
 
 
 def _zeros_for(parameter: nn.Parameter) -> Tensor:
@@ -117,7 +124,7 @@ def _zeros_for(parameter: nn.Parameter) -> Tensor:
 
 def _join(lefts: _Gradients, rights: _Gradients) -> _Gradients:
     for place, (left, right) in enumerate(zip(lefts, rights, strict=True)):
-        if left is right:  # `_add_early` has joined them
+        if left is right:  # both are None, or `_take_early` has joined them
             continue
         if left is not None and right is not None:
             subtrees.add_(left, right)

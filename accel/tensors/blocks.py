@@ -21,22 +21,24 @@ def multiply(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
     A library picks its kernel by the shapes, strides and addresses, so each product gets a call of
     its own, on operands whose layout depends on their shapes alone.
     """
-    shared = _plain(lefts[0]) if lefts.stride(0) == 0 else None
-    wide, terms = dtypes.accumulator(lefts.dtype), len(lefts) // len(out)
-
-    def total(first: int, count: int) -> Tensor:
-        if count == 1:
-            # A linear layer's weight is the transpose of its right operand.
-            left = _plain(lefts[first]) if shared is None else shared
-            return left @ _plain(rights[first].mT).mT
-        half = count // 2
-        left, right = total(first, half).to(wide), total(first + half, half).to(wide)
-        with DefaultFloatMode():
-            return left.add_(right)
-
+    if lefts.stride(0) == 0:
+        lefts = _plain(lefts[0]).expand_as(lefts)
+    terms = len(lefts) // len(out)
     with torch.autocast(out.device.type, enabled=False):
-        for place, target in enumerate(out):
-            target.copy_(total(place * terms, terms))
+        for target, *operands in zip(out, lefts.split(terms), rights.split(terms), strict=True):
+            target.copy_(_sum_of_products(*operands))
+
+
+def _sum_of_products(lefts: Tensor, rights: Tensor) -> Tensor:
+    if len(lefts) == 1:
+        # A linear layer's weight is the transpose of its right operand.
+        return _plain(lefts[0]) @ _plain(rights[0].mT).mT
+    first, second = (
+        _sum_of_products(*halves).to(dtypes.accumulator(lefts.dtype))
+        for halves in zip(lefts.chunk(2), rights.chunk(2), strict=True)
+    )
+    with DefaultFloatMode():
+        return first.add_(second)
 
 
 def _plain(matrix: Tensor) -> Tensor:

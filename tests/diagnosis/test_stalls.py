@@ -263,6 +263,34 @@ def test_a_wait_in_a_stateless_group_of_the_jobs_ranks_is_followed():
     assert re.search(rf'rank 2 waits in all_reduce .* "127.0.0.1:{port}", for rank 1', report)
 
 
+def be_late_with_a_listener(rank):
+    """Rank 1 has a thread in a receive on each backend throughout, and is then late itself."""
+    groups = dist.group.WORLD, dist.new_group(backend="gloo")
+    accel.barrier()
+    records = warnings()
+    listeners = [
+        threading.Thread(target=group.recv([torch.ones(1)], srcRank=0, tag=0).wait)
+        for group in groups * rank
+    ]
+    for listener in listeners:
+        listener.start()
+    for pause in (*[0.1] * 30, 4):
+        time.sleep(pause * rank)
+        accel.barrier()
+    for group in groups * (1 - rank):
+        dist.send(torch.ones(1), 1, group)
+    for listener in listeners:
+        listener.join()
+    return [record.getMessage() for record in records]
+
+
+def test_a_thread_that_listens_for_messages_is_no_stall():
+    with Ranks(2, env={"ACCEL_STALL_SECONDS": "2"}) as ranks:
+        (report,), none = ranks.run(be_late_with_a_listener)
+    assert none == []
+    assert re.search(rf"s\. Rank 1 {WHO}: it is in no collective", report)
+
+
 @pytest.mark.distributed(2, fresh=True)
 @on("shm")
 def test_wrapping_messages_leaves_python_groups_and_odd_calls_as_they_were(rank):
@@ -273,7 +301,7 @@ def test_wrapping_messages_leaves_python_groups_and_odd_calls_as_they_were(rank)
     for name, rest in (("send", (0, 0)), ("recv", (0, 0)), ("recv_anysource", (0,))):
         with pytest.raises(RuntimeError, match="No backend type"):
             getattr(Inheriting(0, 1), name)([tensor], *rest)
-    work = gloo.send([tensor], dstRank=0, tag=3) if rank else dist.irecv(tensor, group=gloo, tag=3)
+    work = gloo.send((tensor,), dstRank=0, tag=3) if rank else dist.irecv(tensor, group=gloo, tag=3)
     assert work.wait(timeout=timedelta(seconds=60))
     assert (tensor.tolist(), rank or work._source_rank()) == ([2, 2], 1)
     assert dist.all_reduce(tensor, async_op=True).wait()

@@ -1,5 +1,6 @@
 """Tests that the tensor-parallel linear layers give the same bits on any number of ranks."""
 
+import gc
 import importlib
 import itertools
 import sys
@@ -10,6 +11,7 @@ import torch.distributed as dist
 from torch.nn.functional import linear
 
 import accel
+from accel.base.torch_internals import shares_storage
 from accel.parallel import column_parallel_linear, row_parallel_linear
 from accel.testing.conformance import reference
 from support import interpreted
@@ -115,6 +117,16 @@ def test_autocast_and_bad_calls(rank):
                 layer(*given, blocks=blocks)
     with pytest.raises(TypeError if rank else accel.CollectiveMismatchError):
         row_parallel_linear(None if rank else x, weight, blocks=2)
+
+
+def test_a_layer_keeps_no_operand_alive_until_a_garbage_collection():
+    gc.disable()
+    try:
+        for layer in (column_parallel_linear, row_parallel_linear):
+            layer(x := torch.ones(3, 4), torch.ones(4, 4), blocks=4)
+            assert not shares_storage(x)
+    finally:
+        gc.enable()
 
 
 def test_invariant_attention_is_attention():

@@ -266,7 +266,21 @@ def test_a_gradient_is_added_as_it_comes_unless_an_inner_pass_may_add_to_it(reen
         for index in step:
             step.backward(loss_of(index))
     reference.assert_same_bits(model.weight.grad, reference.reduce(each, "mean"))
-    assert pending == [True, reenters] * 2
+    assert pending == [reenters] * 4
+
+
+def test_a_parameters_hook_sees_the_other_gradients_and_one_may_be_frozen_midway():
+    model, seen = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1)), []
+    hook = model[0].bias.register_post_accumulate_grad_hook(
+        lambda _: seen.append(model[1].bias.grad.item())
+    )
+    with micro_batches(model, 4) as step:
+        for index in step:
+            if index == 2:
+                hook.remove()
+            model[1].requires_grad_(index < 3)
+            step.backward(model(torch.ones(1)))
+    assert (seen, model[1].bias.grad.item()) == ([1, 1], 0.75)
 
 
 def test_a_second_gradient_from_a_hooks_backward_pass_is_refused():

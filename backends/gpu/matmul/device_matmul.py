@@ -65,7 +65,7 @@ def matmul(
         if TERMS > 1:
             has_ended = (start >= depth) & (term < TERMS - 1)
             if has_ended:
-                # The tensor cores run ahead of the loop only if this branch reads `total` first.
+                # If only the inner branches read `total`, Triton would wait for it in every turn.
                 product = total + 0.0
                 if term % 2 == 0:
                     one = product
@@ -77,7 +77,8 @@ def matmul(
                 total = tl.zeros((ROWS, COLUMNS), tl.float32)
             term, start = term + has_ended.to(tl.int32), tl.where(has_ended, 0, start)
 
-    total += 0.0  # as above, this turns -0 into +0
+    # Adding zero turns -0 into +0, so every product gets it, whichever term it is.
+    total += 0.0
     if TERMS > 1:
         total = one + total
     if TERMS > 2:

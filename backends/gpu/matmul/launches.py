@@ -34,7 +34,8 @@ _TILES = (
     Tile(64, 32, 128, 4, 6),
 )
 _TILES_IN_LESS_MEMORY = Tile(128, 128, 32, 8, 2), Tile(64, 64, 64, 4, 2)
-# A program holds one tile for each level of its sum. More values than this spill from registers.
+# A program holds one tile for each level of its sum. With more values than this, its loop would
+# keep moving them between registers and memory.
 _MOST_ACCUMULATORS = 48 << 10
 
 
