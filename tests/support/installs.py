@@ -42,6 +42,7 @@ def install(requirement, folder, env=None):
     (site,) = folder.glob("venv/lib/python*/site-packages")
     # Adding these as plain paths skips their .pth files, and so this checkout's editable install.
     borrowed = [entry for entry in sys.path if entry.endswith("-packages")]
+    borrowed += ["import fast_imports"] * ("fast_imports" in sys.modules)  # see .ci/run
     (site / "borrowed.pth").write_text("\n".join(borrowed))
     python = folder / "venv/bin/python"
     run(python, *PIP, "install", "--ignore-installed", *OFFLINE, requirement, env=env)
