@@ -13,7 +13,7 @@ from collections.abc import Hashable, Iterator
 from types import FrameType
 from typing import Any
 
-from ..base import c10d_internals, c10d_messages, c10d_records
+from ..base import c10d_internals, c10d_messages, c10d_records, collector
 from ..base.c10d_records import Group
 from ..comm.communicator import Communicator, communicators
 from ..comm.mailbox import ANYONE
@@ -59,6 +59,7 @@ class Observer:
         self._starts: dict[str, tuple[int, list[int]]] = {}
         self._asked_at = -math.inf
 
+    @collector.paused()
     def observe(self, *, in_detail: bool = False) -> Snapshot:
         """Returns a snapshot. Only one `in_detail` is sure to have every lane, and `starts`."""
         made = c10d_internals.groups_made(), self.stateless.copy()

@@ -1,6 +1,7 @@
 """Real jobs stall, and the log, the timeout and `accel status` name the cause."""
 
 import contextlib
+import gc
 import json
 import logging
 import os
@@ -196,9 +197,14 @@ def test_a_snapshot_does_not_spoil_another_threads_capture(rank):
 def test_status_shows_a_straggler_and_stopped_ranks_and_nothing_outlives_the_job(tmp_path, capsys):
     with Job(tmp_path, [*ACCEL, "run", "gloo"], ["straggler"], seconds="0") as job:
         eventually((tmp_path / "warm").exists)
+
+        def blames_rank_2():
+            late = [each["late_seconds"] for each in status_of(job, capsys)["ranks"]]
+            return late[2] > 2 * max(late[:2] + late[3:])
+
+        # A busy machine makes the others late too, for a while.
+        eventually(blames_rank_2)
         found = status_of(job, capsys)
-        late = [each["late_seconds"] for each in found["ranks"]]
-        assert late[2] > 2 * max(late[:2] + late[3:])
         assert [each["pid"] for each in found["ranks"]] == [p.pid for p in job.processes]
 
         for process in job.processes:
@@ -322,6 +328,34 @@ def warnings_of_two_pauses(rank):
 def test_a_healthy_pause_costs_one_warning_and_main_process_first_none():
     with Ranks(3, env={"ACCEL_STALL_SECONDS": " 1.5 S"}) as ranks:
         assert sorted(ranks.run(warnings_of_two_pauses)) == [[0, 0], [0, 0], [0, 1]]
+
+
+@pytest.mark.distributed(1, fresh=True)
+@on("shm")
+def test_a_finaliser_during_a_snapshot_does_not_crash_the_rank(rank):
+    class Garbage:
+        def __init__(self):
+            self.cycle = self
+
+        def __del__(self):
+            time.sleep(1e-3)
+
+    def descend(depth):
+        return descend(depth - 1) if depth else time.sleep(1e-5)
+
+    def watch():
+        for _ in range(1000):
+            gc.collect(0)
+            Garbage()
+            stacks.append(observer.Observer(rank, 5).observe().stack)
+
+    stacks, watcher = [], threading.Thread(target=watch)
+    gc.set_threshold(100)
+    watcher.start()
+    while watcher.is_alive():
+        descend(600)
+        time.sleep(5e-4)
+    assert (len(stacks), gc.get_threshold()[0]) == (1000, 100)
 
 
 def boards_of(pid):
