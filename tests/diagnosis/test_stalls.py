@@ -197,14 +197,9 @@ def test_a_snapshot_does_not_spoil_another_threads_capture(rank):
 def test_status_shows_a_straggler_and_stopped_ranks_and_nothing_outlives_the_job(tmp_path, capsys):
     with Job(tmp_path, [*ACCEL, "run", "gloo"], ["straggler"], seconds="0") as job:
         eventually((tmp_path / "warm").exists)
-
-        def blames_rank_2():
-            late = [each["late_seconds"] for each in status_of(job, capsys)["ranks"]]
-            return late[2] > 2 * max(late[:2] + late[3:])
-
-        # A busy machine makes the others late too, for a while.
-        eventually(blames_rank_2)
         found = status_of(job, capsys)
+        late = [each["late_seconds"] for each in found["ranks"]]
+        assert late[2] > 2 * max(late[:2] + late[3:])
         assert [each["pid"] for each in found["ranks"]] == [p.pid for p in job.processes]
 
         for process in job.processes:
@@ -241,7 +236,7 @@ def test_a_timeout_carries_the_report(transport):
         assert re.search(rf"no longer be used\.\nRank 2 {WHO}", str(error))
 
 
-def warnings():
+def collect_warnings():
     records = []
     handler = logging.Handler(logging.WARNING)
     handler.emit = records.append
@@ -253,7 +248,7 @@ def wait_in_a_stateless_group(rank, port):
     """Rank 0 waits for rank 2, which waits for rank 1 in a group in which that is rank 1."""
     group = rank and accel.stateless_group("127.0.0.1", port, 2 - rank, 2)
     accel.barrier()
-    records = warnings()
+    records = collect_warnings()
     time.sleep(4 * (rank == 1))
     if group:
         accel.all_reduce(torch.ones(3), group=group)
@@ -273,7 +268,7 @@ def be_late_with_a_listener(rank):
     """Rank 1 has a thread in a receive on each backend throughout, and is then late itself."""
     groups = dist.group.WORLD, dist.new_group(backend="gloo")
     accel.barrier()
-    records = warnings()
+    records = collect_warnings()
     listeners = [
         threading.Thread(target=group.recv([torch.ones(1)], srcRank=0, tag=0).wait)
         for group in groups * rank
@@ -315,7 +310,7 @@ def test_wrapping_messages_leaves_python_groups_and_odd_calls_as_they_were(rank)
 
 
 def warnings_of_two_pauses(rank):
-    records = warnings()
+    records = collect_warnings()
     with accel.main_process_first():
         time.sleep(3 * (rank == 0))
     accel.barrier()

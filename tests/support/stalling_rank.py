@@ -127,7 +127,8 @@ def straggler():
         time.sleep(0.02 * (rank == 2))
         model(torch.ones(8)).sum().backward()
         dist.all_reduce(is_released.fill_(os.path.exists(os.environ["RELEASE"])))
-        if step == 100:
+        # By now the ranks' uneven start is no longer among the recent calls.
+        if step == 150:
             Path(FOLDER, "warm").touch()
         if is_released:
             return
