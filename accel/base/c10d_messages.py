@@ -62,10 +62,11 @@ def _wrapped(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def _wrap_wait() -> None:
-    """A job that sends no message over plain gloo never pays for this."""
+    """Wraps `Work.wait`. That slows every wait a little, so the first message on gloo does it."""
     original = Work.wait
 
     def wait(self: Work, *given: Any, **named: Any) -> bool:
+        # `blocked` reads this variable from another thread.
         message = _messages.get(self) if type(self) is Work else None  # noqa: F841
         return original(self, *given, **named)
 

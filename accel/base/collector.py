@@ -21,5 +21,6 @@ def paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if threshold != _NEVER == gc.get_threshold()[0]:
+        # The program may have set its own threshold meanwhile, or another pause may be the outer.
+        if gc.get_threshold()[0] == _NEVER and threshold != _NEVER:
             gc.set_threshold(threshold)

@@ -30,7 +30,7 @@ class Recorder:
     def __init__(self) -> None:
         self._words = array.array("q", bytes(8 * (_HEADER + _CAPACITY * _FIELDS)))
         self.address = self._words.buffer_info()[0]
-        #: The sends and receives that threads are waiting for, each after its thread's id.
+        #: A (thread id, message) pair for each send or receive that a thread is waiting for.
         self.awaited: list[tuple[int, Any]] = []
         #: Whether the program means the current wait to be long, so that it is no stall.
         self.is_quiet = False

@@ -123,6 +123,7 @@ class Observer:
             return True
         entered = [comm.recorder.entered for _, comm in self._communicators()]
         calls = sum(entered) + sum(last for last, _ in c10d_records.progress().values())
+        # The two ages differ once the number of calls has changed during the wait.
         return self._age((message, calls)) == self._age(message)
 
     def _creations(self, reached: dict[str, int]) -> Iterator[Wait]:

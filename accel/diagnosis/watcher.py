@@ -205,13 +205,16 @@ def start(store: dist.Store, rank: int, size: int) -> None:
         log.logger.debug("cannot watch this job", exc_info=True)
 
 
-def place() -> list[Any]:
-    """Returns the id of the job that is being watched and this rank, or two Nones."""
+def job_and_rank() -> list[Any]:
+    """Returns the watched job's id and this process's rank in it, or two Nones."""
     return [None, None] if (watcher := _current) is None else [watcher.job.id, watcher.rank]
 
 
 def watch_stateless(group: dist.ProcessGroup, name: str, title: str, places: Sequence[Any]) -> None:
-    """Watches a stateless group too, if its members' `place()`s are all in this job."""
+    """Watches a stateless group too, if all its members are ranks of this job.
+
+    `places` has each member's `job_and_rank()`.
+    """
     jobs, ranks = zip(*places, strict=True)
     watcher = _current
     if watcher and set(jobs) == {watcher.job.id} and len(set(ranks)) == len(ranks):

@@ -102,7 +102,10 @@ def _flat_and_wide(gradient: Tensor, parameter: Tensor, copy: bool) -> Tensor:
 
 @torch_internals.never_traced
 def _take_early(left: Tensor | None, gradients: _Gradients, place: int, parameter: Tensor) -> None:
-    """Moves a gradient to `gradients`. With a `left`, it adds it there, and puts that instead."""
+    """Moves the new `.grad` of `parameter` to `gradients[place]`.
+
+    If it has a sibling `left` in the tree, it is added to that, and the entry is `left` itself.
+    """
     gradient, parameter.grad = parameter.grad, None
     if gradient is None:
         return

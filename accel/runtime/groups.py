@@ -55,7 +55,8 @@ def stateless_group(
     name = name or platform.select_backend()
 
     address, members = rendezvous.Address(host, port, "host"), Members(rank, world_size, None)
-    offer = "name a platform", (network.unique_name(), watcher.place(), *_offer(platform, name))
+    for_diagnosis = network.unique_name(), watcher.job_and_rank()
+    offer = "name a platform", (*for_diagnosis, *_offer(platform, name))
     server = rendezvous.serve(host, port) if rank == 0 else None
     try:
         store, offers = rendezvous.join(
