@@ -7,11 +7,15 @@ communication library use only the loopback interface.
 import contextlib
 import ipaddress
 import os
+import random
 import re
 import socket
 from collections.abc import Iterator, Mapping
 
 LOOPBACK = "127.0.0.1"
+# From 32768 up, the kernel may give a free port to any new connection, and a starting job makes
+# many. The ports from 29400 are torch's defaults.
+_UNASSIGNED_PORTS = range(20000, 29400)
 
 # The environment variables that `confine` has set, with their values.
 _confining: dict[str, str] = {}
@@ -19,10 +23,11 @@ _confining: dict[str, str] = {}
 
 def find_available_port() -> int:
     """Returns a TCP port that is free on this host. Another process may still bind it first."""
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        port: int = probe.getsockname()[1]
-    return port
+    for port in random.SystemRandom().sample(_UNASSIGNED_PORTS, 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise OSError(f"found no free port from {_UNASSIGNED_PORTS[0]} to {_UNASSIGNED_PORTS[-1]}")
 
 
 def unique_name() -> str:

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -125,6 +126,12 @@ def test_an_available_port_can_be_bound():
     with socket.create_server(("127.0.0.1", port)) as server:
         assert server.getsockname()[1] == port
         assert accel.find_available_port() != port
+
+
+def test_an_available_port_is_not_one_that_a_new_connection_may_get():
+    state, ports = random.getstate(), [accel.find_available_port() for _ in range(20)]
+    assert max(ports) < 32768
+    assert random.getstate() == state
 
 
 def scale_and_sum(ctx, factor):
