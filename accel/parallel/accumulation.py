@@ -26,6 +26,7 @@ from . import hazards, randomness
 from .agreement import Agreement
 from .replicated import Replicated, gradient_dtype
 from .sharded import Sharded
+from .spares import Spares
 
 _MOST_MICRO_BATCHES = 1 << 24
 
@@ -165,7 +166,7 @@ def _sums_for(
     if not units:
         if any(hasattr(parameter, "to_local") for parameter in parameters):
             raise ValueError("micro_batches takes DTensor parameters only from FSDP2")
-        return Replicated(agreement.comm, parameters, count)
+        return Replicated(agreement.comm, parameters, count, Spares(model))
     sums = Sharded(agreement, model, units, count)
     if len(sums.parameters) != len(parameters):
         raise ValueError("FSDP2 must have all the parameters: call fully_shard on the whole model")

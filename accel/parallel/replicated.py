@@ -14,6 +14,7 @@ from ..comm.communicator import Communicator
 from ..errors import AccelError
 from ..tensors import dtypes
 from ..tensors.subtrees import Subtrees
+from .spares import Spares
 
 #: One entry for each parameter. None stands for zeros.
 _Gradients: TypeAlias = list[Tensor | None]
@@ -22,11 +23,13 @@ _Gradients: TypeAlias = list[Tensor | None]
 class Replicated:
     """Gives each rank consecutive micro-batches, so that the ranks communicate only at the end."""
 
-    def __init__(self, comm: Communicator, parameters: Sequence[nn.Parameter], count: int) -> None:
+    def __init__(
+        self, comm: Communicator, parameters: Sequence[nn.Parameter], count: int, spares: Spares
+    ) -> None:
         self._comm, self.parameters, self.device = comm, parameters, parameters[0].device
         self._runs = subtrees.even_runs(count, comm.size)
         self.indices = self._runs[comm.rank]
-        self._tree = Subtrees(count, _join)
+        self._spares, self._tree = spares, Subtrees(count, functools.partial(_join, spares))
         #: Whether any of this rank's micro-batches gave each parameter a gradient.
         self.used = [False] * len(parameters)
 
@@ -55,8 +58,12 @@ class Replicated:
             if training_internals.can_take_gradients_early(loss, self.parameters):
                 for place, parameter in enumerate(self.parameters):
                     if parameter.requires_grad:
-                        hook = functools.partial(_take_early, lefts[place], gradients, place)
+                        given = self._spares, lefts[place], gradients, place
+                        hook = functools.partial(_take_early, *given)
                         stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+            else:
+                for place in range(len(self.parameters)):
+                    self._spares.free_one(place)
             loss.backward()
         for place, parameter in enumerate(self.parameters):
             gradient = gradients[place] if parameter.grad is None else parameter.grad
@@ -70,6 +77,10 @@ class Replicated:
 
     def totals(self, used: Sequence[bool]) -> Iterator[tuple[nn.Parameter, Tensor]]:
         """Yields each parameter that any rank has `used`, with the flat sum of its gradients."""
+        # The first subtree's memory becomes the result.
+        for gradients in self._tree.sums[1:]:
+            for place, gradient in enumerate(gradients):
+                self._spares.hold(place, gradient)
         places = [place for place, is_used in enumerate(used) if is_used]
         zeros = [_zeros_for(self.parameters[place]) for place in places]
         for pack in coalescing.packs(zeros, None):
@@ -101,7 +112,9 @@ def _flat_and_wide(gradient: Tensor, parameter: Tensor, copy: bool) -> Tensor:
 
 
 @torch_internals.never_traced
-def _take_early(left: Tensor | None, gradients: _Gradients, place: int, parameter: Tensor) -> None:
+def _take_early(
+    spares: Spares, left: Tensor | None, gradients: _Gradients, place: int, parameter: Tensor
+) -> None:
     """Moves the new `.grad` of `parameter` to `gradients[place]`.
 
     If it has a sibling `left` in the tree, it is added to that, and the entry is `left` itself.
@@ -114,7 +127,9 @@ def _take_early(left: Tensor | None, gradients: _Gradients, place: int, paramete
             "a hook ran a backward pass, which gave a parameter a second gradient: run that pass"
             " from a torch.autograd.Function"
         )
-    if left is not None:
+    if left is None:
+        spares.free_one(place)
+    else:
         gradient = subtrees.add_(left, _flat_and_wide(gradient, parameter, False))
     gradients[place] = gradient
 
@@ -125,12 +140,13 @@ def _zeros_for(parameter: nn.Parameter) -> Tensor:
     return zero.expand(parameter.numel() * (1 + parameter.is_complex()))
 
 
-def _join(lefts: _Gradients, rights: _Gradients) -> _Gradients:
+def _join(spares: Spares, lefts: _Gradients, rights: _Gradients) -> _Gradients:
     for place, (left, right) in enumerate(zip(lefts, rights, strict=True)):
         if left is right:  # both are None, or `_take_early` has joined them
             continue
         if left is not None and right is not None:
             subtrees.add_(left, right)
+            spares.hold(place, right)
         elif (only := right if left is None else left) is not None:
             # Another split of the micro-batches adds real zeros here, which turn -0 into +0.
             lefts[place] = subtrees.add_(only, only.new_zeros(()))

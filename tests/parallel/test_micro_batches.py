@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import hashlib
 import io
 import math
@@ -267,6 +268,27 @@ def test_a_gradient_is_added_as_it_comes_unless_an_inner_pass_may_add_to_it(reen
             step.backward(loss_of(index))
     reference.assert_same_bits(model.weight.grad, reference.reduce(each, "mean"))
     assert pending == [reenters] * 4
+
+
+@pytest.mark.parametrize("reenters", [False, True])
+def test_the_memory_that_is_kept_between_steps_is_bounded_and_goes_with_the_model(reenters):
+    def sums_alive():
+        return sum(
+            type(each) is torch.Tensor and each.shape == (1369,) for each in gc.get_objects()
+        )
+
+    model, found = nn.Linear(37, 37), []
+    for _ in range(3):
+        with micro_batches(model, 16) as step:
+            for _ in step:
+                x = torch.ones(37, requires_grad=True)
+                step.backward(checkpoint(model, x, use_reentrant=reenters).sum())
+        model.zero_grad()
+        del step
+        found.append(sums_alive())
+    del model
+    gc.collect()
+    assert (found, sums_alive()) == ([3 + reenters] * 3, 0)
 
 
 def test_a_parameters_hook_sees_the_other_gradients_and_one_may_be_frozen_midway():
