@@ -51,7 +51,12 @@ def on_a_gpu(ctx: Context) -> list[float]:
 
     def mean() -> float:
         ctx.platform.synchronize()
-        return timeit.timeit(lambda: dist.all_reduce(x, group=alone), number=20_000) / 20_000 * 1e6
+        calls, started = 0, time.perf_counter()
+        # This spans two of the watcher's ticks.
+        while (seconds := time.perf_counter() - started) < 0.5:
+            dist.all_reduce(x, group=alone)
+            calls += 1
+        return seconds / calls * 1e6
 
     times = []
     for _ in range(7):

@@ -7,7 +7,7 @@ and await them are wrapped, and a wrapper's frame shows its message to any other
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -43,14 +43,12 @@ def wrap() -> None:
 
 def _wrapped(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: ProcessGroup, *given: Any, **named: Any) -> Any:
-        values = dict(zip(_METHODS[name], given, strict=False), **named)
-        peer = values.get("dstRank", values.get("srcRank"))
-        message = Message(id(self), name == "send", peer, values.get("tag", 0))
+        # `blocked` reads the arguments from another thread.
         work = original(self, *given, **named)
         # Only on the CPU does waiting block the thread. accel's own backend records that itself.
-        tensors = values.get("tensors")
-        if c10d_works.is_torchs(work) and isinstance(tensors, list | tuple) and tensors[0].is_cpu:
-            _messages[work] = message
+        tensors = given[0] if given else named.get("tensors")
+        if isinstance(tensors, (list, tuple)) and tensors[0].is_cpu and c10d_works.is_torchs(work):
+            _messages[work] = _message(name, self, given, named)
             _wrap_wait()
         return work
 
@@ -58,6 +56,12 @@ def _wrapped(name: str, original: Callable[..., Any]) -> Callable[..., Any]:
     # running frame has the method's name.
     method.__code__ = method.__code__.replace(co_name=name)
     return never_traced(functools.update_wrapper(method, original))
+
+
+def _message(name: str, group: ProcessGroup, given: Sequence[Any], named: Any) -> Message:
+    values = dict(zip(_METHODS[name], given, strict=False), **named)
+    peer = values.get("dstRank", values.get("srcRank"))
+    return Message(id(group), name == "send", peer, values.get("tag", 0))
 
 
 @functools.cache
@@ -76,6 +80,9 @@ def _wrap_wait() -> None:
 def blocked() -> Iterator[tuple[int, FrameType, Message]]:
     """Yields each blocked thread's id, with its innermost frame and its message."""
     for thread, frame in sys._current_frames().items():
-        is_wrapper = frame.f_globals is globals() and frame.f_code.co_name in (*_METHODS, "wait")
-        if is_wrapper and (message := frame.f_locals.get("message")):
+        name = frame.f_code.co_name if frame.f_globals is globals() else None
+        if name in _METHODS:
+            arguments = map(frame.f_locals.__getitem__, ("self", "given", "named"))
+            yield thread, frame, _message(name, *arguments)
+        elif name == "wait" and (message := frame.f_locals.get("message")):
             yield thread, frame, message
