@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -20,16 +21,28 @@ from .spares import Spares
 _Gradients: TypeAlias = list[Tensor | None]
 
 
+class _Part(NamedTuple):
+    """A subtree of all the micro-batches."""
+
+    whole: range
+    #: Each rank's share, and this rank's sums, counted from the part's start.
+    runs: list[range]
+    tree: Subtrees[_Gradients]
+
+
 class Replicated:
-    """Gives each rank consecutive micro-batches, so that the ranks communicate only at the end."""
+    """Gives each rank whole subtrees of the sum, so that the ranks communicate only at the end."""
 
     def __init__(
         self, comm: Communicator, parameters: Sequence[nn.Parameter], count: int, spares: Spares
     ) -> None:
         self._comm, self.parameters, self.device = comm, parameters, parameters[0].device
-        self._runs = subtrees.even_runs(count, comm.size)
-        self.indices = self._runs[comm.rank]
-        self._spares, self._tree = spares, Subtrees(count, functools.partial(_join, spares))
+        self._spares, join = spares, functools.partial(_join, spares)
+        self._parts = [
+            _Part(whole, subtrees.even_runs(len(whole), comm.size), Subtrees(len(whole), join))
+            for whole in _cut(count, comm.size)
+        ]
+        self.indices = [part.whole[at] for part in self._parts for at in part.runs[comm.rank]]
         #: Whether any of this rank's micro-batches gave each parameter a gradient.
         self.used = [False] * len(parameters)
 
@@ -49,9 +62,10 @@ class Replicated:
         """Runs the backward pass of micro-batch `index`, and takes the gradients that it leaves."""
         if any(parameter.grad is not None for parameter in self.parameters):
             raise AccelError("a parameter already has a gradient: only step.backward may make one")
-        span = range(index, index + 1)
+        whole, _, tree = next(part for part in self._parts if index in part.whole)
+        span = range(index - whole.start, index - whole.start + 1)
         gradients: _Gradients = [None] * len(self.parameters)
-        lefts = self._tree.sibling_of(span) or gradients.copy()
+        lefts = tree.sibling_of(span) or gradients.copy()
         with contextlib.ExitStack() as stack:
             # Adding each gradient as soon as it exists saves a copy of them all. They are taken
             # early even with nothing to add them to, so that no hook can tell the number of ranks.
@@ -73,27 +87,44 @@ class Replicated:
                 is_shared = torch_internals.shares_storage(gradient := gradient.to_dense())
                 gradients[place] = _flat_and_wide(gradient, parameter, is_shared)
                 self.used[place] = True
-        self._tree.add(span, gradients)
+        tree.add(span, gradients)
 
     def totals(self, used: Sequence[bool]) -> Iterator[tuple[nn.Parameter, Tensor]]:
         """Yields each parameter that any rank has `used`, with the flat sum of its gradients."""
         # The first subtree's memory becomes the result.
-        for gradients in self._tree.sums[1:]:
+        for gradients in [each for part in self._parts for each in part.tree.sums][1:]:
             for place, gradient in enumerate(gradients):
                 self._spares.hold(place, gradient)
         places = [place for place, is_used in enumerate(used) if is_used]
         zeros = [_zeros_for(self.parameters[place]) for place in places]
         for pack in coalescing.packs(zeros, None):
             sizes, first = [zeros[at].numel() for at in pack], zeros[pack[0]]
-            sums = [
-                _take(each, [(places[at], zeros[at]) for at in pack]) for each in self._tree.sums
-            ]
-            total = subtrees.total(
-                self._comm, self._runs, sums, first.new_empty(()).expand(sum(sizes))
+            wanted, like = [(places[at], zeros[at]) for at in pack], first.new_empty(())
+            *lefts, total = (
+                subtrees.total(
+                    self._comm,
+                    part.runs,
+                    [_take(each, wanted) for each in part.tree.sums],
+                    like.expand(sum(sizes)),
+                )
+                for part in self._parts
             )
+            for left in reversed(lefts):
+                total = subtrees.add_(left, total)
             yield from zip(
                 (self.parameters[places[at]] for at in pack), total.split(sizes), strict=True
             )
+
+
+def _cut(count: int, size: int) -> list[range]:
+    """Cuts the micro-batches into parts that each take one all-reduce, if that can be done.
+
+    For example, 8 ranks take 24 as 16 and 8. Runs of three would need a much slower exchange.
+    """
+    if size == 1 or size.bit_count() > 1 or count % size:
+        return [range(count)]
+    lengths = [1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1]
+    return [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(lengths)])]
 
 
 def gradient_dtype(parameter: Tensor) -> torch.dtype:
