@@ -26,6 +26,8 @@ namespace accel {
 constexpr size_t kCacheLine = 64;
 // Data up to this size is written into the Header, right after the step counter, instead of a cell.
 constexpr size_t kInlineBytes = 1024;
+// The Header's room for data. An all-reduce of few ranks uses all of it.
+constexpr size_t kPayloadBytes = 4096;
 
 inline size_t round_up(size_t n, size_t unit) { return (n + unit - 1) / unit * unit; }
 
@@ -63,7 +65,7 @@ class Team {
     uint64_t what, count;
     uint32_t context;
     bool has_offer;
-    alignas(32) char payload[kInlineBytes];
+    alignas(32) char payload[kPayloadBytes];
 
     Signature signature() const { return {what, count, context}; }
   };
