@@ -47,7 +47,7 @@ def on_a_gpu(ctx: Context) -> list[float]:
     """Returns the host's microseconds for a call on NCCL, with the watcher idle and at work."""
     x, observing = torch.zeros(16, device=ctx.device), watcher._current._observing
     # Each rank calls a group of its own, so that ranks on one GPU do not wait for each other.
-    alone = dist.new_subgroups(1)[0]
+    alone = dist.new_subgroups(1, backend="nccl")[0]
 
     def mean() -> float:
         ctx.platform.synchronize()

@@ -13,7 +13,7 @@ from torch.nn.functional import linear
 
 from accel.parallel import column_parallel_linear, row_parallel_linear
 
-TOKENS, BLOCKS = (1, 16, 128, 512, 4096), 8
+TOKENS, BLOCKS = (1, 16, 40, 128, 300, 512, 1024, 4096), 8
 #: Each layer's function, outputs and inputs.
 LAYERS = {
     "q, k and v": (column_parallel_linear, 6144, 4096),

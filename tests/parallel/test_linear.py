@@ -15,7 +15,7 @@ from accel.base.torch_internals import shares_storage
 from accel.parallel import column_parallel_linear, row_parallel_linear
 from accel.testing.conformance import reference
 from support import interpreted
-from support.accelerators import NCCL, needs_triton
+from support.accelerators import NCCL, needs_gpu, needs_triton
 from support.commands import ROOT
 from support.ranks import assert_ranks_agree, gathered, on, use_transport
 from support.tensors import attention_operands, draw, here
@@ -64,6 +64,20 @@ def test_forward_and_backward_do_not_depend_on_the_groups_size(rank):
         assert_ranks_agree(first)
 
 
+@needs_gpu
+@pytest.mark.distributed(2)
+@on("nccl")
+def test_nor_do_large_layers_whose_ranks_use_other_tiles(rank):
+    (alone,) = groups_of(1)
+    for rows in (3, 256, 1100):
+        x, weight = (here(t, torch.bfloat16) for t in draw(rows, (rows, 4096), (4096, 4096)))
+        halves = row_parallel_linear(x.chunk(2, 1)[rank], weight.chunk(2, 1)[rank], blocks=8)
+        assert torch.equal(halves, row_parallel_linear(x, weight, blocks=8, group=alone))
+        whole = column_parallel_linear(x, weight, blocks=8, group=alone)
+        half = column_parallel_linear(x, weight.chunk(2)[rank], blocks=8)
+        assert torch.equal(half, whole.chunk(2, 1)[rank])
+
+
 @needs_triton
 @pytest.mark.distributed(1, init=False)
 @on(None, NCCL)
@@ -78,8 +92,34 @@ def test_on_a_gpu_a_row_does_not_depend_on_the_batch(rank, transport):
         for layer in (column_parallel_linear, row_parallel_linear):
             for blocks in (4, 8):
                 whole = layer(x, weight, blocks=blocks)
-                for rows in (1, 17, 130, 600):
+                for rows in (1, 17, 40, 64, 130, 600):
                     assert torch.equal(layer(x[-rows:], weight, blocks=blocks), whole[-rows:])
+
+
+def layouts_of(matrix):
+    """Yields `matrix` stored by rows, by columns, and at an address that no descriptor takes."""
+    yield matrix
+    yield matrix.T.contiguous().T
+    yield torch.cat([matrix.new_empty(1), matrix.flatten()])[1:].view(matrix.shape)
+
+
+@needs_triton
+@pytest.mark.distributed(1, init=False)
+@on(None, NCCL)
+def test_nor_does_it_depend_on_how_the_operands_are_stored(rank, transport):
+    if transport is None:
+        interpreted.install()
+    use_transport(transport)
+    shapes = [(16, 72), (136, 72)] + [(2104, 2056)] * bool(transport)
+    for (rows, columns), dtype in zip(shapes, itertools.cycle([torch.bfloat16, torch.float16])):
+        x, weight = (here(t, dtype) for t in draw(rows, (rows, 8 * 72), (columns, 8 * 72)))
+        if transport is None:  # NumPy's order does not matter for whole numbers
+            x, weight = x.round(), weight.round()
+        pairs = zip(layouts_of(x), layouts_of(weight), strict=True)
+        first, *others = (row_parallel_linear(*pair, blocks=8) for pair in pairs)
+        assert [torch.equal(first, other) for other in others] == [True, True]
+        right = x.double() @ weight.double().T
+        assert (first - right).norm() < torch.finfo(dtype).eps * right.norm()
 
 
 @pytest.mark.distributed(1, init=False)

@@ -7,6 +7,7 @@ import functools
 import importlib
 from collections.abc import Callable
 from itertools import takewhile
+from types import NoneType
 from typing import Any, NamedTuple
 
 from packaging.version import Version
@@ -56,16 +57,18 @@ class Launch(NamedTuple):
     def prepare(self) -> Callable[..., None]:
         """Returns a function that repeats the launch in a fraction of the time that `run` takes.
 
-        That takes replacements for the leading arguments that are tensors or None. They must match
-        these in device, dtype and address modulo 16, which it does not check. It keeps no tensor.
-        If one of these is below SMALL_TENSOR_BYTES, its replacements must be too.
+        That takes replacements for the leading arguments that are tensors, tensor descriptors or
+        None. They must match these in device, dtype and address modulo 16, which it does not check.
+        If one of these is below SMALL_TENSOR_BYTES, its replacements must be too. It keeps none.
         """
         import torch
+        from triton.tools.tensor_descriptor import TensorDescriptor
 
         from accel.base.torch_internals import current_gpu, current_stream_handle
 
         kernel, programs, arguments, settings = self
-        leading = [*takewhile(lambda a: a is None or isinstance(a, torch.Tensor), arguments)]
+        kinds = torch.Tensor, TensorDescriptor, NoneType
+        leading = [*takewhile(lambda a: isinstance(a, kinds), arguments)]
         rest, first = arguments[len(leading) :], next(a for a in leading if a is not None)
         with torch.cuda.device_of(first):
             compiled = self.load()
@@ -74,11 +77,13 @@ class Launch(NamedTuple):
         rest += tuple(settings[name] for name in kernel.arg_names[len(arguments) :])
         # This is the call in which Triton's own launch ends, without its profiler's hooks.
         start, index = compiled.run, first.get_device()
+        fixed = compiled.function, compiled.packed_metadata, None, None, None
 
         def launch(*tensors: Any) -> None:
             # Given a tensor, Triton would ask the driver about its address.
-            addresses = [None if tensor is None else tensor.data_ptr() for tensor in tensors]
-            fixed = compiled.function, compiled.packed_metadata, None, None, None
+            addresses = [
+                t if t is None or type(t) is TensorDescriptor else t.data_ptr() for t in tensors
+            ]
             given = programs, 1, 1, current_stream_handle(index), *fixed, *addresses, *rest
             if current_gpu() == index:
                 start(*given)

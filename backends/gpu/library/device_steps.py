@@ -36,9 +36,13 @@ def restore(carried, out, count, DIVISOR: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["mode"])
-def reduce_rows(everyone, out, count, mode, SIZE: tl.constexpr, EXTREMUM: tl.constexpr):
+def reduce_rows(
+    everyone, out, count, mode, SIZE: tl.constexpr, EXTREMUM: tl.constexpr, PDL: tl.constexpr
+):
     """Reduces `everyone`, a row of `count` values from each of SIZE ranks, into `out`."""
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    if PDL:
+        tl.extra.cuda.gdc_wait()
     rows = ()
     for rank in tl.static_range(SIZE):
         rows += (tl.load(everyone + rank * count + at, at < count).to(tl.float32),)

@@ -82,7 +82,7 @@ class GpuOrderedReducer(OrderedReducer):
         settings = {"SIZE": self._size, "EXTREMUM": call.op in (ReduceOp.MAX, ReduceOp.MIN)}
         rest = call.numel, _mode(call.op)
         into_source, into_new = (
-            _launch(device_steps.reduce_rows, (some, out, *rest), **settings).prepare()
+            _launch(device_steps.reduce_rows, (some, out, *rest), PDL=False, **settings).prepare()
             for out in (source, source.new_empty(1))
         )
 

@@ -1,42 +1,33 @@
-"""Chooses the tiles of the kernel in device_matmul.py, and launches it."""
+"""Launches the kernel in device_matmul.py."""
 
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from accel.tensors import blocks, codecs, traits
 
 from ..attention import launches
 from ..common.triton_support import Launch
-from . import device_matmul
+from ..library import device_steps
+from . import device_matmul, tiles
 
-_prepared: traits.Decisions[Callable[..., None]] = traits.Decisions()
-
-
-class Tile(NamedTuple):
-    #: At least 64. With fewer, Triton would use another instruction, which may round differently.
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
+_Multiply = Callable[[Tensor, Tensor, Tensor], None]
+_prepared: traits.Decisions[_Multiply] = traits.Decisions()
+# The kernel counts rows and inner values in 32 bits, a tile beyond the end included.
+_LONGEST_SIDE = (1 << 31) - 1024
 
 
-# Each list starts with its largest tile.
-_TILES = (
-    Tile(128, 256, 64, 8, 3),
-    Tile(128, 128, 64, 8, 4),
-    Tile(128, 64, 128, 8, 4),
-    Tile(64, 128, 128, 8, 4),
-    Tile(64, 64, 128, 4, 5),
-    Tile(64, 32, 128, 4, 6),
-)
-_TILES_IN_LESS_MEMORY = Tile(128, 128, 32, 8, 2), Tile(64, 64, 64, 4, 2)
-# A program holds one tile for each level of its sum. With more values than this, its loop would
-# keep moving them between registers and memory.
-_MOST_ACCUMULATORS = 48 << 10
+class _Operand(NamedTuple):
+    """How the kernel reads an operand. See `device_matmul._load`."""
+
+    kind: str
+    strides: tuple[int, ...]
+    #: Turns a tensor with the operand's traits into the kernel's argument.
+    argument: Callable[[Tensor], Any]
 
 
 def multiply(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
@@ -47,33 +38,82 @@ def multiply(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
     lefts, rights = (t.clone() if t.is_neg() or not t.data_ptr() else t for t in (lefts, rights))
     key = traits.of((lefts, rights, out))
     if (run := _prepared.get(key)) is None:
-        tile = tile_for(out.shape, len(lefts) // len(out), lefts.dtype, launches.chip(out.device))
-        run = launch(lefts, rights, out, tile).prepare()
+        run = _prepare(lefts, rights, out)
         if key is not None:
             _prepared.keep(key, run)
     run(lefts, rights, out)
 
 
-def tile_for(shape: torch.Size, terms: int, dtype: torch.dtype, chip: launches.Chip) -> Tile:
-    """Returns the largest tile that still gives most SMs a program, for sums of `terms`."""
-    count, rows, columns = shape
-    if dtype is torch.float32:
-        return Tile(64, 64, 16, 4 if terms == 1 else 8, 2)
-    *tiles, smallest = _TILES if chip.shared_bytes >= 200 << 10 else _TILES_IN_LESS_MEMORY
-    for tile in tiles:
-        programs = count * -(-rows // tile.rows) * -(-columns // tile.columns)
-        fits = tile.rows * tile.columns * terms.bit_length() <= _MOST_ACCUMULATORS
-        if fits and tile.rows < rows + 64 and programs > chip.processors * 3 // 4:
-            return tile
-    return smallest
+def _prepare(lefts: Tensor, rights: Tensor, out: Tensor) -> _Multiply:
+    if (side := max(*lefts.shape, *rights.shape)) > _LONGEST_SIDE:
+        raise ValueError(f"a matrix may have at most {_LONGEST_SIDE} rows or columns, not {side}")
+    chip, terms = launches.chip(out.device), len(lefts) // len(out)
+    plan = tiles.plan_for(out.shape, lefts.shape[2], terms, lefts.dtype, chip)
+    plan = plan if out.is_contiguous() else plan._replace(splits=1)
+    shape = plan.splits, *out.shape[1:]
+    first = out if plan.splits == 1 else out.new_empty(shape, dtype=torch.float32)
+    products, operands_of = launch(lefts, rights, first, plan, chip)
+    start = products.prepare()
+    if plan.splits == 1:
+        return lambda lefts, rights, out: start(out, *operands_of(lefts, rights))
+
+    settings = {"SIZE": plan.splits, "EXTREMUM": False, "PDL": chip.supports_pdl} | _pdl(chip)
+    programs = -(-out.numel() // device_steps.BLOCK.value)
+    add = Launch(
+        device_steps.reduce_rows, programs, (first, out, out.numel(), 0), settings
+    ).prepare()
+
+    def run(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
+        start(sums := out.new_empty(shape, dtype=torch.float32), *operands_of(lefts, rights))
+        add(sums, out)
+
+    return run
 
 
-def launch(lefts: Tensor, rights: Tensor, out: Tensor, tile: Tile) -> Launch:
-    (count, rows, columns), depth = out.shape, lefts.shape[2]
-    strides = lefts.stride(), rights.stride(), out.stride()
-    settings = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
-    settings |= {"TERMS": len(lefts) // count}
-    settings |= {"num_warps": tile.warps, "num_stages": tile.stages, "enable_fp_fusion": True}
+def launch(
+    lefts: Tensor, rights: Tensor, out: Tensor, plan: tiles.Plan, chip: launches.Chip
+) -> tuple[Launch, Callable[[Tensor, Tensor], tuple[Any, Any]]]:
+    """Returns the launch, and a function that gives its operands for other tensors like these."""
+    tile, terms, is_transposed = plan.tile, len(lefts) // len(out), plan.is_transposed
+    out, *pair = (out.mT, rights.mT, lefts) if is_transposed else (out, lefts, rights.mT)
+    left, right = (
+        _operand(matrices, rows, tile.depth, chip)
+        for matrices, rows in zip(pair, (tile.rows, tile.columns), strict=True)
+    )
+
+    def operands_of(lefts: Tensor, rights: Tensor) -> tuple[Any, Any]:
+        first, second = (rights, lefts) if is_transposed else (lefts, rights)
+        return left.argument(first), right.argument(second)
+
+    count, rows, columns = out.shape
+    strides = out.stride(), left.strides, right.strides
+    arguments = out, *operands_of(lefts, rights), *strides, rows, columns, lefts.shape[2]
+    settings: dict[str, Any] = {"TERMS": terms, "RUN": plan.run, "PDL": chip.supports_pdl}
+    settings |= {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
+    settings |= {"LEFT": left.kind, "RIGHT": right.kind, "enable_fp_fusion": True}
+    settings |= {"num_warps": tile.warps, "num_stages": tile.stages} | _pdl(chip)
     programs = count * -(-rows // tile.rows) * -(-columns // tile.columns)
-    arguments = lefts, rights, out, *strides, rows, columns, depth
-    return Launch(device_matmul.matmul, programs, arguments, settings)
+    return Launch(device_matmul.matmul, programs, arguments, settings), operands_of
+
+
+def _operand(matrices: Tensor, rows: int, depth: int, chip: launches.Chip) -> _Operand:
+    """Describes `matrices` to the copy engine, which is much faster, if it can read them."""
+    is_transposed, is_repeated = matrices.stride(2) != 1, matrices.stride(0) == 0
+    stored = matrices.mT if is_transposed else matrices
+    shape, strides = [*stored.shape], [*stored.stride()]
+    if is_repeated or shape[0] == 1:
+        shape[0], strides[0] = 1, strides[1]
+    offsets = stored.data_ptr(), *(stride * stored.itemsize for stride in strides[:2])
+    is_aligned = strides[2] == 1 and all(each and each % traits.ALIGNMENT == 0 for each in offsets)
+    fills_a_tile = matrices.shape[1] >= rows
+    if not (is_aligned and fills_a_tile and stored.itemsize == 2 and tiles.is_large(chip)):
+        return _Operand("pointer", matrices.stride(), lambda tensor: tensor)
+    block = [1, depth, rows] if is_transposed else [1, rows, depth]
+    describe = functools.partial(TensorDescriptor, shape=shape, strides=strides, block_shape=block)
+    return _Operand(
+        "transposed" if is_transposed else "descriptor", (int(not is_repeated),), describe
+    )
+
+
+def _pdl(chip: launches.Chip) -> dict[str, bool]:
+    return {"launch_pdl": True} if chip.supports_pdl else {}

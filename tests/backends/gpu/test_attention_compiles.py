@@ -82,17 +82,18 @@ def test_quantisation_compiles(name):
 
 
 @pytest.mark.parametrize("name", TARGETS)
-@pytest.mark.parametrize(("rows", "terms"), [(1, 8), (4096, 1), (4096, 4)])
+@pytest.mark.parametrize(("rows", "terms"), [(1, 8), (4096, 1), (4096, 8)])
 def test_the_matmul_with_a_fixed_order_compiles(name, rows, terms):
     from accel.backends.gpu.attention.launches import Chip
-    from accel.backends.gpu.matmul import launches
+    from accel.backends.gpu.matmul import launches, tiles
 
     x, weight = (torch.empty(terms, n, 64, dtype=torch.bfloat16) for n in (rows, 4096))
-    out = x.new_empty(1, rows, 4096)
-    tile = launches.tile_for(out.shape, terms, x.dtype, Chip(132, SHARED_BYTES[name]))
-    found = build(name, launches.launch(x, weight.mT, out, tile))
+    chip = Chip(132, SHARED_BYTES[name], name == "sm_90")
+    plan = tiles.plan_for((1, rows, 4096), 64, terms, x.dtype, chip)
+    found = build(name, launches.launch(x, weight.mT, x.new_empty(1, rows, 4096), plan, chip)[0])
     assert found.metadata.shared <= SHARED_BYTES[name]
     if name == "sm_90":
+        assert "cp.async.bulk.tensor" in found.asm["ptx"]
         # The loop goes on while the tensor cores still work on its last turn.
         assert "wgmma.wait_group.sync.aligned 1" in found.asm["ptx"]
     else:
