@@ -43,8 +43,8 @@ def healthy_job(ctx: object) -> list[float]:
     return [*map(statistics.median, times.values()), tick]
 
 
-def on_a_gpu(ctx: Context) -> list[float]:
-    """Returns the host's microseconds for a call on NCCL, with the watcher idle and at work."""
+def on_a_gpu(ctx: Context) -> list[list[float]]:
+    """Returns each round's microseconds for a call on NCCL, with the watcher idle and at work."""
     x, observing = torch.zeros(16, device=ctx.device), watcher._current._observing
     # Each rank calls a group of its own, so that ranks on one GPU do not wait for each other.
     alone = dist.new_subgroups(1, backend="nccl")[0]
@@ -63,7 +63,7 @@ def on_a_gpu(ctx: Context) -> list[float]:
         with observing:  # keeps the watcher from its work
             idle = mean()
         times.append((idle, mean()))
-    return [*map(statistics.median, zip(*times, strict=True))]
+    return [*map(sorted, zip(*times, strict=True))]
 
 
 def polls_per_second() -> float:
@@ -76,8 +76,9 @@ def polls_per_second() -> float:
 
 def main() -> None:
     if accel.current_platform().is_cuda_alike():
-        idle, at_work = accel.spawn(on_a_gpu, 2)[0]
-        print(f"dist.all_reduce on NCCL: {idle:.2f} us, and {at_work:.2f} us when watched")
+        for name, times in zip(("idle", "at work"), accel.spawn(on_a_gpu, 2)[0], strict=True):
+            spread = f"{statistics.median(times):.2f} us ({times[0]:.2f} to {times[-1]:.2f})"
+            print(f"dist.all_reduce on NCCL, with the watcher {name}: {spread}")
         return
     without, recorded, tick = accel.spawn(healthy_job, 2)[0]
     print(f"64 B all-reduce, 2 ranks: {without:.2f} us, and {recorded:.2f} us when recorded")

@@ -69,7 +69,7 @@ def test_forward_and_backward_do_not_depend_on_the_groups_size(rank):
 @on("nccl")
 def test_nor_do_large_layers_whose_ranks_use_other_tiles(rank):
     (alone,) = groups_of(1)
-    for rows in (3, 256, 1100):
+    for rows in (3, 256, 300, 1100):
         x, weight = (here(t, torch.bfloat16) for t in draw(rows, (rows, 4096), (4096, 4096)))
         halves = row_parallel_linear(x.chunk(2, 1)[rank], weight.chunk(2, 1)[rank], blocks=8)
         assert torch.equal(halves, row_parallel_linear(x, weight, blocks=8, group=alone))
