@@ -69,7 +69,7 @@ class Replicated:
         with contextlib.ExitStack() as stack:
             # Adding each gradient as soon as it exists saves a copy of them all. They are taken
             # early even with nothing to add them to, so that no hook can tell the number of ranks.
-            if training_internals.can_take_gradients_early(loss, self.parameters):
+            if is_early := training_internals.can_take_gradients_early(loss, self.parameters):
                 for place, parameter in enumerate(self.parameters):
                     if parameter.requires_grad:
                         given = self._spares, lefts[place], gradients, place
@@ -80,6 +80,8 @@ class Replicated:
                     self._spares.free_one(place)
             loss.backward()
         for place, parameter in enumerate(self.parameters):
+            if is_early and parameter.grad is not None:  # another hook has set it
+                self._spares.free_one(place)
             gradient = gradients[place] if parameter.grad is None else parameter.grad
             parameter.grad = None
             if gradient is not None and gradient is not lefts[place]:

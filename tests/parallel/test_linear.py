@@ -3,7 +3,9 @@
 import gc
 import importlib
 import itertools
+import math
 import sys
+from concurrent import futures
 
 import pytest
 import torch
@@ -96,6 +98,32 @@ def test_on_a_gpu_a_row_does_not_depend_on_the_batch(rank, transport):
                     assert torch.equal(layer(x[-rows:], weight, blocks=blocks), whole[-rows:])
 
 
+@needs_triton
+@pytest.mark.distributed(1, init=False)
+@on(None, NCCL)
+def test_nor_do_the_bits_of_a_nan(rank, transport):
+    if transport is None:
+        interpreted.install()
+    use_transport(transport)
+    shapes = (2048 if transport else 200, 4096), (4096 if transport else 64, 4096)
+    x, weight = (here(t, torch.float16) for t in draw(0, *shapes))
+    x[0, 0], x[0, -1], weight[:, 0], weight[:, -1] = math.inf, -math.inf, 1, 1
+    one, among_many = (row_parallel_linear(rows, weight, blocks=8)[0] for rows in (x[:1], x))
+    assert one.isnan().all()
+    assert reference.raw(one) == reference.raw(among_many)
+
+
+@needs_gpu
+@pytest.mark.distributed(1)
+@on("nccl")
+def test_a_layer_may_be_a_threads_first_work_on_the_gpu(rank):
+    x, weight = (here(t, torch.bfloat16) for t in draw(0, (512, 512), (512, 512)))
+    right, _ = (row_parallel_linear(x, weight, blocks=1) for _ in range(2))
+    del _  # the thread then allocates without the driver
+    with futures.ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(row_parallel_linear, x, weight, blocks=1).result(), right)
+
+
 def layouts_of(matrix):
     """Yields `matrix` stored by rows, by columns, and at an address that no descriptor takes."""
     yield matrix
@@ -110,7 +138,7 @@ def test_nor_does_it_depend_on_how_the_operands_are_stored(rank, transport):
     if transport is None:
         interpreted.install()
     use_transport(transport)
-    shapes = [(16, 72), (136, 72)] + [(2104, 2056)] * bool(transport)
+    shapes = [(16, 120), (136, 120)] + [(2104, 2056)] * bool(transport)
     for (rows, columns), dtype in zip(shapes, itertools.cycle([torch.bfloat16, torch.float16])):
         x, weight = (here(t, dtype) for t in draw(rows, (rows, 8 * 72), (columns, 8 * 72)))
         if transport is None:  # NumPy's order does not matter for whole numbers

@@ -270,8 +270,14 @@ def test_a_gradient_is_added_as_it_comes_unless_an_inner_pass_may_add_to_it(reen
     assert pending == [reenters] * 4
 
 
-@pytest.mark.parametrize("reenters", [False, True])
-def test_the_memory_that_is_kept_between_steps_is_bounded_and_goes_with_the_model(reenters):
+@pytest.mark.parametrize("source", ["autograd", "an inner pass", "a hook"])
+def test_the_memory_that_is_kept_between_steps_is_bounded_and_goes_with_the_model(source):
+    def loss_of(model, x):
+        if source != "a hook":
+            return checkpoint(model, x, use_reentrant=source == "an inner pass").sum()
+        x.register_hook(lambda _: setattr(model.weight, "grad", torch.ones(37, 37)))
+        return x.sum()
+
     def sums_alive():
         return sum(
             type(each) is torch.Tensor and each.shape == (1369,) for each in gc.get_objects()
@@ -281,14 +287,13 @@ def test_the_memory_that_is_kept_between_steps_is_bounded_and_goes_with_the_mode
     for _ in range(3):
         with micro_batches(model, 16) as step:
             for _ in step:
-                x = torch.ones(37, requires_grad=True)
-                step.backward(checkpoint(model, x, use_reentrant=reenters).sum())
+                step.backward(loss_of(model, torch.ones(37, requires_grad=True)))
         model.zero_grad()
         del step
         found.append(sums_alive())
     del model
     gc.collect()
-    assert (found, sums_alive()) == ([3 + reenters] * 3, 0)
+    assert (found, sums_alive()) == ([3 if source == "autograd" else 4] * 3, 0)
 
 
 def test_a_parameters_hook_sees_the_other_gradients_and_one_may_be_frozen_midway():

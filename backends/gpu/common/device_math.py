@@ -71,7 +71,7 @@ def finished(total, mode, SIZE: tl.constexpr, EXTREMUM: tl.constexpr, dtype: tl.
     """Turns a float32 reduction into the final result: divides for MEAN, and rounds to `dtype`."""
     if not EXTREMUM:
         total = divided(total, mode, SIZE)
-    return _rounded(total, dtype)
+    return rounded(total, dtype)
 
 
 @triton.jit
@@ -80,7 +80,7 @@ def narrowed(values, dtype: tl.constexpr, TARGET: tl.constexpr):
 
     A plain cast is enough on NVIDIA GPUs, whose arithmetic produces only one NaN bit pattern.
     """
-    return values.to(dtype) if TARGET == "cuda" else _rounded(values, dtype)
+    return values.to(dtype) if TARGET == "cuda" else rounded(values, dtype)
 
 
 @triton.jit
@@ -105,7 +105,7 @@ def float8(values, scale, FP8_MAX: tl.constexpr, dtype: tl.constexpr):
 
 
 @triton.jit
-def _rounded(total, dtype: tl.constexpr):
+def rounded(total, dtype: tl.constexpr):
     """Rounds float32 to `dtype`, and gives every NaN the bit pattern that the CPU writes."""
     if dtype == tl.float32:
         bits = tl.where(total != total, 0x7FC00000, _bits(total))

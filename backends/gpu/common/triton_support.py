@@ -77,13 +77,13 @@ class Launch(NamedTuple):
         rest += tuple(settings[name] for name in kernel.arg_names[len(arguments) :])
         # This is the call in which Triton's own launch ends, without its profiler's hooks.
         start, index = compiled.run, first.get_device()
-        fixed = compiled.function, compiled.packed_metadata, None, None, None
 
         def launch(*tensors: Any) -> None:
             # Given a tensor, Triton would ask the driver about its address.
             addresses = [
                 t if t is None or type(t) is TensorDescriptor else t.data_ptr() for t in tensors
             ]
+            fixed = compiled.function, compiled.packed_metadata, None, None, None
             given = programs, 1, 1, current_stream_handle(index), *fixed, *addresses, *rest
             if current_gpu() == index:
                 start(*given)

@@ -7,6 +7,8 @@ operand, and not on the tile sizes, on the other rows, or on how the operands ar
 import triton
 import triton.language as tl
 
+from ..common import device_math as math
+
 # Programs that run together take this many tiles of rows, so that they share operands in the cache.
 _GROUP = tl.constexpr(8)
 
@@ -54,7 +56,8 @@ def matmul(
     downs = (row + tl.arange(0, ROWS))[:, None].to(tl.int64)
     alongs = (column + tl.arange(0, COLUMNS))[None, :].to(tl.int64)
     out += batch.to(tl.int64) * out_strides[0] + downs * out_strides[1] + alongs * out_strides[2]
-    tl.store(out, total.to(out.dtype.element_ty), (downs < rows) & (alongs < columns))
+    # A NaN gets the bits that it would get from the kernel that adds split terms.
+    tl.store(out, math.rounded(total, out.dtype.element_ty), (downs < rows) & (alongs < columns))
 
 
 @triton.jit

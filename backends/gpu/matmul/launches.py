@@ -1,6 +1,8 @@
 """Launches the kernel in device_matmul.py."""
 
 import functools
+import math
+import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,6 +21,9 @@ _Multiply = Callable[[Tensor, Tensor, Tensor], None]
 _prepared: traits.Decisions[_Multiply] = traits.Decisions()
 # The kernel counts rows and inner values in 32 bits, a tile beyond the end included.
 _LONGEST_SIDE = (1 << 31) - 1024
+# On Blackwell, some drivers make faulty descriptors of smaller tensors that have gaps.
+_LEAST_DESCRIBED_BYTES = 128 << 10
+_thread = threading.local()
 
 
 class _Operand(NamedTuple):
@@ -41,6 +46,11 @@ def multiply(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
         run = _prepare(lefts, rights, out)
         if key is not None:
             _prepared.keep(key, run)
+    if out.is_cuda and not hasattr(_thread, "has_context"):
+        # The driver needs a context to make a descriptor. A thread gets it from a runtime call.
+        if not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(out.device).query()
+        _thread.has_context = True
     run(lefts, rights, out)
 
 
@@ -105,8 +115,8 @@ def _operand(matrices: Tensor, rows: int, depth: int, chip: launches.Chip) -> _O
         shape[0], strides[0] = 1, strides[1]
     offsets = stored.data_ptr(), *(stride * stored.itemsize for stride in strides[:2])
     is_aligned = strides[2] == 1 and all(each and each % traits.ALIGNMENT == 0 for each in offsets)
-    fills_a_tile = matrices.shape[1] >= rows
-    if not (is_aligned and fills_a_tile and stored.itemsize == 2 and tiles.is_large(chip)):
+    is_small = matrices.shape[1] < rows or math.prod(shape) * 2 < _LEAST_DESCRIBED_BYTES
+    if is_small or not (is_aligned and stored.itemsize == 2 and tiles.is_large(chip)):
         return _Operand("pointer", matrices.stride(), lambda tensor: tensor)
     block = [1, depth, rows] if is_transposed else [1, rows, depth]
     describe = functools.partial(TensorDescriptor, shape=shape, strides=strides, block_shape=block)
