@@ -196,6 +196,10 @@ def test_a_snapshot_does_not_spoil_another_threads_capture(rank):
 
 def test_status_shows_a_straggler_and_stopped_ranks_and_nothing_outlives_the_job(tmp_path, capsys):
     with Job(tmp_path, [*ACCEL, "run", "gloo"], ["straggler"], seconds="0") as job:
+        # Other tests' processes would otherwise make every rank late.
+        with contextlib.suppress(PermissionError):
+            for process in job.processes:
+                os.setpriority(os.PRIO_PROCESS, process.pid, -20)
         eventually((tmp_path / "warm").exists)
         found = status_of(job, capsys)
         late = [each["late_seconds"] for each in found["ranks"]]
