@@ -69,13 +69,14 @@ def progress() -> dict[tuple[str, int], tuple[int, int]]:
     It takes microseconds, and touches no device.
     """
     return {
-        (recorder, int(key)): (
-            int(status["last_enqueued_collective"]),
-            int(status["last_completed_collective"]),
-        )
+        (recorder, int(key)): _counters(status)
         for recorder, dump in _dumps(with_entries=False)
         for key, status in dump.get("pg_status", {}).items()
     }
+
+
+def _counters(status: dict[str, str]) -> tuple[int, int]:
+    return int(status["last_enqueued_collective"]), int(status["last_completed_collective"])
 
 
 def entries() -> list[dict[str, Any]]:
@@ -113,11 +114,28 @@ def _dumps(*, with_entries: bool) -> Iterator[tuple[str, Any]]:
             yield recorder, json.loads(dump(with_entries, False))
 
 
+def packages_progress(package: str, library: str) -> list[tuple[int, int]]:
+    """Is `progress` for the recorder of a vendor's package, with the oldest backend first."""
+    bindings = sys.modules.get(f"{package}._C._distributed_c10d")
+    dump = getattr(bindings, f"_dump_{library}_trace_json", None)
+    statuses = json.loads(dump(False, False))["pg_status"] if dump else {}
+    return [_counters(statuses[key]) for key in sorted(statuses, key=int)]
+
+
+def sequence_numbers(device_type: str, library: str) -> Iterator[tuple[str, int]]:
+    """Yields the name of each group on `library`, oldest first, and how many calls it has begun."""
+    for group, name in list(distributed_c10d._world.pg_names.items()):
+        backend = c10d_internals.backend_of(group, device_type)
+        if backend is not None and backend.name() == library:
+            yield name, backend._get_sequence_number_for_group()
+
+
 def groups_being_made() -> Iterator[tuple[FrameType, Group, list[int]]]:
     """Yields each group that a thread is creating, with the frame and the ranks that it needs."""
     for innermost in sys._current_frames().values():
         for frame, _ in traceback.walk_stack(innermost):
-            is_torchs = frame.f_globals is vars(distributed_c10d)
+            # torch_npu replaces that function with a copy.
+            is_torchs = str(frame.f_globals.get("__name__")).startswith(("torch.", "torch_npu."))
             if not (is_torchs and frame.f_code.co_name == "_new_process_group_helper"):
                 continue
             given = frame.f_locals

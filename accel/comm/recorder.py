@@ -5,6 +5,7 @@ The C++ channel writes the same ring: see `csrc/recorder.h`.
 
 import array
 import time
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from .signature import Signature
@@ -32,6 +33,9 @@ class Recorder:
         self.address = self._words.buffer_info()[0]
         #: A (thread id, message) pair for each send or receive that a thread is waiting for.
         self.awaited: list[tuple[int, Any]] = []
+        #: By their purpose, functions that return when the group's kernels began their current
+        #: wait and for which ranks, or None.
+        self.kernels: dict[str, Callable[[], tuple[int, list[int]] | None]] = {}
         #: Whether the program means the current wait to be long, so that it is no stall.
         self.is_quiet = False
 

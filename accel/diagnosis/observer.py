@@ -1,5 +1,6 @@
 """Takes snapshots of this rank, from accel's recorders, torch's, and the main thread's stack."""
 
+import importlib
 import math
 import os
 import re
@@ -26,6 +27,8 @@ SETTLED_SECONDS = 0.5
 _FRAMES, _STARTS = 12, 1024
 # How long the answer to a question stays in the snapshots.
 _DETAIL_SECONDS = 3
+# The readers of the recorders that vendors' packages keep apart from torch's, by package.
+_READERS = {"torch_npu": "accel.backends.npu.recorder"}
 # The calls whose tensors have one size on all ranks.
 _EVEN = re.compile("all_?reduce|broadcast|all_?gather|reduce_scatter")
 _DTYPES = {"Float": "float32", "Double": "float64", "Half": "float16", "Long": "int64"}
@@ -58,6 +61,11 @@ class Observer:
         self._entries_for: set[Hashable] = set()
         self._starts: dict[str, tuple[int, list[int]]] = {}
         self._asked_at = -math.inf
+        self._readers = [
+            importlib.import_module(name) for each, name in _READERS.items() if each in sys.modules
+        ]
+        for reader in self._readers:
+            reader.enable()
 
     @collector.paused()
     def observe(self, *, in_detail: bool = False) -> Snapshot:
@@ -72,6 +80,7 @@ class Observer:
         waits = [
             *self._accels_waits(reached),
             *self._torchs_waits(reached, in_detail),
+            *(wait for reader in self._readers for wait in self._vendors_waits(reader, reached)),
             *self._blocking_messages(),
             *self._creations(reached),
         ]
@@ -110,6 +119,11 @@ class Observer:
                 peer = None if message.peer == ANYONE else message.peer
                 if self._holds_up_the_rank(thread, message):
                     yield self._message(message, group, message.is_send, peer, message.tag)
+            for purpose, current_wait in recorder.kernels.copy().items():
+                if found := current_wait():
+                    began, peers = found[0], to_runs(group.ranks[peer] for peer in found[1])
+                    age = self._age((lane, purpose, began))
+                    yield Wait(lane, 0, f"a kernel of {purpose}", group.title, peers, *age)
 
     def _blocking_messages(self) -> Iterator[Wait]:
         for thread, frame, (identity, *message) in c10d_messages.blocked():
@@ -173,6 +187,21 @@ class Observer:
         for mark, (group, call) in connecting.items():
             if mark in self._entries_for and not waiting:
                 yield self._wait_to_connect(group, call, reached, ages[mark])
+
+    def _vendors_waits(self, reader: Any, reached: dict[str, int]) -> Iterator[Wait]:
+        blocked = {identity for _, identity, _ in c10d_records.blocking_collectives()}
+        for name, entered, completed in reader.progress():
+            if not (group := self._groups.get(name)):
+                continue
+            lane = f"{name}/{reader.NAME}"
+            reached[lane] = entered
+            if completed is None:
+                # A library blocks the host while it connects.
+                completed = max(entered - (group.identity in blocked), 0)
+            if completed < entered:
+                age, ranks = self._age((lane, completed)), to_runs(group.ranks)
+                if age[1] >= reader.LAG_SECONDS:
+                    yield Wait(lane, completed + 1, "collective", group.title, ranks, *age)
 
     def _connecting(self) -> dict[Hashable, tuple[Group, str]]:
         """Returns the collectives on a device's library that keep a thread of the host."""

@@ -20,11 +20,12 @@ import torch.distributed as dist
 
 import accel
 from accel import cli
-from accel.diagnosis import boards, observer
-from support.accelerators import WITH_GPU, needs_gpu
+from accel.diagnosis import boards, observer, watcher
+from support import cann, interpreted
+from support.accelerators import NCCL, WITH_GPU, needs_gpu, needs_triton
 from support.commands import ACCEL, ROOT
 from support.namespaces import Network
-from support.ranks import Ranks, on
+from support.ranks import Ranks, gathered, on
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +70,7 @@ class Job:
 
     def __init__(self, folder, command, scenarios, hosts=None, seconds="2"):
         self.folder, self.log, self.processes = folder, folder / "log", []
+        self.seconds = seconds
         variables = {"WORLD_SIZE": "4", "MASTER_PORT": str(accel.find_available_port())}
         variables |= {
             "MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1",
@@ -92,7 +94,7 @@ class Job:
         began = self.folder / f"{scenario}.began"
 
         def has_it():
-            reports = self.log.read_text()[seen:].split("accel: stalled for 2 ")[1:]
+            reports = self.log.read_text()[seen:].split(f"accel: stalled for {self.seconds} ")[1:]
             self._check_alive()
             return any(all(re.search(each, text) for each in patterns) for text in reports)
 
@@ -169,6 +171,53 @@ def test_each_kind_of_stall_is_reported_on_plain_nccl(tmp_path, monkeypatch):
             job.expect(scenario, patterns)
             job.release(scenario)
         assert [process.wait(60) for process in job.processes] == [0] * 4
+
+
+def test_stalls_are_reported_on_the_real_torch_npus_hccl(tmp_path, monkeypatch):
+    for name, value in (cann.with_stubs(tmp_path) | {"TESTS_HCCL_FOLDER": str(tmp_path)}).items():
+        monkeypatch.setenv(name, value)
+    reports = {
+        # Rank 2 has made as many calls on "dp" as on "tp", so their counters look alike.
+        "asleep": [
+            rf"Rank 3 {WHO}: it is in no collective\.\n",
+            r'rank 1 waits in collective #2 on group "dp", for rank 3\n',
+            r'rank 2 waits in collective #2 on group "tp", for rank 3\n',
+            r'rank 0 waits in collective #2 on group "tp", for rank 1\n',
+        ],
+        "skipped_first": [rf"Rank 2 {WHO}", r'0, 1, 3 wait in collective #1 .*"new", for rank 2'],
+        "late_to_a_new_group": ON_THE_CPU["late_to_a_new_group"],
+    }
+    with Job(tmp_path, [*ACCEL, "run", "--keep-backend", "hccl"], reports, seconds="4") as job:
+        for scenario, patterns in reports.items():
+            job.expect(scenario, patterns)
+            job.release(scenario)
+        assert [process.wait(60) for process in job.processes] == [0] * 4
+
+
+def come_late_to_a_kernel(rank, log):
+    """Rank 1 sleeps until a rank has written a report to `log`."""
+    if not dist.is_initialized():
+        interpreted.install()
+        accel.init(timeout=60)
+    x = torch.full((8,), rank + 1.0)
+    assert accel.explain(x, codec="fp").reducer == "quick-reduce"
+    accel.all_reduce(x, codec="fp").cpu()
+    gathered(None)
+    logging.getLogger("accel").addHandler(logging.FileHandler(log))
+    if rank == 1:
+        eventually(log.read_text)
+    assert accel.all_reduce(x, codec="fp").cpu().tolist() == [3] * 8
+    eventually(lambda: not watcher._current._observe(False).waits)
+
+
+@needs_triton
+@on(None, NCCL)
+def test_a_wait_in_quick_reduces_kernel_is_reported(transport, tmp_path):
+    with Ranks(2, transport, env={"ACCEL_STALL_SECONDS": "2"}, init=bool(transport)) as ranks:
+        ranks.run(come_late_to_a_kernel, tmp_path / "log")
+    wait = 'rank 0 waits in a kernel of quick-reduce on group "world", for rank 1'
+    report = (tmp_path / "log").read_text()
+    assert re.search(rf"Rank 1 {WHO}: it is in no collective\.\n  {wait}\n", report)
 
 
 @needs_gpu

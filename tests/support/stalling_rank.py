@@ -27,6 +27,9 @@ def fetch():
 
 
 def reduce(group, **options):
+    if BACKEND == "hccl":  # the stubs of CANN can neither fill nor read a tensor
+        dist.all_reduce(torch.empty(4096, device="npu"), group=group)
+        return torch.npu.synchronize()
     work = dist.all_reduce(tensor := torch.ones(4096), group=group, **options)
     return work or tensor[0].item()  # a device's host runs ahead until it needs a value
 
@@ -94,7 +97,7 @@ def unmatched_irecv():
 def late_to_a_new_group():
     if rank == 2:
         fetch()
-    dist.new_group([0, 2], group_desc="pair")
+    dist.new_group([0, 2], group_desc="pair", backend="gloo" if BACKEND == "hccl" else None)
     reduce(None)
 
 

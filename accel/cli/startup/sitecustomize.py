@@ -34,24 +34,34 @@ class _Finder:
 
 def _prepare(module):
     """Arranges for `prepare_for_run` to be called just before torch creates a group."""
-    create = [module._new_process_group_helper]
+    create, name_group = [module._new_process_group_helper], module._process_group_name
     is_prepared = []
+
+    def prepare():
+        is_prepared.append(True)
+        if _has_accel():
+            from accel.c10d.registration import prepare_for_run
+
+            prepare_for_run()
 
     def create_with_accel(*arguments, **options):
         if not is_prepared:
-            is_prepared.append(True)
-            if _has_accel():
-                from accel.c10d.registration import prepare_for_run
-
-                # This may wrap torch's function. Other modules may hold this one by now.
-                outer = module._new_process_group_helper
-                module._new_process_group_helper = create[0]
-                prepare_for_run()
-                create[0] = module._new_process_group_helper
-                module._new_process_group_helper = outer
+            # Preparing may wrap torch's function. Other modules may hold this one by now.
+            outer = module._new_process_group_helper
+            module._new_process_group_helper = create[0]
+            prepare()
+            create[0] = module._new_process_group_helper
+            module._new_process_group_helper = outer
         return create[0](*arguments, **options)
 
+    def name_with_accel(*arguments, **options):
+        # torch_npu replaces the function above with its own. torch names each group first.
+        if not is_prepared and module._new_process_group_helper is not create_with_accel:
+            prepare()
+        return name_group(*arguments, **options)
+
     module._new_process_group_helper = create_with_accel
+    module._process_group_name = name_with_accel
 
 
 def _has_accel():

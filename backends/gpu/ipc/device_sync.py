@@ -18,7 +18,9 @@ import triton.language as tl
 
 from .status_words import Word
 
-_CLOCK, _TIMEOUT, _GONE, _LOST, _LATE = (tl.constexpr(int(word)) for word in Word)
+_CLOCK, _TIMEOUT, _GONE, _LOST, _LATE, _AWAITED, _SINCE, _CHECKED = (
+    tl.constexpr(int(word)) for word in Word
+)
 
 #: How many polls come between two reads of the status words. Such a read is slow, because it
 #: crosses the bus to host memory.
@@ -131,6 +133,8 @@ def check_status(status, lanes, checks, since, TARGET: tl.constexpr):
     words = load_fresh(_words(status) + lanes, lanes <= _LATE, TARGET)
     now, timeout = _pick(words, lanes == _CLOCK), _pick(words, lanes == _TIMEOUT)
     since = tl.where(checks == 0, now, since)
+    _show(status, _SINCE, since)
+    _show(status, _CHECKED, now)
     expired = (now - since > timeout) | (checks > timeout * _MAX_CHECKS_PER_MILLISECOND)
     expired |= _pick(words, (lanes == _LOST) | (lanes == _LATE)) != 0
     return checks + 1, since, _pick(words, lanes == _GONE), expired
@@ -143,6 +147,7 @@ def give_up(status, lost, late, expired, TARGET: tl.constexpr):
     `lost` is a bit mask of the dead ranks that the wait needs, and any such rank ends the wait.
     Otherwise the wait ends if `expired` is true, and blames the ranks in the bit mask `late`.
     """
+    _show(status, _AWAITED, late)
     if lost != 0:
         tl.store(_words(status) + _LOST, lost)
     elif expired:
@@ -158,6 +163,13 @@ def failure(status, lanes, TARGET: tl.constexpr):
     """Returns the bit masks (lost ranks, late ranks) that `give_up` recorded."""
     words = load_fresh(_words(status) + lanes, lanes <= _LATE, TARGET)
     return _pick(words, lanes == _LOST), _pick(words, lanes == _LATE)
+
+
+@triton.jit
+def _show(status, word, value):
+    """Writes a word for the diagnosis of stalls, which reads it while the kernel runs."""
+    # Every program waits for a rank that has not come, so the first can speak for all.
+    tl.store(_words(status) + word, value, tl.program_id(0) == 0, cache_modifier=".wt")
 
 
 @triton.jit

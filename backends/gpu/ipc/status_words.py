@@ -1,8 +1,8 @@
-"""Five int32 words in pinned host memory, through which a rank and its kernels report failures.
+"""A few int32 words in pinned host memory, through which a rank and its kernels report failures.
 
 The watchdog thread writes the time, the timeout and the dead ranks. A kernel that waits for a peer
-reads these to decide when to give up, and then writes which ranks were at fault. The host can read
-that without synchronising with the GPU.
+reads these to decide when to give up, and writes whom it waits for and which ranks were at fault.
+The host can read that without synchronising with the GPU.
 """
 
 import enum
@@ -12,11 +12,14 @@ import torch
 
 from accel.comm.faults import Fault
 
+# A wait whose last check is older has ended. Processes that share a GPU may pause a kernel so long.
+_ENDED_MILLISECONDS = 400
+
 
 class Word(enum.IntEnum):
     """The index of each status word. A set of ranks is a bit mask, with bit r for rank r.
 
-    The host writes CLOCK, TIMEOUT and GONE. Kernels write LOST and LATE when they give up.
+    The host writes CLOCK, TIMEOUT and GONE. Kernels write the others.
     """
 
     #: The host's monotonic clock in milliseconds. It wraps around.
@@ -29,6 +32,10 @@ class Word(enum.IntEnum):
     LOST = 3
     #: The ranks that a kernel timed out waiting for.
     LATE = 4
+    #: The ranks that the latest long wait was for, and the CLOCK at its first and its last check.
+    AWAITED = 5
+    SINCE = 6
+    CHECKED = 7
 
 
 class StatusWords:
@@ -54,8 +61,17 @@ class StatusWords:
 
     def failure(self) -> tuple[Fault, list[int]] | None:
         """Returns (kind of fault, ranks at fault) if a kernel has given up, or else None."""
-        lost, late = self._words[Word.LOST :].tolist()
+        lost, late = self._words[Word.LOST : Word.LATE + 1].tolist()
         if not lost and not late:
             return None
-        ranks = [rank for rank in range(32) if (lost or late) >> rank & 1]
-        return Fault.LOST if lost else Fault.TIMED_OUT, ranks
+        return Fault.LOST if lost else Fault.TIMED_OUT, _ranks_in(lost or late)
+
+    def current_wait(self) -> tuple[int, list[int]] | None:
+        """Returns (the clock at its start, the awaited ranks) if a kernel is waiting now."""
+        awaited, since, checked = self._words[Word.AWAITED :].tolist()
+        is_recent = (int(self._words[Word.CLOCK]) - checked) % 2**32 < _ENDED_MILLISECONDS
+        return (since, _ranks_in(awaited)) if awaited and is_recent else None
+
+
+def _ranks_in(mask: int) -> list[int]:
+    return [rank for rank in range(32) if mask >> rank & 1]

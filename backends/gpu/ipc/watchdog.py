@@ -54,6 +54,7 @@ class Watchdog:
     def end_self_test(self) -> None:
         """Switches to the group's timeout. From now on, a kernel that gives up fails the group."""
         self.timeout, self._should_report = None, True
+        self._config.comm.recorder.kernels[self._purpose] = self._status.current_wait
         self._tick()
 
     def report(self) -> None:
@@ -67,6 +68,7 @@ class Watchdog:
 
     def stop(self) -> None:
         self._stopping.set()
+        self._config.comm.recorder.kernels.pop(self._purpose, None)
         # Garbage collection can call this on any thread, including the watchdog's own.
         if threading.current_thread() is not self._thread:
             self._thread.join()
