@@ -9,7 +9,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -39,6 +39,19 @@ class Group(NamedTuple):
     is_accels: bool
     #: The name of its backend for a device, if that has a flight recorder at work.
     library: str | None = None
+
+
+class Progress(NamedTuple):
+    """Says how far a group has come on a vendor's library."""
+
+    name: str
+    #: How many collectives it has entered.
+    reached: int
+    #: Identifies its first pending call, if it has one.
+    pending: int | None = None
+    #: That call's number among the collectives, or else its peers in the group.
+    number: int = 0
+    peers: Sequence[int] = ()
 
 
 def groups() -> dict[str, Group]:
@@ -114,20 +127,24 @@ def _dumps(*, with_entries: bool) -> Iterator[tuple[str, Any]]:
             yield recorder, json.loads(dump(with_entries, False))
 
 
-def packages_progress(package: str, library: str) -> list[tuple[int, int]]:
-    """Is `progress` for the recorder of a vendor's package, with the oldest backend first."""
-    bindings = sys.modules.get(f"{package}._C._distributed_c10d")
-    dump = getattr(bindings, f"_dump_{library}_trace_json", None)
+def bindings_of(package: str) -> Any:
+    """Returns the module with a vendor's backends, or None if the package has not loaded one."""
+    return sys.modules.get(f"{package}._C._distributed_c10d")
+
+
+def packages_progress(package: str, library: str) -> list[tuple[int, int, int]]:
+    """Returns (id, last call enqueued, last completed) for a vendor's backends, oldest first."""
+    dump = getattr(bindings_of(package), f"_dump_{library}_trace_json", None)
     statuses = json.loads(dump(False, False))["pg_status"] if dump else {}
-    return [_counters(statuses[key]) for key in sorted(statuses, key=int)]
+    return sorted((int(key), *_counters(status)) for key, status in statuses.items())
 
 
-def sequence_numbers(device_type: str, library: str) -> Iterator[tuple[str, int]]:
-    """Yields the name of each group on `library`, oldest first, and how many calls it has begun."""
+def sequence_numbers(device: str, library: str) -> Iterator[tuple[dist.ProcessGroup, str, int]]:
+    """Yields each group on `library`, oldest first, its name, and how many calls it has begun."""
     for group, name in list(distributed_c10d._world.pg_names.items()):
-        backend = c10d_internals.backend_of(group, device_type)
+        backend = c10d_internals.backend_of(group, device)
         if backend is not None and backend.name() == library:
-            yield name, backend._get_sequence_number_for_group()
+            yield group, name, backend._get_sequence_number_for_group()
 
 
 def groups_being_made() -> Iterator[tuple[FrameType, Group, list[int]]]:

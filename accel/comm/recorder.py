@@ -34,8 +34,8 @@ class Recorder:
         #: A (thread id, message) pair for each send or receive that a thread is waiting for.
         self.awaited: list[tuple[int, Any]] = []
         #: By their purpose, functions that return when the group's kernels began their current
-        #: wait and for which ranks, or None.
-        self.kernels: dict[str, Callable[[], tuple[int, list[int]] | None]] = {}
+        #: wait, and for which ranks, if any.
+        self.kernels: dict[str, Callable[[], tuple[int, list[int]]]] = {}
         #: Whether the program means the current wait to be long, so that it is no stall.
         self.is_quiet = False
 

@@ -62,10 +62,10 @@ class Observer:
         self._starts: dict[str, tuple[int, list[int]]] = {}
         self._asked_at = -math.inf
         self._readers = [
-            importlib.import_module(name) for each, name in _READERS.items() if each in sys.modules
+            importlib.import_module(name).Reader()
+            for package, name in _READERS.items()
+            if package in sys.modules
         ]
-        for reader in self._readers:
-            reader.enable()
 
     @collector.paused()
     def observe(self, *, in_detail: bool = False) -> Snapshot:
@@ -77,9 +77,12 @@ class Observer:
         self._now = time.monotonic(), time.time()
         self._asked_at = time.monotonic() if in_detail else self._asked_at
         reached: dict[str, int] = {}
+        in_kernels = list(self._kernels_waits())
+        is_blocked = any(wait.seconds >= SETTLED_SECONDS for wait in in_kernels)
         waits = [
             *self._accels_waits(reached),
-            *self._torchs_waits(reached, in_detail),
+            *in_kernels,
+            *self._torchs_waits(reached, in_detail, is_blocked),
             *(wait for reader in self._readers for wait in self._vendors_waits(reader, reached)),
             *self._blocking_messages(),
             *self._creations(reached),
@@ -119,11 +122,15 @@ class Observer:
                 peer = None if message.peer == ANYONE else message.peer
                 if self._holds_up_the_rank(thread, message):
                     yield self._message(message, group, message.is_send, peer, message.tag)
-            for purpose, current_wait in recorder.kernels.copy().items():
-                if found := current_wait():
-                    began, peers = found[0], to_runs(group.ranks[peer] for peer in found[1])
-                    age = self._age((lane, purpose, began))
-                    yield Wait(lane, 0, f"a kernel of {purpose}", group.title, peers, *age)
+
+    def _kernels_waits(self) -> Iterator[Wait]:
+        for group, comm in self._communicators():
+            for purpose, current_wait in comm.recorder.kernels.copy().items():
+                began, awaited = current_wait()
+                # A kernel's programs may also wait for each other.
+                if peers := to_runs({group.ranks[peer] for peer in awaited} - {self._rank}):
+                    call, age = f"a kernel of {purpose}", self._age((group.name, purpose, began))
+                    yield Wait(_lane(group), 0, call, group.title, peers, *age)
 
     def _blocking_messages(self) -> Iterator[Wait]:
         for thread, frame, (identity, *message) in c10d_messages.blocked():
@@ -155,7 +162,10 @@ class Observer:
         peers = to_runs(group.ranks if peer is None else [group.ranks[peer]])
         return Wait(_lane(group), 0, f"{call} (tag {tag})", group.title, peers, *self._age(key))
 
-    def _torchs_waits(self, reached: dict[str, int], in_detail: bool) -> Iterator[Wait]:
+    def _torchs_waits(
+        self, reached: dict[str, int], in_detail: bool, is_blocked: bool
+    ) -> Iterator[Wait]:
+        """`is_blocked` says that the device is waiting in one of accel's kernels."""
         # A host's calls may finish out of order, so there a change of either number is progress.
         marks: dict[Hashable, Hashable] = {
             key: (key, done, last if key[0] == c10d_records.HOST else 0)
@@ -172,7 +182,7 @@ class Observer:
             self._entries, self._entries_for = self._read_entries(), settled
         elif not settled and not self._was_asked():
             self._entries = []
-        waiting, is_blocked = set(), False
+        waiting = set()
         for entry in self._entries:
             key, number = (entry["recorder"], entry["pg_id"]), entry["collective_seq_id"]
             is_pending = not entry["retired"] and key in ages
@@ -190,18 +200,14 @@ class Observer:
 
     def _vendors_waits(self, reader: Any, reached: dict[str, int]) -> Iterator[Wait]:
         blocked = {identity for _, identity, _ in c10d_records.blocking_collectives()}
-        for name, entered, completed in reader.progress():
-            if not (group := self._groups.get(name)):
-                continue
-            lane = f"{name}/{reader.NAME}"
+        for name, entered, pending, number, peers in reader.progress(blocked):
+            lane = f"{name}/{reader.library}"
             reached[lane] = entered
-            if completed is None:
-                # A library blocks the host while it connects.
-                completed = max(entered - (group.identity in blocked), 0)
-            if completed < entered:
-                age, ranks = self._age((lane, completed)), to_runs(group.ranks)
-                if age[1] >= reader.LAG_SECONDS:
-                    yield Wait(lane, completed + 1, "collective", group.title, ranks, *age)
+            if pending and (group := self._groups.get(name)):
+                age, call = self._age((lane, pending)), "messages" if peers else "collective"
+                ranks = to_runs({group.ranks[peer] for peer in peers} or group.ranks)
+                if age[1] >= reader.lag_seconds:
+                    yield Wait(lane, number, call, group.title, ranks, *age)
 
     def _connecting(self) -> dict[Hashable, tuple[Group, str]]:
         """Returns the collectives on a device's library that keep a thread of the host."""

@@ -5,35 +5,94 @@ reading them would query the freed events of captured calls.
 """
 
 import collections
+import functools
 import os
-from collections.abc import Iterator
+import weakref
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from torch.distributed import ProcessGroup
 
 from accel.base import c10d_records
+from accel.base.c10d_records import Progress
 
 from .hccl import NAME
 
-#: torch_npu looks for finished calls only once a second.
-LAG_SECONDS = 1.25
+_PACKAGE = "torch_npu"
+# No host runs further ahead of its device.
+_KEPT_BATCHES = 4096
+
+# Before CANN 9, a `batch_isend_irecv` takes a sequence number, but only on the ranks that call it.
+# For each group, these are the last batches' (sequence number, how many so far, peers).
+_batches: "weakref.WeakKeyDictionary[ProcessGroup, collections.deque[tuple[int, int, list[int]]]]"
+_batches = weakref.WeakKeyDictionary()
 
 
-def enable() -> None:
-    """Turns the recorder on. torch_npu reads this variable at HCCL's first call."""
-    os.environ.setdefault("TORCH_HCCL_TRACE_BUFFER_SIZE", "1")
+class Reader:
+    library = NAME
+    #: torch_npu looks for finished calls only once a second.
+    lag_seconds = 1.25
+
+    def __init__(self) -> None:
+        # torch_npu reads this at HCCL's first call.
+        os.environ.setdefault("TORCH_HCCL_TRACE_BUFFER_SIZE", "1")
+        _wrap_batches()
+        #: The (id, last call) of counters that no group matches, such as a destroyed group's.
+        self._unmatched: set[tuple[int, int]] = set()
+
+    def progress(self, blocked: Collection[int]) -> Iterator[Progress]:
+        """`blocked` has the ids of the groups in whose collectives a thread is blocked."""
+        for group, name, entered, completed in self._counters():
+            if completed is None:
+                # HCCL blocks the host while it connects, and counts the call only afterwards.
+                completed = max(entered - (id(group) in blocked), 0)
+            batches = list(_batches.get(group, ()))
+            reached, pending = _collectives_until(entered, batches), completed + 1
+            if pending > entered:
+                yield Progress(name, reached)
+            elif peers := next((each[2] for each in batches if each[0] == pending), None):
+                yield Progress(name, reached, pending, 0, peers)
+            else:
+                yield Progress(name, reached, pending, _collectives_until(pending, batches))
+
+    def _counters(self) -> Iterator[tuple[ProcessGroup, str, int, int | None]]:
+        """Yields each group, its name, and its last call entered and, if known, completed."""
+        counters = c10d_records.packages_progress(_PACKAGE, NAME)
+        groups, completed = collections.defaultdict(list), collections.defaultdict(list)
+        for group, name, entered in c10d_records.sequence_numbers("npu", NAME):
+            groups[entered].append((group, name))
+        current = {(key, last) for key, last, _ in counters}
+        self._unmatched = {
+            each for each in current if each[1] not in groups or each in self._unmatched
+        }
+        for key, last, done in counters:
+            if (key, last) not in self._unmatched:
+                completed[last].append(max(done, 0))
+        # The counters do not name their group. So the groups with one number of calls are paired
+        # with the counters at that number, as both are in the order of creation.
+        for entered, alike in groups.items():
+            is_paired = len(completed[entered]) == len(alike)
+            for at, (group, name) in enumerate(alike):
+                yield group, name, entered, completed[entered][at] if is_paired else None
 
 
-def progress() -> Iterator[tuple[str, int, int | None]]:
-    """Yields each group's name, its last call entered, and its last call completed.
+def _collectives_until(number: int, batches: list[tuple[int, int, list[int]]]) -> int:
+    """Returns how many of the calls up to the sequence number `number` were not batches."""
+    return number - next((count for at, count, _ in reversed(batches) if at <= number), 0)
 
-    The last is None if the recorder does not say, as while the group connects.
-    """
-    names, completed = collections.defaultdict(list), collections.defaultdict(list)
-    for name, entered in c10d_records.sequence_numbers("npu", NAME):
-        names[entered].append(name)
-    for last, done in c10d_records.packages_progress("torch_npu", NAME):
-        completed[last].append(max(done, 0))
-    # The counters do not name their group. So the groups with one number of calls are paired with
-    # the counters at that number, as both are in the order of creation.
-    for entered, alike in names.items():
-        is_paired = len(completed[entered]) == len(alike)
-        for at, name in enumerate(alike):
-            yield name, entered, completed[entered][at] if is_paired else None
+
+@functools.cache
+def _wrap_batches() -> None:
+    kind = getattr(c10d_records.bindings_of(_PACKAGE), "ProcessGroupHCCL", None)
+    if kind is None:
+        return
+    original = kind.batch_isend_irecv
+
+    def batch_isend_irecv(backend: Any, ops: Any, tensors: Any, peers: list[int]) -> Any:
+        for group, name, entered in c10d_records.sequence_numbers("npu", NAME):
+            if name == backend.options.group_id:
+                batches = _batches.setdefault(group, collections.deque(maxlen=_KEPT_BATCHES))
+                batches.append((entered + 1, batches[-1][1] + 1 if batches else 1, peers))
+        return original(backend, ops, tensors, peers)
+
+    kind.batch_isend_irecv = batch_isend_irecv

@@ -111,6 +111,25 @@ def test_a_devices_call_behind_a_pending_one_has_not_been_reached(monkeypatch):
     assert analyse([each.observe(in_detail=True) for each in observers]).cycle == [0, 1]
 
 
+def test_nor_has_one_behind_a_kernel_that_waits(monkeypatch):
+    """Rank 0 has enqueued a quick-reduce and then a call on NCCL, and rank 1 the other way."""
+    group, recorder = c10d_records.Group(7, "0", "world", [0, 1], False), Recorder()
+    entry = {"recorder": "nccl", "profiling_name": "nccl:all_reduce", "collective_seq_id": 1}
+    entry |= {"retired": False, "is_p2p": False, "time_created_ns": 0, "input_dtypes": []}
+    monkeypatch.setattr(c10d_records, "groups", lambda: {"0": group})
+    monkeypatch.setattr(c10d_records, "progress", lambda: {("nccl", 0): (1, -1)})
+    monkeypatch.setattr(
+        c10d_records, "entries", lambda: [entry | {"pg_id": 0, "process_group": "0"}]
+    )
+    monkeypatch.setattr("accel.diagnosis.observer.communicators", {7: mock.Mock(recorder=recorder)})
+    # On rank 1, this is a wait for itself, which does not count.
+    recorder.kernels["quick-reduce"] = lambda: (123, [1])
+    observers = [Observer(rank, 60) for rank in range(2)]
+    assert [len(each.observe().waits) for each in observers] == [1, 0]
+    time.sleep(0.6)
+    assert analyse([each.observe(in_detail=True) for each in observers]).cycle == [0, 1]
+
+
 @pytest.mark.parametrize("is_recorded", [False, True])
 def test_a_call_that_blocks_the_host_to_connect_is_a_wait(monkeypatch, is_recorded):
     """NCCL does so before it enqueues the call, and for a group's first before it records it."""

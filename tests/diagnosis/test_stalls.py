@@ -186,6 +186,15 @@ def test_stalls_are_reported_on_the_real_torch_npus_hccl(tmp_path, monkeypatch):
         ],
         "skipped_first": [rf"Rank 2 {WHO}", r'0, 1, 3 wait in collective #1 .*"new", for rank 2'],
         "late_to_a_new_group": ON_THE_CPU["late_to_a_new_group"],
+        "unmatched_batch": [
+            rf"Rank 3 {WHO}",
+            r'0 waits in messages on group "world", for rank 3\n',
+        ],
+        "late_after_a_destroyed_group": [
+            rf"Rank 3 {WHO}",
+            r'rank 2 waits in collective #3 on group "tp", for rank 3\n',
+            r'ranks 0, 1 wait in collective #8 on group "world", for ranks 2, 3\n',
+        ],
     }
     with Job(tmp_path, [*ACCEL, "run", "--keep-backend", "hccl"], reports, seconds="4") as job:
         for scenario, patterns in reports.items():

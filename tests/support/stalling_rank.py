@@ -94,6 +94,29 @@ def unmatched_irecv():
         assert dist.recv(torch.ones(1 << 20)) == 1
 
 
+def unmatched_batch():
+    """On HCCL, this leaves ranks 0 and 3 a sequence number ahead of the others."""
+    if rank == 3:
+        fetch()
+    if rank in (0, 3):
+        kind = dist.isend if rank else dist.irecv
+        dist.batch_isend_irecv([dist.P2POp(kind, torch.empty(3, device="npu"), 3 - rank)])
+    reduce(None)
+
+
+def late_after_a_destroyed_group():
+    """torch_npu keeps that group's counters, which end where those of "tp" will be."""
+    short_lived = dist.new_group()
+    for _ in range(3):
+        reduce(short_lived)
+    dist.destroy_process_group(short_lived)
+    time.sleep(1)
+    if rank == 3:
+        fetch()
+    reduce(tp)
+    reduce(None)
+
+
 def late_to_a_new_group():
     if rank == 2:
         fetch()

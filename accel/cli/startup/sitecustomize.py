@@ -34,7 +34,8 @@ class _Finder:
 
 def _prepare(module):
     """Arranges for `prepare_for_run` to be called just before torch creates a group."""
-    create, name_group = [module._new_process_group_helper], module._process_group_name
+    create = [module._new_process_group_helper]
+    name_group = getattr(module, "_process_group_name", None)  # old versions of torch lack it
     is_prepared = []
 
     def prepare():
@@ -60,8 +61,10 @@ def _prepare(module):
             prepare()
         return name_group(*arguments, **options)
 
+    create_with_accel.__wrapped__ = create[0]  # torch_npu reads the function's source
     module._new_process_group_helper = create_with_accel
-    module._process_group_name = name_with_accel
+    if name_group:
+        module._process_group_name = name_with_accel
 
 
 def _has_accel():

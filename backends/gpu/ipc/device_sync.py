@@ -168,7 +168,7 @@ def failure(status, lanes, TARGET: tl.constexpr):
 @triton.jit
 def _show(status, word, value):
     """Writes a word for the diagnosis of stalls, which reads it while the kernel runs."""
-    # Every program waits for a rank that has not come, so the first can speak for all.
+    # A rank that has not launched its kernel holds up every program, so only the first writes.
     tl.store(_words(status) + word, value, tl.program_id(0) == 0, cache_modifier=".wt")
 
 

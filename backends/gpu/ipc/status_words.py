@@ -12,7 +12,8 @@ import torch
 
 from accel.comm.faults import Fault
 
-# A wait whose last check is older has ended. Processes that share a GPU may pause a kernel so long.
+# A wait that has made no check for this long has ended. The time is generous, because processes
+# that share a GPU pause each other's kernels.
 _ENDED_MILLISECONDS = 400
 
 
@@ -66,11 +67,11 @@ class StatusWords:
             return None
         return Fault.LOST if lost else Fault.TIMED_OUT, _ranks_in(lost or late)
 
-    def current_wait(self) -> tuple[int, list[int]] | None:
-        """Returns (the clock at its start, the awaited ranks) if a kernel is waiting now."""
+    def current_wait(self) -> tuple[int, list[int]]:
+        """Returns the clock at the latest wait's start, and the ranks that it still waits for."""
         awaited, since, checked = self._words[Word.AWAITED :].tolist()
         is_recent = (int(self._words[Word.CLOCK]) - checked) % 2**32 < _ENDED_MILLISECONDS
-        return (since, _ranks_in(awaited)) if awaited and is_recent else None
+        return since, _ranks_in(awaited if is_recent else 0)
 
 
 def _ranks_in(mask: int) -> list[int]:

@@ -47,6 +47,12 @@ int HcclCommInitRootInfoConfig(int size, char* path, int rank, void* config, Com
   return meet(*comm);
 }
 
+// A batch of messages waits until the test releases it.
+int HcclBatchSendRecv() {
+  while (access(getenv("RELEASE"), F_OK)) usleep(10000);
+  return 0;
+}
+
 int HcclAllReduce(void* from, void* to, size_t count, int dtype, int op, Communicator* comm) {
   return meet(comm);
 }
