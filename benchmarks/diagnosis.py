@@ -58,6 +58,7 @@ def on_a_gpu(ctx: Context) -> list[list[float]]:
             calls += 1
         return seconds / calls * 1e6
 
+    mean()  # the first call connects
     times = []
     for _ in range(7):
         with observing:  # keeps the watcher from its work
