@@ -49,8 +49,9 @@ class Progress(NamedTuple):
     reached: int
     #: Identifies its first pending call, if it has one.
     pending: int | None = None
-    #: That call's number among the collectives, or else its peers in the group.
+    #: That call's number among the collectives, or 0 if it is a batch of messages.
     number: int = 0
+    #: The batch's peers, as ranks in the group.
     peers: Sequence[int] = ()
 
 
@@ -132,7 +133,7 @@ def bindings_of(package: str) -> Any:
     return sys.modules.get(f"{package}._C._distributed_c10d")
 
 
-def packages_progress(package: str, library: str) -> list[tuple[int, int, int]]:
+def vendor_progress(package: str, library: str) -> list[tuple[int, int, int]]:
     """Returns (id, last call enqueued, last completed) for a vendor's backends, oldest first."""
     dump = getattr(bindings_of(package), f"_dump_{library}_trace_json", None)
     statuses = json.loads(dump(False, False))["pg_status"] if dump else {}

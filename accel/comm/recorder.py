@@ -33,8 +33,8 @@ class Recorder:
         self.address = self._words.buffer_info()[0]
         #: A (thread id, message) pair for each send or receive that a thread is waiting for.
         self.awaited: list[tuple[int, Any]] = []
-        #: By their purpose, functions that return when the group's kernels began their current
-        #: wait, and for which ranks, if any.
+        #: A function for each kind of GPU kernel that the group uses, such as "quick-reduce". It
+        #: returns the start of the kernel's latest wait, and the ranks that it still waits for.
         self.kernels: dict[str, Callable[[], tuple[int, list[int]]]] = {}
         #: Whether the program means the current wait to be long, so that it is no stall.
         self.is_quiet = False

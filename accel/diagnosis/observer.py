@@ -27,7 +27,7 @@ SETTLED_SECONDS = 0.5
 _FRAMES, _STARTS = 12, 1024
 # How long the answer to a question stays in the snapshots.
 _DETAIL_SECONDS = 3
-# The readers of the recorders that vendors' packages keep apart from torch's, by package.
+# A vendor's package may have a flight recorder of its own. These modules read them, by package.
 _READERS = {"torch_npu": "accel.backends.npu.recorder"}
 # The calls whose tensors have one size on all ranks.
 _EVEN = re.compile("all_?reduce|broadcast|all_?gather|reduce_scatter")

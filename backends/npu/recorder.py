@@ -9,7 +9,7 @@ import functools
 import os
 import weakref
 from collections.abc import Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.distributed import ProcessGroup
 
@@ -19,12 +19,23 @@ from accel.base.c10d_records import Progress
 from .hccl import NAME
 
 _PACKAGE = "torch_npu"
-# No host runs further ahead of its device.
+# A pending call is looked for among this many of its group's latest batches.
 _KEPT_BATCHES = 4096
 
-# Before CANN 9, a `batch_isend_irecv` takes a sequence number, but only on the ranks that call it.
-# For each group, these are the last batches' (sequence number, how many so far, peers).
-_batches: "weakref.WeakKeyDictionary[ProcessGroup, collections.deque[tuple[int, int, list[int]]]]"
+
+class _Batch(NamedTuple):
+    """A `batch_isend_irecv` that took a sequence number, as before CANN 9.
+
+    Only the ranks that call it count it, so it must not count among the group's collectives.
+    """
+
+    sequence_number: int
+    #: How many batches the group has had, with this one.
+    total: int
+    peers: list[int]
+
+
+_batches: "weakref.WeakKeyDictionary[ProcessGroup, collections.deque[_Batch]]"
 _batches = weakref.WeakKeyDictionary()
 
 
@@ -50,14 +61,14 @@ class Reader:
             reached, pending = _collectives_until(entered, batches), completed + 1
             if pending > entered:
                 yield Progress(name, reached)
-            elif peers := next((each[2] for each in batches if each[0] == pending), None):
+            elif peers := next((b.peers for b in batches if b.sequence_number == pending), None):
                 yield Progress(name, reached, pending, 0, peers)
             else:
                 yield Progress(name, reached, pending, _collectives_until(pending, batches))
 
     def _counters(self) -> Iterator[tuple[ProcessGroup, str, int, int | None]]:
         """Yields each group, its name, and its last call entered and, if known, completed."""
-        counters = c10d_records.packages_progress(_PACKAGE, NAME)
+        counters = c10d_records.vendor_progress(_PACKAGE, NAME)
         groups, completed = collections.defaultdict(list), collections.defaultdict(list)
         for group, name, entered in c10d_records.sequence_numbers("npu", NAME):
             groups[entered].append((group, name))
@@ -76,9 +87,9 @@ class Reader:
                 yield group, name, entered, completed[entered][at] if is_paired else None
 
 
-def _collectives_until(number: int, batches: list[tuple[int, int, list[int]]]) -> int:
+def _collectives_until(number: int, batches: list[_Batch]) -> int:
     """Returns how many of the calls up to the sequence number `number` were not batches."""
-    return number - next((count for at, count, _ in reversed(batches) if at <= number), 0)
+    return number - next((b.total for b in reversed(batches) if b.sequence_number <= number), 0)
 
 
 @functools.cache
@@ -89,10 +100,12 @@ def _wrap_batches() -> None:
     original = kind.batch_isend_irecv
 
     def batch_isend_irecv(backend: Any, ops: Any, tensors: Any, peers: list[int]) -> Any:
+        own_name = backend.options.group_id
         for group, name, entered in c10d_records.sequence_numbers("npu", NAME):
-            if name == backend.options.group_id:
+            if name == own_name:
                 batches = _batches.setdefault(group, collections.deque(maxlen=_KEPT_BATCHES))
-                batches.append((entered + 1, batches[-1][1] + 1 if batches else 1, peers))
+                batches.append(_Batch(entered + 1, batches[-1].total + 1 if batches else 1, peers))
+                break
         return original(backend, ops, tensors, peers)
 
     kind.batch_isend_irecv = batch_isend_irecv
