@@ -35,21 +35,21 @@ class Responder:
         self.connection: StoreSocket | None = None
         self._wake, self._is_stopped = threading.Event(), False
         self._requests: queue.SimpleQueue[tuple[float, Future[Finding]]] = queue.SimpleQueue()
-        self._heard = time.monotonic()
+        self._heard = self._requested = time.monotonic()
 
     def request(self, since: float) -> Future[Finding]:
         """Asks for a finding that has seen this rank at the monotonic time `since`, or later."""
-        future = Future[Finding]()
+        future, self._requested = Future[Finding](), time.monotonic()
         self._requests.put((since, future))
         self._wake.set()
         return future
 
     def result(self, future: Future[Finding]) -> Finding | None:
         """Waits for the finding for the whole job. Returns None if the store gives none."""
-        give_up = time.monotonic() + _PUBLISH_SECONDS
         while not wait([future], 0.05).done:
-            deadline = min(give_up, self._heard + _UNREACHABLE_SECONDS)
+            deadline = min(self._requested + _PUBLISH_SECONDS, self._heard + _UNREACHABLE_SECONDS)
             if self._is_stopped or time.monotonic() > deadline:
+                future.cancel()
                 return None
         return future.result()
 
@@ -77,7 +77,11 @@ class Responder:
             number, now = max(exchange.question(), answered), time.monotonic()
             self._heard = now
             while not self._requests.empty():
-                since, future = self._requests.get()
+                since, request = self._requests.get()
+                # A question that nobody awaits would give the next stall answers from too early.
+                if not request.set_running_or_notify_cancel():
+                    continue
+                future = request
                 if number == answered and answered_at < max(since, now - _PUBLISH_SECONDS / 2):
                     number += 1
                     if exchange.ask(number):

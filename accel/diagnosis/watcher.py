@@ -38,6 +38,10 @@ _READ_TORCHS_AFTER = 5.0
 _REPORT_SECONDS = 3.0
 # How long a finding can still explain a timeout.
 _FRESH_SECONDS = 10.0
+# A longer gap between two ticks is a pause: the process was stopped, or a thread held the GIL.
+_PAUSE_SECONDS = 1.5
+# Ranks that were paused together get this long to post again, or they would look silent.
+_AFTER_PAUSE = 1.0
 
 
 class Watcher:
@@ -55,6 +59,8 @@ class Watcher:
         #: The current waits, each with the seconds after which it is still to be diagnosed.
         self._due: dict[tuple[str, int, float], list[float]] = {}
         self._finding: tuple[float, Finding] | None = None
+        #: When the last complete tick began, when the last pause ended, and how long it was.
+        self._ticked, self._resumed, self._pause_seconds = time.monotonic(), -math.inf, 0.0
 
     def start(self) -> None:
         self._threads.append(self._spawn("accel-watcher", self._watch))
@@ -97,9 +103,17 @@ class Watcher:
     def _observe(self, in_detail: bool) -> Snapshot:
         with self._observing:
             mine = self._observer.observe(in_detail=in_detail)
-        over = self._stall_seconds + _REPORT_SECONDS
+        # A wait that grew old during a pause may not have had its report yet.
+        over = self._stall_seconds + _REPORT_SECONDS + self._recent_pause()
         waits = [w._replace(is_quiet=w.is_quiet or w.seconds > over) for w in mine.waits]
         return mine._replace(waits=waits).shortened()
+
+    def _recent_pause(self) -> float:
+        """Returns the length of a pause that has just ended, or 0."""
+        now = time.monotonic()
+        if (gap := now - self._ticked) > _PAUSE_SECONDS:
+            return gap
+        return self._pause_seconds if now < self._resumed + _REPORT_SECONDS else 0
 
     def _watch(self) -> None:
         answered = 0.0
@@ -129,6 +143,9 @@ class Watcher:
 
     def _tick(self, answered: float) -> float:
         """Posts a snapshot, and starts a diagnosis if one is due. Returns the question's time."""
+        now = time.monotonic()
+        if now - self._ticked > _PAUSE_SECONDS:
+            self._resumed, self._pause_seconds = now, now - self._ticked
         asked = self._board.question() if self._board else 0.0
         mine = self._observe(in_detail=asked != answered)
         if self._board:
@@ -138,6 +155,7 @@ class Watcher:
             key: self._due[key] if key in self._due else self._schedule(wait)
             for key, wait in waits.items()
         }
+        self._ticked = now
         for key, wait in waits.items():
             due = self._due[key]
             if due and wait.seconds >= due[0] and not (self._inquiry and self._inquiry.is_alive()):
@@ -153,17 +171,44 @@ class Watcher:
         began = time.monotonic() - wait.seconds
 
         def inquire() -> None:
-            finding = self._diagnose(began + observer.SETTLED_SECONDS)
+            if not (finding := self._finding_for(wait, began)):
+                return
             self._finding = time.monotonic(), finding
             if is_stall and finding.reporter == self.rank:
                 self._is_stopped.wait(began + self._stall_seconds - time.monotonic())
-                if _key(wait) in self._due and not self._is_stopped.is_set():
+                if self._is_waiting_in(wait):
                     text = "\n".join(finding.lines)
                     log.logger.warning("accel: stalled for %g s. %s", self._stall_seconds, text)
 
         self._inquiry = self._spawn("accel-diagnosis", inquire)
 
-    def _diagnose(self, since: float) -> Finding:
+    def _finding_for(self, wait: Wait, began: float) -> Finding | None:
+        """Returns None if a pause has outdated the diagnosis, and `wait` has ended."""
+        resumed = self._resumed
+        first = self._diagnose(began)
+        self._await_tick()
+        if self._resumed == resumed:
+            return first
+        if not self._is_waiting_in(wait):
+            return None
+        # The snapshots are from before the pause, or the deadlines for them ran out during it.
+        second = self._diagnose(began)
+        # Ranks that did not pause assume by now that the report is out.
+        return second if second.reporter >= 0 else second._replace(reporter=first.reporter)
+
+    def _is_waiting_in(self, wait: Wait) -> bool:
+        self._await_tick()
+        return _key(wait) in self._due and not self._is_stopped.is_set()
+
+    def _await_tick(self) -> None:
+        """Just after a pause, waits for the tick that notices it and updates the waits."""
+        earliest = time.monotonic() - _PAUSE_SECONDS
+        while self._ticked < earliest and not self._is_stopped.is_set():
+            self._is_stopped.wait(0.05)
+
+    def _diagnose(self, began: float) -> Finding:
+        since = max(began + observer.SETTLED_SECONDS, self._resumed + _AFTER_PAUSE)
+        self._is_stopped.wait(since - time.monotonic())
         responder = self._responder
         future = responder and responder.request(since)
         snapshots = boards.snapshots_of(self.job, boards.ask_all(self.job))
