@@ -112,6 +112,20 @@ def test_the_users_own_sitecustomize_and_path_still_work(tmp_path):
     assert python(code, *RUN, *RUN, env=env).split() == ["mine"] * 3 + ["42"]
 
 
+def test_an_old_torch_still_imports_and_its_source_can_be_read(tmp_path):
+    """This stand-in lacks `_process_group_name`. torch_npu reads the other function's source."""
+    source = "def _new_process_group_helper(): ...\n"
+    (folder := tmp_path / "torch/distributed").mkdir(parents=True)
+    (folder.parent / "__init__.py").touch()
+    (folder / "distributed_c10d.py").write_text(source)
+    code = f"""
+import inspect, sys; sys.path.insert(0, {str(tmp_path)!r})
+from torch.distributed.distributed_c10d import _new_process_group_helper as wrapper
+print(wrapper.__name__, inspect.getsource(wrapper), end="")
+"""
+    assert python(code, *RUN) == f"create_with_accel {source}"
+
+
 @pytest.mark.slow
 def test_an_interpreter_without_accel_runs_unchanged(tmp_path):
     packages = [entry for entry in sys.path if entry.endswith("-packages")]
