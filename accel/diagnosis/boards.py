@@ -29,8 +29,8 @@ from .snapshots import (
 _NAME = "rank-of-accel"
 # A board starts with the time of the latest question. A length, a checksum and JSON follow.
 _QUESTION, _HEAD = struct.Struct("d"), struct.Struct("II")
-# A rank whose board is this old cannot run Python. Its watcher writes four times a second.
-_SILENT_SECONDS = 1.5
+#: A rank whose board is this old cannot run Python. Its watcher writes four times a second.
+SILENT_SECONDS = 1.5
 
 
 class Job(NamedTuple):
@@ -87,7 +87,7 @@ def ask_all(job: Job | None = None) -> list[Notice]:
     for path in notices:
         with contextlib.suppress(OSError), _opened(path, os.O_WRONLY) as fd:
             os.pwrite(fd, _QUESTION.pack(time.monotonic()), 0)
-    while time.monotonic() < asked + _SILENT_SECONDS + 0.5:
+    while time.monotonic() < asked + SILENT_SECONDS + 0.5:
         late = [p for p, n in notices.items() if n.answered < asked and not n.snapshot.silence]
         if not late:
             break
@@ -156,7 +156,7 @@ def _parse(fields: Any, holder: int) -> Notice | None:
         return None
     if facts.get("State", "").strip()[:1] in ("T", "t"):
         snapshot = snapshot._replace(silence=Silence.STOPPED)
-    elif time.monotonic() - written > _SILENT_SECONDS:
+    elif time.monotonic() - written > SILENT_SECONDS:
         snapshot = snapshot._replace(silence=Silence.HOLDS_GIL)
     job = Job(printable(name), size, store and (store[0], store[1]), is_on_one_host)
     return Notice(job, snapshot, written, answered, finding and parse_finding(finding, size))

@@ -1,6 +1,7 @@
 """Watches this rank for a stall, and answers the other ranks' questions.
 
-It runs on threads of its own, and whatever fails there costs only the report.
+It runs on threads of its own, and whatever fails there costs only the report. A "pause" is a time
+in which they could not run, as the process was stopped or another thread held the GIL.
 """
 
 import atexit
@@ -38,8 +39,6 @@ _READ_TORCHS_AFTER = 5.0
 _REPORT_SECONDS = 3.0
 # How long a finding can still explain a timeout.
 _FRESH_SECONDS = 10.0
-# A longer gap between two ticks is a pause: the process was stopped, or a thread held the GIL.
-_PAUSE_SECONDS = 1.5
 # Ranks that were paused together get this long to post again, or they would look silent.
 _AFTER_PAUSE = 1.0
 
@@ -111,7 +110,7 @@ class Watcher:
     def _recent_pause(self) -> float:
         """Returns the length of a pause that has just ended, or 0."""
         now = time.monotonic()
-        if (gap := now - self._ticked) > _PAUSE_SECONDS:
+        if (gap := now - self._ticked) > boards.SILENT_SECONDS:
             return gap
         return self._pause_seconds if now < self._resumed + _REPORT_SECONDS else 0
 
@@ -144,7 +143,7 @@ class Watcher:
     def _tick(self, answered: float) -> float:
         """Posts a snapshot, and starts a diagnosis if one is due. Returns the question's time."""
         now = time.monotonic()
-        if now - self._ticked > _PAUSE_SECONDS:
+        if now - self._ticked > boards.SILENT_SECONDS:
             self._resumed, self._pause_seconds = now, now - self._ticked
         asked = self._board.question() if self._board else 0.0
         mine = self._observe(in_detail=asked != answered)
@@ -183,7 +182,7 @@ class Watcher:
         self._inquiry = self._spawn("accel-diagnosis", inquire)
 
     def _finding_for(self, wait: Wait, began: float) -> Finding | None:
-        """Returns None if a pause has outdated the diagnosis, and `wait` has ended."""
+        """Diagnoses `wait`, and again after a pause. Returns None if it ended across that pause."""
         resumed = self._resumed
         first = self._diagnose(began)
         self._await_tick()
@@ -193,7 +192,7 @@ class Watcher:
             return None
         # The snapshots are from before the pause, or the deadlines for them ran out during it.
         second = self._diagnose(began)
-        # Ranks that did not pause assume by now that the report is out.
+        # It has no reporter if ranks that did not pause count the stall as reported by now.
         return second if second.reporter >= 0 else second._replace(reporter=first.reporter)
 
     def _is_waiting_in(self, wait: Wait) -> bool:
@@ -202,7 +201,7 @@ class Watcher:
 
     def _await_tick(self) -> None:
         """Just after a pause, waits for the tick that notices it and updates the waits."""
-        earliest = time.monotonic() - _PAUSE_SECONDS
+        earliest = time.monotonic() - boards.SILENT_SECONDS
         while self._ticked < earliest and not self._is_stopped.is_set():
             self._is_stopped.wait(0.05)
 
