@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from accel import ReduceOp
-from accel.backends.gpu.ipc.device import supports_pdl
+from accel.backends.gpu.common.chips import supports_pdl
 from accel.backends.gpu.ipc.hardware import Hardware
 from accel.backends.gpu.ipc.status_words import StatusWords
 from accel.backends.gpu.quick import channel

@@ -7,7 +7,7 @@ import pytest
 
 import accel
 from accel.attn import choice
-from support import accelerators, installs, patches, ranks
+from support import accelerators, installs, interpreted, patches, ranks
 from support.commands import require_module
 from support.machines import Machine
 from support.projects import Project
@@ -78,6 +78,14 @@ def rank(_launch, transport, accel_ctx):
     if hasattr(accel_ctx, "device"):
         ranks.use_transport(transport)
     return accel_ctx.rank
+
+
+@pytest.fixture
+def started(rank, transport):
+    """Initialises a rank of a test with `init=False`. Without a transport, Triton interprets."""
+    if transport is None:
+        interpreted.install()
+    ranks.use_transport(transport)
 
 
 @pytest.fixture

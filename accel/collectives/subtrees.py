@@ -11,7 +11,7 @@ from ..comm.communicator import Communicator
 from ..comm.general_path import perform
 from ..comm.task import Plan
 from ..ops import Collective
-from ..tensors.float_mode import DefaultFloatMode
+from ..tensors.float_mode import add_
 from ..tensors.subtrees import Subtrees, spans_of
 from . import api
 
@@ -19,11 +19,6 @@ Add: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 # How much is exchanged at a time, by whether it is on the CPU, where it should stay in the cache.
 _PIECE_BYTES = {True: 2 << 20, False: 64 << 20}
-
-
-def add_(left: Tensor, right: Tensor) -> Tensor:
-    with DefaultFloatMode():
-        return left.add_(right)
 
 
 def even_runs(count: int, size: int) -> list[range]:

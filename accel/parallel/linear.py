@@ -16,7 +16,7 @@ from ..collectives import subtrees
 from ..comm.communicator import Communicator, communicator_for
 from ..comm.general_path import report_bad_call
 from ..platforms import registry
-from ..tensors import arguments, dtypes
+from ..tensors import arguments, dtypes, float_mode
 from ..tensors.blocks import MOST_TERMS
 from ..tensors.flat import fresh
 from ..tensors.subtrees import Subtrees
@@ -180,7 +180,7 @@ def _summed(comm: Communicator, lefts: Tensor, rights: Tensor, bias: Tensor | No
     sums = lefts.new_empty(mine, *shape, dtype=dtypes.accumulator(lefts.dtype))
     _multiply(lefts, rights, sums)
     runs = subtrees.even_runs(mine * comm.size, comm.size)
-    tree = Subtrees(mine * comm.size, subtrees.add_)
+    tree = Subtrees(mine * comm.size, float_mode.add_)
     for index, part in zip(runs[comm.rank], sums.flatten(1), strict=True):
         tree.add(range(index, index + 1), part)
     total = subtrees.total(comm, runs, tree.sums, tree.sums[0]).view(shape)

@@ -13,7 +13,7 @@ from ..base import torch_internals, training_internals
 from ..collectives import coalescing, subtrees
 from ..comm.communicator import Communicator
 from ..errors import AccelError
-from ..tensors import dtypes
+from ..tensors import dtypes, float_mode
 from ..tensors.subtrees import Subtrees
 from .spares import Spares
 
@@ -112,7 +112,7 @@ class Replicated:
                 for part in self._parts
             )
             for left in reversed(lefts):
-                total = subtrees.add_(left, total)
+                total = float_mode.add_(left, total)
             yield from zip(
                 (self.parameters[places[at]] for at in pack), total.split(sizes), strict=True
             )
@@ -163,7 +163,7 @@ def _take_early(
     if left is None:
         spares.free_one(place)
     else:
-        gradient = subtrees.add_(left, _flat_and_wide(gradient, parameter, False))
+        gradient = float_mode.add_(left, _flat_and_wide(gradient, parameter, False))
     gradients[place] = gradient
 
 
@@ -178,11 +178,11 @@ def _join(spares: Spares, lefts: _Gradients, rights: _Gradients) -> _Gradients:
         if left is right:  # both are None, or `_take_early` has joined them
             continue
         if left is not None and right is not None:
-            subtrees.add_(left, right)
+            float_mode.add_(left, right)
             spares.hold(place, right)
         elif (only := right if left is None else left) is not None:
             # Another split of the micro-batches adds real zeros here, which turn -0 into +0.
-            lefts[place] = subtrees.add_(only, only.new_zeros(()))
+            lefts[place] = float_mode.add_(only, only.new_zeros(()))
     return lefts
 
 

@@ -14,7 +14,7 @@ from ..base.torch_internals import never_traced
 from ..base.training_internals import Unit
 from ..collectives import api, subtrees
 from ..errors import AccelError
-from ..tensors import dtypes
+from ..tensors import dtypes, float_mode
 from ..tensors.subtrees import Subtrees
 from .agreement import Agreement
 
@@ -47,7 +47,7 @@ class Sharded:
                     f" dimension, not as {parameter.placements}"
                 )
         self.indices = range(comm.rank, count, comm.size)
-        self._trees = {unit: Subtrees(count, subtrees.add_) for unit in self._units}
+        self._trees = {unit: Subtrees(count, float_mode.add_) for unit in self._units}
         self._used: set[int] = set()
         self._is_in_pass = self._is_in_backward = False
         #: The first micro-batch of the ranks' current turn, and the units that it has yet to add.

@@ -3,9 +3,8 @@
 import torch
 from torch import Tensor
 
-from . import dtypes
+from . import dtypes, float_mode
 from .flat import fresh
-from .float_mode import DefaultFloatMode
 
 #: The most products that `multiply` adds into one result.
 MOST_TERMS = 8
@@ -37,8 +36,7 @@ def _sum_of_products(lefts: Tensor, rights: Tensor) -> Tensor:
         _sum_of_products(*halves).to(dtypes.accumulator(lefts.dtype))
         for halves in zip(lefts.chunk(2), rights.chunk(2), strict=True)
     )
-    with DefaultFloatMode():
-        return first.add_(second)
+    return float_mode.add_(first, second)
 
 
 def _plain(matrix: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ different bits from the same inputs.
 import ctypes
 import sys
 
+from torch import Tensor
+
 _Environment = ctypes.c_uint64 * 16  # larger than C's fenv_t on any platform
 
 # The interpreter already links libm. PyDLL avoids releasing the GIL for these very short calls.
@@ -29,3 +31,9 @@ class DefaultFloatMode:
 
     def __exit__(self, *exception: object) -> None:
         _load(self._saved)
+
+
+def add_(left: Tensor, right: Tensor) -> Tensor:
+    """Adds `right` to `left` in the default mode."""
+    with DefaultFloatMode():
+        return left.add_(right)

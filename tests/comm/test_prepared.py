@@ -17,19 +17,11 @@ from accel.collectives import plans
 from accel.fusion import all_reduce_rms_norm, rms_norm_dispatch
 from accel.tensors import traits
 from accel.testing.conformance import reference, reference_codecs
-from support import interpreted
 from support.accelerators import NCCL, needs_gpu, needs_triton
-from support.ranks import on, use_transport
+from support.ranks import on
 from support.tensors import CODEC_DTYPES, attention_operands, draw, here
 
 pytestmark = [pytest.mark.slow, needs_triton]
-
-
-@pytest.fixture
-def started(rank, transport):
-    if transport is None:
-        interpreted.install()
-    use_transport(transport)
 
 
 def forbidding(module, name):

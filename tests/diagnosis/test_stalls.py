@@ -25,6 +25,7 @@ from support import cann, interpreted
 from support.accelerators import NCCL, WITH_GPU, needs_gpu, needs_triton
 from support.commands import ACCEL, ROOT
 from support.namespaces import Network
+from support.projects import until
 from support.ranks import Ranks, gathered, on
 
 pytestmark = pytest.mark.slow
@@ -55,14 +56,6 @@ ON_THE_CPU = {
     ],
 }
 DIFFERENT = [rf"Rank 1 {WHO}: it makes a different call\.\n", "rank 1 waits in barrier #"]
-
-
-def eventually(check):
-    deadline = time.monotonic() + 90
-    while not (found := check()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-    return found
 
 
 class Job:
@@ -98,9 +91,9 @@ class Job:
             self._check_alive()
             return any(all(re.search(each, text) for each in patterns) for text in reports)
 
-        eventually(lambda: self._check_alive() or began.exists())
+        until(lambda: self._check_alive() or began.exists(), 90)
         seen = len(self.log.read_text())
-        eventually(has_it)
+        until(has_it, 90)
         print(f"{scenario}: reported after {time.time() - began.stat().st_mtime:.1f} s")
 
     def _check_alive(self):
@@ -214,9 +207,9 @@ def come_late_to_a_kernel(rank, log):
     gathered(None)
     logging.getLogger("accel").addHandler(logging.FileHandler(log))
     if rank == 1:
-        eventually(log.read_text)
+        until(log.read_text, 90)
     assert accel.all_reduce(x, codec="fp").cpu().tolist() == [3] * 8
-    eventually(lambda: not watcher._current._observe(False).waits)
+    until(lambda: not watcher._current._observe(False).waits, 90)
 
 
 @needs_triton
@@ -258,7 +251,7 @@ def test_status_shows_a_straggler_and_stopped_ranks_and_nothing_outlives_the_job
         with contextlib.suppress(PermissionError):
             for process in job.processes:
                 os.setpriority(os.PRIO_PROCESS, process.pid, -20)
-        eventually((tmp_path / "warm").exists)
+        until((tmp_path / "warm").exists, 90)
         found = status_of(job, capsys)
         late = [each["late_seconds"] for each in found["ranks"]]
         assert late[2] > 2 * max(late[:2] + late[3:])
@@ -434,7 +427,7 @@ def test_the_board_is_private_and_a_fault_in_the_watcher_costs_nothing(rank, mon
     assert has_failed.wait(60)
     assert accel.all_reduce(rank + 1) == 3
     dist.destroy_process_group()
-    eventually(lambda: "accel-watcher" not in [each.name for each in threading.enumerate()])
+    until(lambda: "accel-watcher" not in [each.name for each in threading.enumerate()], 90)
     assert boards_of(os.getpid()) == []
 
 

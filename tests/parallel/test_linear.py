@@ -16,10 +16,9 @@ import accel
 from accel.base.torch_internals import shares_storage
 from accel.parallel import column_parallel_linear, row_parallel_linear
 from accel.testing.conformance import reference
-from support import interpreted
 from support.accelerators import NCCL, needs_gpu, needs_triton
 from support.commands import ROOT
-from support.ranks import assert_ranks_agree, gathered, on, use_transport
+from support.ranks import assert_ranks_agree, gathered, on
 from support.tensors import attention_operands, draw, here
 
 pytestmark = pytest.mark.slow
@@ -80,18 +79,10 @@ def test_nor_do_large_layers_whose_ranks_use_other_tiles(rank):
         assert torch.equal(half, whole.chunk(2, 1)[rank])
 
 
-def start_on(transport):
-    """Initialises this rank. Without a transport, the kernels run in Triton's interpreter."""
-    if transport is None:
-        interpreted.install()
-    use_transport(transport)
-
-
 @needs_triton
 @pytest.mark.distributed(1, init=False)
 @on(None, NCCL)
-def test_on_a_gpu_a_row_does_not_depend_on_the_batch(rank, transport):
-    start_on(transport)
+def test_on_a_gpu_a_row_does_not_depend_on_the_batch(started, transport):
     both_layers(dist.group.WORLD, torch.bfloat16, (3,))
     # The interpreter multiplies in NumPy, so only a GPU has the order that gives equal bits.
     for dtype in (torch.bfloat16, torch.float32) if transport else ():
@@ -106,8 +97,7 @@ def test_on_a_gpu_a_row_does_not_depend_on_the_batch(rank, transport):
 @needs_triton
 @pytest.mark.distributed(1, init=False)
 @on(None, NCCL)
-def test_nor_do_the_bits_of_a_nan(rank, transport):
-    start_on(transport)
+def test_nor_do_the_bits_of_a_nan(started, transport):
     shapes = (2048 if transport else 200, 4096), (4096 if transport else 64, 4096)
     x, weight = (here(t, torch.float16) for t in draw(0, *shapes))
     x[0, 0], x[0, -1], weight[:, 0], weight[:, -1] = math.inf, -math.inf, 1, 1
@@ -137,8 +127,7 @@ def layouts_of(matrix):
 @needs_triton
 @pytest.mark.distributed(1, init=False)
 @on(None, NCCL)
-def test_nor_does_it_depend_on_how_the_operands_are_stored(rank, transport):
-    start_on(transport)
+def test_nor_does_it_depend_on_how_the_operands_are_stored(started, transport):
     shapes = [(16, 120), (136, 120)] + [(2104, 2056)] * bool(transport)
     for (rows, columns), dtype in zip(shapes, itertools.cycle([torch.bfloat16, torch.float16])):
         x, weight = (here(t, dtype) for t in draw(rows, (rows, 8 * 72), (columns, 8 * 72)))
@@ -153,8 +142,7 @@ def test_nor_does_it_depend_on_how_the_operands_are_stored(rank, transport):
 
 @pytest.mark.distributed(1, init=False)
 @on("shm", pytest.param(None, marks=needs_triton), NCCL)
-def test_the_blocks_products_are_added_in_the_canonical_order(rank, transport):
-    start_on(transport)
+def test_the_blocks_products_are_added_in_the_canonical_order(started, transport):
     for blocks, depth in ((2, 40), (4, 1), (8, 40), (6, 16), (16, 3)):
         x, weight = (here(t) for t in draw(blocks, (70, blocks * depth), (9, blocks * depth)))
         pairs = zip(x.split(depth, 1), weight.split(depth, 1), strict=True)

@@ -60,11 +60,11 @@ def shrink_gpu_kernels():
     """Makes small tensors take several programs, rounds and launches of the Triton kernels."""
     import triton.language as tl
 
-    from accel.backends.gpu.attention import launches
+    from accel.backends.gpu.common.chips import Chip
     from accel.backends.gpu.quick import channel
 
-    chip, plan = launches.Chip(4, 227 << 10), channel._Plan(256, 2, 8)
-    _replace(f"{_GPU}.attention.launches.chip", lambda device: chip)
+    chip, plan = Chip(4, 227 << 10), channel._Plan(256, 2, 8)
+    _replace(f"{_GPU}.common.chips.describe", lambda device: chip)
     _replace(f"{_GPU}.ipc.device_sync.POLLS_PER_CHECK", tl.constexpr(4))
     _replace(f"{_GPU}.quick.channel.ONE_SHOT_BYTES", 1024)
     _replace(f"{_GPU}.quick.channel._LONGEST_LAUNCH", 9000)

@@ -1,6 +1,5 @@
 """Chooses the tile sizes, grids and arguments for the kernels in device_attention.py."""
 
-import functools
 from typing import NamedTuple
 
 import torch
@@ -9,29 +8,18 @@ from torch import Tensor
 from accel.platforms.attention import AttentionCall
 from accel.tensors import dtypes, nvfp4
 
+from ..common.chips import Chip, pdl_settings
 from ..common.triton_support import Launch
-from ..ipc.device import supports_pdl
 from . import device_attention
 
 _QUANTIZED_AT_ONCE = 2048
 _FEWEST_QUERIES, _NARROWEST_SLICE = 16, 32
-_AMPLE_SHARED_BYTES = 160 << 10
 # Up to this many keys, a second kernel to combine splits costs more than splitting saves.
 _MOST_UNSPLIT = 512
 # How many keys one program reads. Long runs leave SMs idle at the end.
 _SHORTEST_SPAN, _LONGEST_SPAN, _MOST_SPLITS = 64, 8192, 64
 # How many programs with tiles of 64 keys fit on one SM.
 _RESIDENT = 4
-
-
-class Chip(NamedTuple):
-    """The GPU properties that determine the attention kernel's tile sizes."""
-
-    #: The number of SMs (compute units on AMD).
-    processors: int
-    #: The most shared memory that one program can use.
-    shared_bytes: int
-    supports_pdl: bool = False
 
 
 class Tile(NamedTuple):
@@ -48,13 +36,6 @@ class Tile(NamedTuple):
     warps: int = 4
 
 
-@functools.cache
-def chip(device: torch.device) -> Chip:
-    gpu = torch.cuda.get_device_properties(device)
-    shared_bytes = getattr(gpu, "shared_memory_per_block_optin", 64 << 10)
-    return Chip(gpu.multi_processor_count, shared_bytes, supports_pdl(gpu))
-
-
 def tile_for(call: AttentionCall, chip: Chip) -> Tile:
     """Returns the tile sizes for `call`. The choices come from measurements.
 
@@ -63,7 +44,7 @@ def tile_for(call: AttentionCall, chip: Chip) -> Tile:
     (batch, heads, length, size), (_, key_heads, keys, _) = call.q.shape, call.k.shape
     rows, seen = length * heads // key_heads, min(keys, length) if call.is_causal else keys
     programs = batch * key_heads * -(-rows // _FEWEST_QUERIES)
-    is_ample = chip.shared_bytes > _AMPLE_SHARED_BYTES
+    is_ample = chip.has_ample_memory
     if rows > _FEWEST_QUERIES and programs > 2 * chip.processors:
         return Tile(64, 64, 2 + is_ample)
     if seen > _MOST_UNSPLIT or (rows <= _FEWEST_QUERIES and programs > chip.processors):
@@ -76,7 +57,7 @@ def tile_for(call: AttentionCall, chip: Chip) -> Tile:
 
 def _tile_for_a_cache(call: AttentionCall, chip: Chip, programs: int, keys: int) -> Tile:
     """Returns the tile for a call that is limited by reading its keys and values."""
-    is_ample, is_float8 = chip.shared_bytes > _AMPLE_SHARED_BYTES, call.k_scale is not None
+    is_ample, is_float8 = chip.has_ample_memory, call.k_scale is not None
     most = min(keys // _SHORTEST_SPAN, _MOST_SPLITS) if keys > _MOST_UNSPLIT else 1
     splits = min(chip.processors // programs, most)
     if splits and keys <= splits * (128 if is_float8 else 256):
@@ -156,9 +137,9 @@ def _shared(call: AttentionCall, chip: Chip) -> dict[str, object]:
     return {
         "SIZE": call.q.shape[3],
         "FP8_MAX": torch.finfo(call.out_dtype).max if is_float8 else 0.0,
-        "PDL": chip.supports_pdl,
         "enable_fp_fusion": True,
-    } | ({"launch_pdl": True} if chip.supports_pdl else {})
+        **pdl_settings(chip.supports_pdl),
+    }
 
 
 def encode_nvfp4(values: Tensor, scale: Tensor, packed: Tensor, block_scales: Tensor) -> Launch:

@@ -10,12 +10,13 @@ from accel.platforms.attention import AttentionCall
 from accel.tensors import nvfp4
 from accel.tensors.heads import allocator_of_results
 
+from ..common import chips
 from . import launches
 
 
 def prepare(call: AttentionCall) -> Callable[[AttentionCall], list[Tensor]]:
     """Returns a function that runs calls like `call`. See `AttentionBackend._prepare`."""
-    chip = launches.chip(call.q.device)
+    chip = chips.describe(call.q.device)
     tile, new_outs = launches.tile_for(call, chip), _allocator(call)
     if tile.splits == 1:
         whole = launches.attention(call, new_outs(), None, tile, chip).prepare()

@@ -12,7 +12,7 @@ import torch
 from accel.base import torch_internals
 from accel.errors import PlatformError
 
-from ..common import triton_support
+from ..common import chips, triton_support
 from .peer_memory import PeerMemory
 
 
@@ -27,7 +27,7 @@ class Device:
         properties = torch_internals.gpu_properties()[index]
         self.uuid: str = str(properties.uuid)
         self.processors: int = properties.multi_processor_count
-        self.supports_pdl = supports_pdl(properties)
+        self.supports_pdl = chips.supports_pdl(properties)
         self._index = index
         self._last_stream: torch.cuda.Stream | None = None
         self._last_handle: int | None = None
@@ -119,8 +119,3 @@ class Device:
         # High priority: if the driver runs a copy as a kernel, it must not queue behind a matmul's
         # thread blocks.
         return torch.cuda.Stream(self.torch_device, priority=-1)
-
-
-def supports_pdl(properties: Any) -> bool:
-    """Returns whether the GPU supports programmatic dependent launch (NVIDIA sm_90 and newer)."""
-    return not torch.version.hip and properties.major >= 9

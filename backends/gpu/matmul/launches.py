@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from accel.tensors import blocks, codecs, traits
 
-from ..attention import launches
+from ..common import chips
 from ..common.triton_support import Launch
 from ..library import device_steps
 from . import device_matmul, tiles
@@ -57,7 +57,7 @@ def multiply(lefts: Tensor, rights: Tensor, out: Tensor) -> None:
 def _prepare(lefts: Tensor, rights: Tensor, out: Tensor) -> _Multiply:
     if (side := max(*lefts.shape, *rights.shape)) > _LONGEST_SIDE:
         raise ValueError(f"a matrix may have at most {_LONGEST_SIDE} rows or columns, not {side}")
-    chip, terms = launches.chip(out.device), len(lefts) // len(out)
+    chip, terms = chips.describe(out.device), len(lefts) // len(out)
     plan = tiles.plan_for(out.shape, lefts.shape[2], terms, lefts.dtype, chip)
     plan = plan if out.is_contiguous() else plan._replace(splits=1)
     shape = plan.splits, *out.shape[1:]
@@ -67,7 +67,7 @@ def _prepare(lefts: Tensor, rights: Tensor, out: Tensor) -> _Multiply:
     if plan.splits == 1:
         return lambda lefts, rights, out: start(out, *operands_of(lefts, rights))
 
-    settings = {"SIZE": plan.splits, "EXTREMUM": False, "PDL": chip.supports_pdl} | _pdl(chip)
+    settings = {"SIZE": plan.splits, "EXTREMUM": False} | chips.pdl_settings(chip.supports_pdl)
     programs = -(-out.numel() // device_steps.BLOCK.value)
     add = Launch(
         device_steps.reduce_rows, programs, (first, out, out.numel(), 0), settings
@@ -81,7 +81,7 @@ def _prepare(lefts: Tensor, rights: Tensor, out: Tensor) -> _Multiply:
 
 
 def launch(
-    lefts: Tensor, rights: Tensor, out: Tensor, plan: tiles.Plan, chip: launches.Chip
+    lefts: Tensor, rights: Tensor, out: Tensor, plan: tiles.Plan, chip: chips.Chip
 ) -> tuple[Launch, Callable[[Tensor, Tensor], tuple[Any, Any]]]:
     """Returns the launch, and a function that gives its operands for other tensors like these."""
     tile, terms, is_transposed = plan.tile, len(lefts) // len(out), plan.is_transposed
@@ -98,15 +98,16 @@ def launch(
     count, rows, columns = out.shape
     strides = out.stride(), left.strides, right.strides
     arguments = out, *operands_of(lefts, rights), *strides, rows, columns, lefts.shape[2]
-    settings: dict[str, Any] = {"TERMS": terms, "RUN": plan.run, "PDL": chip.supports_pdl}
+    settings: dict[str, Any] = {"TERMS": terms, "RUN": plan.run}
+    settings |= chips.pdl_settings(chip.supports_pdl)
     settings |= {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
     settings |= {"LEFT": left.kind, "RIGHT": right.kind, "enable_fp_fusion": True}
-    settings |= {"num_warps": tile.warps, "num_stages": tile.stages} | _pdl(chip)
+    settings |= {"num_warps": tile.warps, "num_stages": tile.stages}
     programs = count * -(-rows // tile.rows) * -(-columns // tile.columns)
     return Launch(device_matmul.matmul, programs, arguments, settings), operands_of
 
 
-def _operand(matrices: Tensor, rows: int, depth: int, chip: launches.Chip) -> _Operand:
+def _operand(matrices: Tensor, rows: int, depth: int, chip: chips.Chip) -> _Operand:
     """Describes `matrices` to the copy engine, which is much faster, if it can read them."""
     is_transposed, is_repeated = matrices.stride(2) != 1, matrices.stride(0) == 0
     stored = matrices.mT if is_transposed else matrices
@@ -116,14 +117,10 @@ def _operand(matrices: Tensor, rows: int, depth: int, chip: launches.Chip) -> _O
     offsets = stored.data_ptr(), *(stride * stored.itemsize for stride in strides[:2])
     is_aligned = strides[2] == 1 and all(each and each % traits.ALIGNMENT == 0 for each in offsets)
     is_small = matrices.shape[1] < rows or math.prod(shape) * 2 < _LEAST_DESCRIBED_BYTES
-    if is_small or not (is_aligned and stored.itemsize == 2 and tiles.is_large(chip)):
+    if is_small or not (is_aligned and stored.itemsize == 2 and chip.is_large):
         return _Operand("pointer", matrices.stride(), lambda tensor: tensor)
     block = [1, depth, rows] if is_transposed else [1, rows, depth]
     describe = functools.partial(TensorDescriptor, shape=shape, strides=strides, block_shape=block)
     return _Operand(
         "transposed" if is_transposed else "descriptor", (int(not is_repeated),), describe
     )
-
-
-def _pdl(chip: launches.Chip) -> dict[str, bool]:
-    return {"launch_pdl": True} if chip.supports_pdl else {}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..attention.launches import Chip
+from ..common.chips import Chip
 
 
 class Tile(NamedTuple):
@@ -46,11 +46,6 @@ _MOST_IN_A_LOOP = 32 << 10
 _MULTIPLICATION, _SECOND_KERNEL, _PARTIAL_VALUE = 3.1e-7, 1.5, 2e-6
 
 
-def is_large(chip: Chip) -> bool:
-    """Returns whether the GPU has the shared memory and the copy engine of Hopper or Blackwell."""
-    return chip.shared_bytes >= 200 << 10
-
-
 def plan_for(shape: torch.Size, depth: int, terms: int, dtype: torch.dtype, chip: Chip) -> Plan:
     """Returns the fastest plan for results of `shape`, each a sum of `terms` products."""
     return min(_estimates(shape, depth, terms, dtype, chip))[1]
@@ -63,7 +58,7 @@ def _estimates(
     tiles, is_transposed = _tiles_for(rows, dtype, chip)
     down, across = (columns, rows) if is_transposed else (rows, columns)
     # Without `device_matmul._add_now`'s PTX, each loop's sum would stay in registers to the end.
-    has_several_loops = chip.supports_pdl and is_large(chip)
+    has_several_loops = chip.supports_pdl and chip.is_large
     for tile in tiles:
         programs = count * -(-down // tile.rows) * -(-across // tile.columns)
         for splits in (1 << level for level in range(terms.bit_length())):
@@ -85,7 +80,7 @@ def _estimates(
 def _tiles_for(rows: int, dtype: torch.dtype, chip: Chip) -> tuple[tuple[Tile, ...], bool]:
     if dtype is torch.float32:
         return _FLOAT32_TILES, False
-    if not is_large(chip):
+    if not chip.is_large:
         return _TILES_IN_LESS_MEMORY, False
     narrow = tuple(tile for tile in _TRANSPOSED_TILES if rows <= tile.columns)
     return (narrow[:1], True) if narrow else (_TILES, False)

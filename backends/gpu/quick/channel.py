@@ -19,6 +19,7 @@ from accel.ops import ReduceOp
 from accel.tensors import codecs, dtypes, numerics
 from accel.tensors.norm import Norm, Normed, Weighting
 
+from ..common.chips import pdl_settings
 from ..common.triton_support import Launch
 from ..ipc.hardware import THREADS, Hardware, launch_settings, warp_size
 from ..ipc.status_words import StatusWords
@@ -174,11 +175,9 @@ class Channel:
             "PEEKS": plan.peeks,
             "ALIGNED": not any(end % 4 for end in ends),
             "SLOT": _NORM_SLOT_BYTES,
-            "PDL": supports_pdl,
         }
         settings |= _registers(target, warp_size(target) * _NORM_RESIDENT)
-        if supports_pdl:
-            settings["launch_pdl"] = True
+        settings |= pdl_settings(supports_pdl)
         arguments = *tensors, float(norm.eps), self._norm_buffers, self._status.address, self._rank
         return Launch(device_norm.add_rms_norm, rows * plan.parts, arguments, settings)
 

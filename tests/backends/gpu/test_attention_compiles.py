@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from accel.backends.gpu.common.chips import Chip
 from accel.platforms.attention import AttentionCall
 from accel.tensors import nvfp4
 from accel.tensors.heads import new_result
@@ -58,7 +59,7 @@ def test_attention_compiles(name, kind):
         k, mask = torch.empty(2, 2, 4096, 128, dtype=float8), torch.empty(2, 1, 1, 4096).bool()
         call = AttentionCall(q, k, k, False, 0.1, one, nvfp4.DTYPE, False, mask, one, one)
         outs = nvfp4.empty(q)
-    chip = launches.Chip(132, SHARED_BYTES[name], name == "sm_90")
+    chip = Chip(132, SHARED_BYTES[name], name == "sm_90")
     tile = launches.tile_for(call, chip)
     assert (tile.splits > 1) == (kind == "split cache")
     given = call, outs, one if tile.splits > 1 else None, tile, chip
@@ -84,7 +85,6 @@ def test_quantisation_compiles(name):
 @pytest.mark.parametrize("name", TARGETS)
 @pytest.mark.parametrize(("rows", "terms"), [(1, 8), (4096, 1), (4096, 8)])
 def test_the_matmul_with_a_fixed_order_compiles(name, rows, terms):
-    from accel.backends.gpu.attention.launches import Chip
     from accel.backends.gpu.matmul import launches, tiles
 
     x, weight = (torch.empty(terms, n, 64, dtype=torch.bfloat16) for n in (rows, 4096))

@@ -8,10 +8,9 @@ import torch
 
 import accel
 from accel.tensors import nvfp4
-from support import interpreted
 from support.accelerators import NCCL, needs_gpu, needs_triton
 from support.attention import assert_near, diagonal, formula, hiding
-from support.ranks import on, use_transport
+from support.ranks import on
 from support.tensors import attention_operands, draw, here
 
 pytestmark = [pytest.mark.slow, needs_triton]
@@ -19,13 +18,6 @@ pytestmark = [pytest.mark.slow, needs_triton]
 FP8 = torch.float8_e4m3fn
 #: The first is computed whole. The keys of the others are split, and the last has a part of a tile.
 SHAPES = (2, 4, 2, 3, 70, 32), (1, 4, 1, 1, 1100, 128), (1, 2, 1, 9, 577, 16)
-
-
-@pytest.fixture
-def started(rank, transport):
-    if transport is None:
-        interpreted.install()
-    use_transport(transport)
 
 
 def attend(*tensors, **options):
