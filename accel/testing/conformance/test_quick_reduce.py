@@ -25,6 +25,7 @@ _NUMELS = (1, 4097, 200_003)
 # Enough values to need several rounds, each of which fills the peer buffers once. On an MI300X with
 # two ranks, one round holds ten million values.
 _SEVERAL_ROUNDS = 32_000_000
+_MOST_GROUPS = 40
 
 
 @pytest.fixture
@@ -132,15 +133,16 @@ def test_a_destroyed_group_frees_its_buffers(quick: Check) -> None:
         accel.barrier()
         return free
 
-    while_used, afterwards = [], []
-    for turn in range(4):
-        group = dist.new_group()
+    # A leak shows in every turn. Loading kernels and other processes show only in some.
+    for turn in range(_MOST_GROUPS):
+        before, group = free_memory(), dist.new_group()
         assert quick.record_reducer(places, codec="fp", group=group) == _NAME
         result = accel.all_reduce(places + turn + quick.rank, group=group, codec="fp")
         assert torch.equal(result, (places + turn) * quick.size + sum(range(quick.size)))
-        while_used.append(free_memory())
+        while_used = free_memory()
         accel.destroy_group(group)
-        afterwards.append(free_memory())
-    # The first turn also loads kernels, which stay. A leak would grow with each later turn.
-    lost, freed = afterwards[0] - afterwards[-1], afterwards[-1] - while_used[-1]
-    assert lost < freed, f"three groups kept {lost} bytes, and the last one freed {freed}"
+        afterwards = free_memory()
+        kept, freed = before - afterwards, afterwards - while_used
+        if accel.all_reduce(abs(kept) < freed / 3, "min"):
+            return
+    pytest.fail(f"no group freed its memory: the last one kept {kept} bytes, and freed {freed}")
