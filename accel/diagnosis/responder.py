@@ -18,7 +18,9 @@ from .snapshots import Finding, Silence, Snapshot
 
 # The store counts as unreachable if it has answered nothing for this long.
 _UNREACHABLE_SECONDS = 2.0
-# The rank that asked a question has failed if it has published nothing after this long.
+# After this long without a finding, the rank that asked may have stopped, so another asks again.
+_OVERDUE_SECONDS = 3.0
+# How long a rank waits for a finding. It leaves time for that second question.
 _PUBLISH_SECONDS = 6.0
 _BUSY_POLL_SECONDS = 0.2
 # The age of a board that explains why its rank does not answer. It counts only if that is so.
@@ -72,21 +74,24 @@ class Responder:
         # The questions whose finding this rank awaits, and for which it must publish one.
         awaited = asked = 0
         asked_at, future = 0.0, Future[Finding]()
+        # How recent the answers must be, if this rank has yet to choose a question to await.
+        since: float | None = None
+        has_repeated = False
         while not self._is_stopped:
             self._wake.clear()
             number, now = max(exchange.question(), answered), time.monotonic()
             self._heard = now
             while not self._requests.empty():
-                since, request = self._requests.get()
+                earliest, request = self._requests.get()
                 # A question that nobody awaits would give the next stall answers from too early.
-                if not request.set_running_or_notify_cancel():
-                    continue
-                future = request
-                if number == answered and answered_at < max(since, now - _PUBLISH_SECONDS / 2):
+                if request.set_running_or_notify_cancel():
+                    future, since, has_repeated = request, earliest, False
+            if since is not None:
+                if number == answered and answered_at < max(since, now - _OVERDUE_SECONDS):
                     number += 1
                     if exchange.ask(number):
                         asked, asked_at = number, now
-                awaited = number
+                awaited, since = number, None
             if number > answered:
                 answered, answered_at = number, now
                 self._answer(exchange, number)
@@ -98,6 +103,8 @@ class Responder:
                 awaited = 0
             if now > answered_at + _PUBLISH_SECONDS:
                 awaited = 0
+            if awaited and not has_repeated and now > answered_at + _OVERDUE_SECONDS:
+                since, has_repeated = now, True
             self._wake.wait(_BUSY_POLL_SECONDS if awaited or asked else POLL_SECONDS)
 
     def _answer(self, exchange: Exchange, number: int) -> None:

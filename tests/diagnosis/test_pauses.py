@@ -11,6 +11,7 @@ import torch
 
 import accel
 from accel.diagnosis import boards, watcher
+from accel.diagnosis.exchange import Exchange
 from support.projects import until
 from support.ranks import Ranks
 
@@ -98,6 +99,8 @@ def pause_a_stalled_job(rank, pids, moment, log):
         threading.Thread(target=suspend_all).start()
     elif moment == "during":
         after_first_call(boards, "ask_all", suspend_all)
+    elif moment == "collecting":
+        after_first_call(Exchange, "ask", lambda: ctypes.PyDLL(None).sleep(LONG_PAUSE + 2))
     else:
         after_first_call(watcher._current, "_diagnose", hold_the_gil)
     return accel.all_reduce(torch.tensor(rank)).item()
@@ -115,3 +118,13 @@ def test_a_pause_around_the_diagnosis_leaves_one_true_report(tmp_path, moment, u
     (headline,) = (line for line in log.read_text().splitlines() if "accel: stalled" in line)
     assert headline.endswith(f"pid {ranks.pids[2]}) is the cause: it is in no collective.")
     assert headline.count("the cause") == 1
+
+
+def test_a_pause_of_the_rank_that_collects_the_answers_is_not_blamed_on_the_store(tmp_path):
+    log = tmp_path / "log"
+    with Ranks(3, env=TWO_SECONDS, init=False) as ranks:
+        ranks.run(join, log, True)
+        assert ranks.run(pause_a_stalled_job, ranks.pids, "collecting", log) == [3] * 3
+    assert f"pid {ranks.pids[0]}) is the cause: it holds the GIL" in log.read_text()
+    assert f"pid {ranks.pids[2]}) is the cause: it is in no collective." in log.read_text()
+    assert "store" not in log.read_text()
