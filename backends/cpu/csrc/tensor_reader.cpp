@@ -5,6 +5,9 @@
 namespace accel {
 namespace {
 
+// No view's offset reaches this, and most addresses are above it.
+constexpr uint64_t kBeyondAnyOffset = uint64_t{1} << 44;
+
 // Clears a pending exception. The general path will hit the same error and report it to the other
 // ranks. KeyboardInterrupt is not an Exception, so Ctrl-C still propagates.
 void leave_error_to_general_path() {
@@ -140,8 +143,9 @@ TensorReader::Memory TensorReader::locate_values(PyObject* tensor, size_t item_s
   const Memory memory = locate(tensor);
   if (!memory.address || call(is_neg_.get(), tensor).get() != Py_False) return {};
   // FSDP leaves views of freed storage. Their base pointer is null, so address equals byte offset.
-  const Ref offset = call(storage_offset_.get(), tensor);
   const auto address = reinterpret_cast<size_t>(memory.address);
+  if (address >= kBeyondAnyOffset) return memory;
+  const Ref offset = call(storage_offset_.get(), tensor);
   return !offset || address == PyLong_AsSize_t(offset.get()) * item_size ? Memory{} : memory;
 }
 
