@@ -1,5 +1,6 @@
 """Helpers for benchmarking collectives: test data, checks of the results, and fair timing."""
 
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -119,7 +120,8 @@ def batch_of(
 def take_turns(batches: Mapping[str, Batch], rounds: int) -> dict[str, float]:
     """Returns the median over `rounds` of each batch's time. Every rank must call this.
 
-    Each round times every batch in turn, so that machine noise affects them all alike.
+    Each round times every batch in turn, so that machine noise affects them all alike. The order
+    changes, because a batch is slower right after one that has put the ranks to sleep.
     """
     counts = {}
     for name, time_batch in batches.items():
@@ -128,9 +130,9 @@ def take_turns(batches: Mapping[str, Batch], rounds: int) -> dict[str, float]:
             guess = time_batch(10)
         counts[name] = max(1, min(_MAX_CALLS, round(_BATCH_SECONDS / guess)))
     times: dict[str, list[float]] = {name: [] for name in batches}
-    for _ in range(rounds):
-        for name, time_batch in batches.items():
-            times[name].append(time_batch(counts[name]))
+    for number in range(rounds):
+        for name in random.Random(number).sample(list(batches), len(batches)):
+            times[name].append(batches[name](counts[name]))
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
