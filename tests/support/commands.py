@@ -16,10 +16,15 @@ ACCEL = [sys.executable, "-m", "accel"]
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 
 
-def run(*command, code=0, env=None, cwd=None):
+def run(*command, code=0, env=None, cwd=None, seconds=400):
     """Runs a command, checks its exit code, and returns the completed process."""
     done = subprocess.run(
-        command, capture_output=True, text=True, timeout=400, env=os.environ | (env or {}), cwd=cwd
+        command,
+        capture_output=True,
+        text=True,
+        timeout=seconds,
+        env=os.environ | (env or {}),
+        cwd=cwd,
     )
     assert done.returncode == code, done.stdout + done.stderr
     return done

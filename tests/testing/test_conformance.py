@@ -18,9 +18,9 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture
 def conform(installed, tmp_path):
-    def conform(*options, env=None, code=0):
+    def conform(*options, **how):
         """Runs the suite. Returns the table's rows by first cell, the report, and JUnit's cases."""
-        done = run(installed / "accel", "conformance", *options, cwd=tmp_path, env=env, code=code)
+        done = run(installed / "accel", "conformance", *options, cwd=tmp_path, **how)
         text = (tmp_path / "accel-conformance/report.md").read_text()
         assert text in done.stdout
         rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in text.splitlines()]
@@ -193,7 +193,8 @@ def test_quick_reduce_that_is_offered_must_not_fall_back(conform, tmp_path, defe
 @needs_gpu
 @pytest.mark.first
 def test_the_gpu_passes(conform):
-    rows, _, cases = conform("--platform", "cuda", "-n", "3", env=WITH_GPU)
+    # It compiles most of the kernels, while the other tests take turns on the GPU and the cores.
+    rows, _, cases = conform("--platform", "cuda", "-n", "3", env=WITH_GPU, seconds=900)
     assert {case.outcome for case in cases.values()} == {"passed"}
     assert rows["collectives: all reduce, sum"][-1] == "nccl, ordered"
     assert rows["quick-reduce: many calls of changing size"][-1] == "quick-reduce"
