@@ -91,7 +91,8 @@ class Responder:
                     number += 1
                     if exchange.ask(number):
                         asked, asked_at = number, now
-                awaited, since = number, None
+                # After a second question, a late finding for the first will still do.
+                awaited, since = awaited if has_repeated else number, None
             if number > answered:
                 answered, answered_at = number, now
                 self._answer(exchange, number)

@@ -5,15 +5,19 @@ import logging
 import subprocess
 import threading
 import time
+from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import accel
 from accel.diagnosis import boards, watcher
 from accel.diagnosis.exchange import Exchange
+from accel.diagnosis.responder import Responder
 from support.projects import until
 from support.ranks import Ranks
+from support.stalls import mesh
 
 pytestmark = pytest.mark.slow
 
@@ -128,3 +132,20 @@ def test_a_pause_of_the_rank_that_collects_the_answers_is_not_blamed_on_the_stor
     assert f"pid {ranks.pids[0]}) is the cause: it holds the GIL" in log.read_text()
     assert f"pid {ranks.pids[2]}) is the cause: it is in no collective." in log.read_text()
     assert "store" not in log.read_text()
+
+
+def test_a_finding_that_comes_after_the_second_question_still_counts():
+    store, job, snapshots = dist.HashStore(), boards.Job("job", 8, None, False), mesh(8, [])
+    slow_collector, link = Exchange(store, job), Exchange(store, job)
+    link.conclude = mock.Mock()  # the second question never gets its finding
+    slow_collector.ask(1)
+    responder = Responder(job, 1, lambda in_detail: snapshots[1])
+    future = responder.request(0)
+    (thread := threading.Thread(target=responder._respond, args=(link,))).start()
+    try:
+        until(lambda: slow_collector.question() == 2)
+        slow_collector.conclude(1, [])
+        assert future.result(30) == slow_collector.finding(1)
+    finally:
+        responder.stop()
+        thread.join()
