@@ -36,10 +36,6 @@ constexpr size_t kMinTileBytes = 256;
 constexpr size_t kPrefetchDistance = 1024;
 // One-shot reads every rank's tensor. Beyond this many bytes in all, a second barrier costs less.
 constexpr size_t kOneShotBytes = 8192;
-// Between these sizes, all the time goes into waiting for other cores' lines. The L2 cache can wait
-// for more lines at once than the L1, so it fetches the cells kCellDistance bytes ahead.
-constexpr size_t kLeastForL2 = size_t{32} << 10, kMostForL2 = size_t{128} << 10;
-constexpr size_t kCellDistance = 2048;
 
 // Prefetches bytes [from, to) in the exclusive cache state. A plain read would leave the lines
 // shared, and the write that follows would need another round trip to the other core.
@@ -50,14 +46,6 @@ void prefetch_for_write(const char* memory, size_t from, size_t to) {
 #else
     __builtin_prefetch(memory + at, 1);
 #endif
-  }
-}
-
-// Prefetches what follows the tile [from, to) of a cell of `bytes` into the L2 cache.
-void read_cell_ahead(const char* cell, size_t from, size_t to, size_t bytes) {
-  const size_t end = std::min(to + kCellDistance, bytes);
-  for (size_t at = from ? from + kCellDistance : to; at < end; at += kCacheLine) {
-    __builtin_prefetch(cell + at, 0, 2);
   }
 }
 
@@ -148,13 +136,11 @@ void AllReduce::advance(const Job& job, size_t shard, ptrdiff_t round) {
     longest = std::max({longest, in.bytes, out.bytes});
   }
 
-  const bool uses_l2 = job.bytes > kLeastForL2 && job.bytes < kMostForL2;
   for (size_t at = 0; at < longest; at += tile_bytes_) {
     const size_t next = at + tile_bytes_, after_next = next + tile_bytes_;
     for (const Swap& swap : swaps_) {
       const size_t in_end = std::clamp(swap.in_bytes, at, next);
       const size_t out_end = std::clamp(swap.out_bytes, at, next);
-      if (uses_l2) read_cell_ahead(swap.cell, at, next, swap.out_bytes);
       prefetch_for_write(swap.cell, next,
                          std::min(after_next, std::max(swap.in_bytes, swap.out_bytes)));
       prefetch_for_write(swap.out, next, std::min(after_next, swap.out_bytes));
@@ -169,7 +155,6 @@ void AllReduce::advance(const Job& job, size_t shard, ptrdiff_t round) {
     if (at < mine.bytes) {
       for (int peer = 0; peer < size; ++peer) {
         if (peer == me) continue;
-        if (uses_l2) read_cell_ahead(sources_[peer], at, next, mine.bytes);
         prefetch_for_write(sources_[peer], next, std::min(after_next, mine.bytes));
       }
       read_ahead(sources_[me], at, std::min(next, mine.bytes));
