@@ -12,7 +12,7 @@ from .signature import Signature
 
 _CAPACITY = 256
 # The ring starts with the numbers of calls that were entered and finished.
-_HEADER, _FIELDS = 2, 4
+_HEADER, _FIELDS = 2, 3
 _UNNAMED = -1
 
 
@@ -20,9 +20,8 @@ class Record(NamedTuple):
     number: int
     #: None for an exchange that is not one of the user's calls, such as the group's set-up.
     signature: Signature | None
-    #: From `time.time_ns`. `ended` is 0 while the call runs.
+    #: From `time.time_ns`.
     started: int
-    ended: int
 
 
 class Recorder:
@@ -42,7 +41,7 @@ class Recorder:
     def begin(self) -> None:
         words, number = self._words, self._words[0] + 1
         at = _offset(number)
-        words[at], words[at + 2], words[at + 3] = _UNNAMED, time.time_ns(), 0
+        words[at], words[at + 2] = _UNNAMED, time.time_ns()
         words[0] = number
 
     def name(self, signature: Signature) -> None:
@@ -51,9 +50,7 @@ class Recorder:
         words[at], words[at + 1], _ = signature.pack()
 
     def end(self) -> None:
-        words = self._words
-        words[_offset(words[0]) + 3] = time.time_ns()
-        words[1] = words[0]
+        self._words[1] = self._words[0]
 
     @property
     def entered(self) -> int:
@@ -69,9 +66,9 @@ class Recorder:
         numbers = range(max(words[0] - min(count, _CAPACITY - 8), 0) + 1, words[0] + 1)
         records = []
         for number in numbers:
-            what, numel, started, ended = words[_offset(number) : _offset(number) + _FIELDS]
+            what, numel, started = words[_offset(number) : _offset(number) + _FIELDS]
             signature = None if what == _UNNAMED else Signature.unpack(what, numel)
-            records.append(Record(number, signature, started, ended))
+            records.append(Record(number, signature, started))
         return records
 
 

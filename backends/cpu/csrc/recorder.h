@@ -17,21 +17,20 @@ class Recorder {
   void begin(const Signature& signature) {
     if (!ring_) return;
     const uint64_t number = ring_->entered.load(std::memory_order_relaxed) + 1;
-    ring_->records[number % kCapacity] = {signature.what, signature.count, now(), 0};
+    ring_->records[number % kCapacity] = {signature.what, signature.count, now()};
     ring_->entered.store(number, std::memory_order_release);
   }
 
   void end() {
     if (!ring_) return;
     const uint64_t number = ring_->entered.load(std::memory_order_relaxed);
-    ring_->records[number % kCapacity].ended = now();
     ring_->finished.store(number, std::memory_order_release);
   }
 
  private:
   static constexpr uint64_t kCapacity = 256;
   struct Record {
-    uint64_t what, count, started, ended;
+    uint64_t what, count, started;
   };
   struct Ring {
     std::atomic<uint64_t> entered, finished;
