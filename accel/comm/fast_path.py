@@ -21,6 +21,7 @@ from ..base import torch_internals
 from ..ops import Collective, ReduceOp
 from ..tensors import dtypes, flat
 from ..tensors.arguments import OP_BY_ID, PLAIN_TYPES, is_integer_mean
+from ..tensors.traits import BEYOND_ANY_OFFSET
 from .reducer import Call, FastPath, FastPathInto, FastPathNorm, FastPathNumbers, Reducer
 from .signature import Signature
 
@@ -86,13 +87,18 @@ def plain_op(data: Any, op: object, in_place: bool, device_type: str) -> ReduceO
     except RuntimeError:  # sparse, or wrapped by vmap
         return None
     is_read_only = in_place and data.is_inference() and not torch.is_inference_mode_enabled()
+    # `device.type` takes as long as five of the other tests.
+    if device_type == "cpu":
+        is_on_device = data.is_cpu
+    else:
+        is_on_device = data.is_cuda if device_type == "cuda" else data.device.type == device_type
     is_plain = (
-        (data.is_cpu if device_type == "cpu" else data.device.type == device_type)
+        is_on_device
         and data.is_contiguous()
         and not (data.is_nested or data.is_neg() or is_read_only)
         and (in_place or not data.requires_grad)
         # If the storage has been freed, the address is just the view's offset from null.
-        and address != data.storage_offset() * data.itemsize
+        and (address >= BEYOND_ANY_OFFSET or address != data.storage_offset() * data.itemsize)
         and data.numel() > 0
     )
     return OP_BY_ID.get(id(op)) if is_plain else None

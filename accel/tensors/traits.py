@@ -12,8 +12,8 @@ Decision = TypeVar("Decision")
 #: Triton compiles a kernel apart for addresses that are multiples of this.
 ALIGNMENT = 16
 _CAPACITY = 1024
-# No view's offset reaches this, and most addresses are above it.
-_LOW = 1 << 44
+#: No view's offset reaches this, and most addresses are above it.
+BEYOND_ANY_OFFSET = 1 << 44
 _CONSTANTS = {bool, int, float, str, torch.dtype}
 
 
@@ -42,8 +42,8 @@ def of(arguments: Iterable[Any]) -> tuple[Hashable, ...] | None:
             except RuntimeError:  # sparse, nested, or wrapped by vmap
                 return None
             # If the storage has been freed, the address is just the view's offset from null.
-            is_freed = address < _LOW and address == value.storage_offset() * value.itemsize
-            if is_freed or value.is_neg():
+            is_low = address < BEYOND_ANY_OFFSET
+            if (is_low and address == value.storage_offset() * value.itemsize) or value.is_neg():
                 return None
             is_tracked = value.requires_grad and torch.is_grad_enabled()
             traits += shape, strides, value.dtype, value.device, is_tracked, address % ALIGNMENT
