@@ -87,13 +87,8 @@ def plain_op(data: Any, op: object, in_place: bool, device_type: str) -> ReduceO
     except RuntimeError:  # sparse, or wrapped by vmap
         return None
     is_read_only = in_place and data.is_inference() and not torch.is_inference_mode_enabled()
-    # `device.type` takes as long as five of the other tests.
-    if device_type == "cpu":
-        is_on_device = data.is_cpu
-    else:
-        is_on_device = data.is_cuda if device_type == "cuda" else data.device.type == device_type
     is_plain = (
-        is_on_device
+        (data.is_cpu if device_type == "cpu" else data.device.type == device_type)
         and data.is_contiguous()
         and not (data.is_nested or data.is_neg() or is_read_only)
         and (in_place or not data.requires_grad)
