@@ -133,7 +133,9 @@ def test_a_destroyed_group_frees_its_buffers(quick: Check) -> None:
         accel.barrier()
         return free
 
-    # A leak shows in every turn. Loading kernels and other processes show only in some.
+    # Loading kernels, and other processes, also change the free memory. So look for three groups
+    # in a row that each give back what they took.
+    in_a_row = 0
     for turn in range(_MOST_GROUPS):
         before, group = free_memory(), dist.new_group()
         assert quick.record_reducer(places, codec="fp", group=group) == _NAME
@@ -143,6 +145,7 @@ def test_a_destroyed_group_frees_its_buffers(quick: Check) -> None:
         accel.destroy_group(group)
         afterwards = free_memory()
         kept, freed = before - afterwards, afterwards - while_used
-        if accel.all_reduce(abs(kept) < freed / 3, "min"):
+        in_a_row = in_a_row + 1 if accel.all_reduce(abs(kept) < freed / 3, "min") else 0
+        if in_a_row == 3:
             return
-    pytest.fail(f"no group freed its memory: the last one kept {kept} bytes, and freed {freed}")
+    pytest.fail(f"groups keep memory: the last one kept {kept} bytes, and freed {freed}")
