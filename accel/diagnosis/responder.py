@@ -92,7 +92,9 @@ class Responder:
                     if exchange.ask(number):
                         asked, asked_at = number, now
                 # After a second question, a late finding for the first will still do.
-                awaited, since = awaited if has_repeated else number, None
+                if not has_repeated:
+                    awaited = number
+                since = None
             if number > answered:
                 answered, answered_at = number, now
                 self._answer(exchange, number)

@@ -12,7 +12,8 @@ Decision = TypeVar("Decision")
 #: Triton compiles a kernel apart for addresses that are multiples of this.
 ALIGNMENT = 16
 _CAPACITY = 1024
-#: No view's offset reaches this, and most addresses are above it.
+#: No view's offset in bytes reaches this. So a tensor at a higher address, as most are, has a
+#: storage that is not freed. `csrc/tensor_reader.cpp` has the same bound.
 BEYOND_ANY_OFFSET = 1 << 44
 _CONSTANTS = {bool, int, float, str, torch.dtype}
 
