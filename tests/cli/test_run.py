@@ -181,7 +181,9 @@ def test_signals_reach_the_command(number):
 import signal, sys, time
 signal.signal({number:d}, lambda *_: sys.exit(9))
 print("ready", flush=True)
-time.sleep(60)
+# Python does not handle a signal that arrives just before a sleep until that sleep ends.
+for _ in range(600):
+    time.sleep(0.1)
 """
     with subprocess.Popen([*RUN, sys.executable, "-c", code], stdout=subprocess.PIPE) as process:
         assert process.stdout.readline() == b"ready\n"
