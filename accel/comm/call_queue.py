@@ -96,7 +96,7 @@ class CallQueue:
                 self.unfinished.add(task)
                 order.add_call(task.position)
                 bisect.insort(self._queued, task)
-                if self._naps.covers(nbytes, len(self._queued) == 1):
+                if self._naps.covers(nbytes, is_alone=len(self._queued) == 1):
                     self._on_change()
                 else:
                     self.wake()

@@ -2,7 +2,7 @@
 
 Such a call takes less time than the wake-up, and its caller usually waits for it soon, and so runs
 it. While small calls keep coming, a background thread therefore sleeps in short naps, and looks at
-the queue after each. A call that nobody waits for starts about one nap late at most.
+the queue after each. A call that nobody waits for starts at most 1.1 naps late.
 """
 
 import threading
@@ -28,7 +28,8 @@ class Naps:
     def covers(self, nbytes: int, is_alone: bool) -> bool:
         """Notes a new call of `nbytes`, and returns whether it can do without a wake-up.
 
-        `is_alone` means that no other call is queued, so its head start delays no other.
+        `is_alone` means that no other call is queued. Only such a call is left to its caller for
+        a moment. Otherwise a stream of calls that nobody waits for would keep the thread asleep.
         """
         if nbytes > _SMALL_BYTES:
             return False
